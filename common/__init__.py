@@ -1,0 +1,1 @@
+"""What the training scripts share: moving data, tensors and files."""
