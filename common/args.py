@@ -44,6 +44,7 @@ class TrainingArguments:
     prompt_column: str | None = _data(None, "column that holds the prompt (default: recognised by name)")
     response_column: str | None = _data(None, "column that holds the response (default: recognised by name)")
     text_column: str | None = _data(None, "column that holds plain text or a caption (default: recognised by name)")
+    encoding: str | None = _data(None, "encoding of data files without a byte-order mark (default: recognised)")
     chat_template: str | None = _data(None, "Jinja template, as a file or a string (default: the tokenizer's)")
     max_length: int | None = _data(
         None,

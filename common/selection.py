@@ -1,0 +1,123 @@
+"""Decides which rows train and which evaluate, parses them, and keeps count of the bad ones."""
+
+import functools
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tqdm import tqdm
+
+from .args import TrainingArguments
+from .errors import UsageError
+from .formats import Example, RowParser
+from .rows import BadRow, Row
+from .sources import Source, open_sources
+
+
+class Selection:
+    """The training rows or the evaluation rows. Nothing is read until `examples` is."""
+
+    def __init__(self, args: TrainingArguments, source: Source, images: bool, label: str, key: Any = None) -> None:
+        self.source, self.label, self.skipped = source, label, 0
+        columns = [args.prompt_column, args.response_column, args.text_column]
+        # JSON that changes when the examples do, for a cache.
+        self.key = [source.signature, columns, args.encoding, args.skip_bad_rows, images, label, key]
+        self._args, self._images = args, images
+        self._parser = RowParser(args, images)
+        self._rows: Callable[[], Iterator[Row]] = source.read
+        self._first_problem = ""
+
+    def examples(self) -> Iterator[tuple[str, Example]]:
+        """(place, example) for each good row, under a progress bar."""
+        with tqdm(self._rows(), desc=f"Preparing {self.label} data", unit=" rows", leave=False, disable=None) as rows:
+            for row in rows:
+                try:
+                    example = self._parser.parse(row)
+                except BadRow as problem:
+                    self.reject(row.place, problem)
+                else:
+                    yield row.place, example
+
+    def first_example(self) -> Example:
+        """The first good row of the whole source, which tells what kind of data it is."""
+        probe = Selection(self._args, self.source, self._images, self.label)
+        for _, example in probe.examples():
+            return example
+        raise probe.nothing_left()
+
+    def reject(self, place: str, problem: BadRow | str) -> None:
+        """Stop at a bad row, or with --skip_bad_rows count it."""
+        message = f"{place}: {str(problem).rstrip('.')}."
+        if not self._args.skip_bad_rows:
+            raise UsageError(f"{message} --skip_bad_rows skips such rows.")
+        self.skipped += 1
+        self._first_problem = self._first_problem or message
+
+    def nothing_left(self) -> UsageError:
+        if self.skipped:
+            return UsageError(f"All the {self.label} rows were skipped as bad. The first: {self._first_problem}")
+        return UsageError(f"{self.source.name} has no {self.label} rows. Check the path and the file's content.")
+
+    def report(self) -> list[str]:
+        """Summary lines on what `examples` met: shapes, guesses about files, and skipped rows."""
+        lines = [f"{self.source.name}: {'; '.join(self._parser.shapes_seen)}"] if self._parser.shapes_seen else []
+        lines += list(self.source.notes)[:10]
+        if self.skipped:
+            lines.append(f"Skipped {self.skipped:,} bad {self.label} row(s). The first: {self._first_problem}")
+        return lines
+
+    def _narrowed(self, label: str, key: Any, rows: Callable[[], Iterator[Row]]) -> "Selection":
+        narrowed = Selection(self._args, self.source, self._images, label, key)
+        narrowed._rows = rows
+        return narrowed
+
+
+def open_data(
+    args: TrainingArguments, demo: Callable[[], list[dict[str, Any]]], images: bool = False
+) -> tuple[Selection, Selection | None]:
+    """All rows of --dataset, and all of the evaluation data if a flag names it. `demo` gives the demo's rows."""
+    train, held_out = open_sources(args, RowParser(args, images).known_columns, demo)
+    return Selection(args, train, images, "training"), held_out and Selection(args, held_out, images, "evaluation")
+
+
+def split_rows(
+    args: TrainingArguments, train: Selection, held_out: Selection | None
+) -> tuple[Selection, Selection | None]:
+    """Apply --eval_dataset_size, repeats and --max_*_samples to what `open_data` gave.
+
+    Rows held out from a tiny data set may turn out to be none.
+    """
+    holds_out = held_out is None and args.eval_dataset_size != 0
+    size = [holds_out, args.eval_dataset_size]
+
+    @functools.cache
+    def chosen() -> frozenset[int]:
+        return frozenset(held_out_indices(args, sum(1 for _ in train.source.read())) if holds_out else ())
+
+    def train_rows() -> Iterator[Row]:
+        kept = (row for index, row in enumerate(train.source.read()) if index not in chosen())
+        return itertools.islice((row for row in kept for _ in range(row.repeat)), args.max_train_samples)
+
+    def eval_rows() -> Iterator[Row]:
+        if held_out:
+            return itertools.islice(held_out.source.read(), args.max_eval_samples)
+        rows = (row for index, row in enumerate(train.source.read()) if index in chosen())
+        return itertools.islice(rows, min(len(chosen()), args.max_eval_samples or len(chosen())))
+
+    training = train._narrowed("training", [size, args.max_train_samples], train_rows)
+    if not held_out and not holds_out:
+        return training, None
+    return training, (held_out or train)._narrowed("evaluation", [size, args.max_eval_samples], eval_rows)
+
+
+def held_out_indices(args: TrainingArguments, total: int) -> list[int]:
+    """Which of `total` rows --eval_dataset_size holds out, in order. --seed has no say, so runs are comparable."""
+    size = args.eval_dataset_size
+    if size is None:
+        count = min(total // 20, 256)
+    else:
+        count = max(1, round(size * total)) if 0 < size < 1 else int(size)
+    if count and count >= total:
+        raise UsageError(f"--eval_dataset_size {size:g} leaves none of the {total:,} rows to train on. Lower it.")
+    return sorted(random.Random(0).sample(range(total), count))
