@@ -182,7 +182,10 @@ def tiny_processor(name):
 
 
 def _image_processor(family, **settings):
-    return getattr(tf, f"{family}ImageProcessor{'' if is_torchvision_available() else 'Pil'}")(**settings)
+    try:
+        return getattr(tf, f"{family}ImageProcessor{'' if is_torchvision_available() else 'Pil'}")(**settings)
+    except ImportError:
+        pytest.skip(f"in transformers {tf.__version__}, the image processor of {family} needs torchvision")
 
 
 def save_tiny_vlm(name, folder):
