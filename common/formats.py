@@ -315,9 +315,10 @@ def _structure(value: Any, what: str) -> Any:
 
 def _list(value: Any, what: str) -> list[Any]:
     value = _structure(value, what)
-    if isinstance(value, dict) and value and all(isinstance(column, list) for column in value.values()):
-        if len({len(column) for column in value.values()}) == 1:  # how `datasets` stores a sequence of objects
-            return [dict(zip(value, cells, strict=True)) for cells in zip(*value.values(), strict=True)]
+    columns = list(value.values()) if isinstance(value, dict) else []
+    if columns and all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
+        # How `datasets` stores a sequence of objects.
+        return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
     if value is not None and not isinstance(value, list):
         raise BadRow(f"{what} is {_excerpt(value)}, not a list. Make it one")
     return value or []

@@ -116,8 +116,10 @@ def held_out_indices(args: TrainingArguments, total: int) -> list[int]:
     size = args.eval_dataset_size
     if size is None:
         count = min(total // 20, 256)
+    elif 0 < size < 1:
+        count = max(1, round(size * total))
     else:
-        count = max(1, round(size * total)) if 0 < size < 1 else int(size)
+        count = int(size)
     if count and count >= total:
         raise UsageError(f"--eval_dataset_size {size:g} leaves none of the {total:,} rows to train on. Lower it.")
     return sorted(random.Random(0).sample(range(total), count))
