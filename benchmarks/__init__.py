@@ -1,0 +1,1 @@
+"""The comparisons behind every figure in the docs."""

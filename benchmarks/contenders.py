@@ -1,0 +1,96 @@
+"""Who competes, and with which flags."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from common.args import RotationArguments
+
+LORA_RANK = 128
+_PERIOD = 3  # short, so that a short run pays for its switches
+_LISA = {"lisa_n_layers": 2, "lisa_step_interval": _PERIOD}
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    name: str
+    label: str
+    module: str
+    flags: dict[str, Any]
+    one_row: bool = False  # one row a forward pass, with accumulation: Trainer's way to avoid padding
+
+    @property
+    def ours(self) -> bool:
+        return self.module.startswith("train_")
+
+    @property
+    def method(self) -> str:
+        return "random_linear" if self.module == "train_random_linear" else self.flags.get("method", "lisa")
+
+    @property
+    def trains_embeddings(self) -> bool:
+        if self.method == "random_linear":
+            return bool(self.flags.get("train_non_linear_layers"))
+        return self.method in ("lisa", "full") and not self.flags.get("freeze_embeddings")
+
+
+def _peer_layouts(name: str, label: str, flags: dict[str, Any]) -> list[Contender]:
+    """Which layout is fastest depends on the device, so each one competes."""
+    layouts = [
+        Contender(name, f"{label}, padded", "benchmarks.peer", flags),
+        Contender(f"{name}_1row", f"{label}, 1 row a batch", "benchmarks.peer", flags, one_row=True),
+    ]
+    if flags["library"] == "trl":
+        joined = flags | {"padding_free": True}
+        layouts.append(Contender(f"{name}_joined", f"{label}, padding-free", "benchmarks.peer", joined))
+    return layouts
+
+
+_ALL = [
+    Contender("lisa", "Our LISA", "train_lisa", _LISA),
+    Contender("lisa_frozen", "Our LISA, embeddings frozen", "train_lisa", _LISA | {"freeze_embeddings": True}),
+    Contender("random_linear", "Our random linear layers", "train_random_linear", {"reshuffle_steps": _PERIOD}),
+    Contender("lora", "Our LoRA", "train_lisa", {"method": "lora", "lora_r": LORA_RANK, "lora_alpha": LORA_RANK}),
+    Contender("full", "Our full training", "train_lisa", {"method": "full"}),
+    *_peer_layouts("trainer_lisa", "Trainer LISA", {"library": "trainer", "method": "lisa", **_LISA}),
+    *_peer_layouts("trainer_lora", "Trainer LoRA", {"library": "trainer", "method": "lora"}),
+    *_peer_layouts("trainer_full", "Trainer full", {"library": "trainer", "method": "full"}),
+    *_peer_layouts("trl_lisa", "TRL LISA", {"library": "trl", "method": "lisa", **_LISA}),
+    *_peer_layouts("trl_lora", "TRL LoRA", {"library": "trl", "method": "lora"}),
+    *_peer_layouts("trl_full", "TRL full", {"library": "trl", "method": "full"}),
+    *_peer_layouts("badam", "BAdam", {"library": "trainer", "method": "badam", "switch_block_every": _PERIOD}),
+]
+CONTENDERS = {contender.name: contender for contender in _ALL}
+HELP = (
+    f"each a recipe file or one of {', '.join(CONTENDERS)}; "
+    "flags may follow inside the same quotes, as in 'lisa_frozen sampler=shuffle'"
+)
+
+
+def parse_contender(text: str) -> Contender:
+    """Read a contender's name or a recipe file, followed by any number of `flag=value`."""
+    base, *changes = text.split() or [""]
+    if not (base in CONTENDERS or Path(base).is_file()) or not all("=" in change for change in changes):
+        raise SystemExit(f"{text!r} is no contender. Contenders are {HELP}.")
+    contender = CONTENDERS.get(base) or _from_recipe(Path(base))
+    flags = {name: yaml.safe_load(value) for name, _, value in (change.partition("=") for change in changes)}
+    return dataclasses.replace(
+        contender,
+        name=" ".join([contender.name, *changes]),
+        label=", ".join([contender.label, *changes]),
+        flags=contender.flags | flags,
+    )
+
+
+def _from_recipe(path: Path) -> Contender:
+    """Take the recipe's method. The model, rows and outputs are the benchmark's."""
+    replaced = {
+        field.name
+        for field in dataclasses.fields(RotationArguments)
+        if field.metadata["group"] in ("Model", "Data", "Length", "Output")
+    }
+    flags = {name: value for name, value in yaml.safe_load(path.read_text()).items() if name not in replaced}
+    module = "train_random_linear" if path.name.startswith("random_linear_") else "train_lisa"
+    return Contender(path.stem, f"Our {path.name}", module, flags)

@@ -1,0 +1,112 @@
+"""One run of transformers' Trainer or TRL's SFTTrainer on prompt/response rows."""
+
+import argparse
+import random
+from typing import Any
+
+import torch
+import transformers
+
+from .contenders import LORA_RANK
+from .flops import find_blocks
+from .meter import Meter, peer_parser, trainer_settings
+from .rows import read_jsonl, tokenize
+
+
+class LisaCallback(transformers.TrainerCallback):
+    """LISA as LMFlow does it: the optimizer holds all parameters, and a callback switches their gradients."""
+
+    def __init__(self, blocks: list[torch.nn.Module], n_layers: int, interval: int) -> None:
+        self.blocks, self.n_layers, self.interval = blocks, n_layers, interval
+
+    def on_step_begin(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
+        if state.global_step % self.interval == 0:
+            drawn = random.sample(self.blocks, self.n_layers)
+            for block in self.blocks:
+                block.requires_grad_(block in drawn)
+
+
+def _parse_args() -> argparse.Namespace:
+    parser = peer_parser(__doc__)
+    parser.add_argument("--library", choices=["trainer", "trl"], required=True)
+    parser.add_argument("--method", choices=["full", "lora", "lisa", "badam"], required=True)
+    parser.add_argument("--lora_r", type=int, default=LORA_RANK)
+    parser.add_argument("--lora_alpha", type=int, default=LORA_RANK)
+    parser.add_argument("--lisa_n_layers", type=int)
+    parser.add_argument("--lisa_step_interval", type=int)
+    parser.add_argument("--switch_block_every", type=int)
+    parser.add_argument("--train_sampling_strategy", default="random", help="group_by_length pads less")
+    for name in ("padding_free", "gradient_checkpointing", "torch_compile", "export"):
+        parser.add_argument(f"--{name}", type=lambda text: text.lower() == "true", default=False)
+    return parser.parse_args()
+
+
+def _load_model(args: argparse.Namespace) -> Any:
+    # LoRA and BAdam update fp32 tensors of their own, so 16-bit weights cost them no precision.
+    small = args.mixed_precision == "bf16" and args.method in ("lora", "badam")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        args.model_name_or_path,
+        dtype=torch.bfloat16 if small else torch.float32,
+        attn_implementation=args.attn_implementation,
+    )
+    model.to("cuda" if torch.cuda.is_available() else "cpu")  # before BAdam copies a block
+    if args.method != "lora":
+        return model
+    import peft
+
+    lora = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=args.lora_r, lora_alpha=args.lora_alpha, target_modules="all-linear"
+    )
+    return peft.get_peft_model(model, lora)
+
+
+def _badam_optimizer(args: argparse.Namespace, model: Any, block_names: list[str]) -> torch.optim.Optimizer:
+    import badam
+
+    return badam.BlockOptimizer(
+        torch.optim.AdamW(model.parameters(), lr=args.learning_rate, weight_decay=0.0, fused=True),
+        list(model.named_parameters()),
+        block_prefix_list=[[f"{name}."] for name in block_names],
+        switch_block_every=args.switch_block_every,
+        switch_mode="random",
+    )
+
+
+def _build_trainer(args: argparse.Namespace, model: Any, tokenizer: Any, rows: list[Any], **parts: Any) -> Any:
+    settings = trainer_settings(args)
+    for name in ("train_sampling_strategy", "gradient_checkpointing", "torch_compile"):
+        settings[name] = getattr(args, name)
+    if args.library == "trainer":
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+        return transformers.Trainer(model, transformers.TrainingArguments(**settings), collator, rows, **parts)
+    import datasets
+    import trl
+
+    config = trl.SFTConfig(**settings, padding_free=args.padding_free, max_length=None)
+    dataset = datasets.Dataset.from_list(rows)
+    return trl.SFTTrainer(model, config, train_dataset=dataset, processing_class=tokenizer, **parts)
+
+
+def main() -> None:
+    args = _parse_args()
+    transformers.set_seed(args.seed)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model_name_or_path)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    rows = [tokenize(row, tokenizer) for row in read_jsonl(args.dataset)]
+    model = _load_model(args)
+    blocks = find_blocks(model) if args.method in ("lisa", "badam") else {}
+    meter = Meter(blocks)
+    callbacks: list[Any] = [meter]
+    if args.method == "lisa":
+        callbacks.append(LisaCallback(list(blocks.values()), args.lisa_n_layers, args.lisa_step_interval))
+    optimizer = _badam_optimizer(args, model, list(blocks)) if args.method == "badam" else None
+    _build_trainer(args, model, tokenizer, rows, callbacks=callbacks, optimizers=(optimizer, None)).train()
+    meter.write(args.output_dir, sum(len(row["input_ids"]) for row in rows))
+    if args.export:
+        # Merged in fp32, so that rounding takes nothing from what LoRA learned.
+        (model.float().merge_and_unload() if args.method == "lora" else model).save_pretrained(args.output_dir)
+        tokenizer.save_pretrained(args.output_dir)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""Draws the results of `tables` as PNG files."""
+
+from pathlib import Path
+
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+
+from .ledger import Record
+from .tables import MIB
+
+_DPI = 120
+
+
+def plot_speed(results: list[Record], path: Path) -> None:
+    panels = [
+        ("Tokens/s, without padding", "tokens_per_second", 1),
+        ("Share of the matrix-multiply rate, %", "matmul_share", 100),
+        ("Peak memory, MiB", "peak_memory_bytes", 1 / MIB),
+    ]
+    figure = Figure(figsize=(12, 1 + 0.32 * len(results)), layout="constrained")
+    colors = ["tab:blue" if result["ours"] else "darkgray" for result in results]
+    for axes, (title, name, scale) in zip(figure.subplots(1, len(panels), sharey=True), panels, strict=True):
+        bars = axes.barh(range(len(results)), [result[name] * scale for result in results], color=colors)
+        axes.bar_label(bars, fmt="{:,.0f}", padding=2)
+        axes.set_yticks(range(len(results)), [result["label"] for result in results])
+        axes.set(title=title, ylim=(len(results) - 0.5, -0.5), xmargin=0.18, xticks=[])
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=_DPI)
+
+
+def plot_memory(results: list[Record], path: Path) -> None:
+    figure = Figure(figsize=(10, 5), layout="constrained")
+    axes = figure.subplots()
+    axes.set_prop_cycle(color=colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)]).tolist())
+    for result in results:
+        memory = [size / MIB for size in result["memory_bytes_by_step"]]
+        axes.plot(range(1, len(memory) + 1), memory, "o-" if result["ours"] else ".--", label=result["label"])
+    axes.set(xlabel="Step", ylabel="Memory after the step, MiB", ylim=(0, None))
+    axes.locator_params(axis="x", integer=True)
+    figure.legend(loc="outside right upper", frameon=False)
+    figure.savefig(path, dpi=_DPI)
+
+
+def plot_quality(results: list[Record], path: Path) -> None:
+    figure = Figure(figsize=(10, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for result in results:
+        loss, losses = result["test_loss"], result["test_loss_by_seed"]
+        spread = [[max(0, loss - min(losses))], [max(0, max(losses) - loss)]]
+        label = f"{result['label']}\n{result['steps']} steps; seconds: {result['seconds_from']}"
+        axes.errorbar(result["seconds"], loss, yerr=spread, fmt="o", capsize=4, label=label)
+    longest = max(result["seconds"] for result in results)
+    axes.set(xlabel="Seconds of training", ylabel="Final test loss: mean and range of seeds", xlim=(0, 1.1 * longest))
+    figure.legend(loc="outside right upper", frameon=False)
+    figure.savefig(path, dpi=_DPI)
