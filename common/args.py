@@ -153,6 +153,15 @@ class RotationArguments(TrainingArguments):
         super().__post_init__()
         if self.frozen_dtype is None:
             self.frozen_dtype = "fp32" if self.mixed_precision == "no" else self.mixed_precision
+        if self.fsdp and self.frozen_dtype in ("int8", "nf4"):
+            raise UsageError(f"--fsdp cannot shard --frozen_dtype {self.frozen_dtype}. Use bf16, or remove --fsdp.")
+        if self.fsdp and self.frozen_dtype == "fp16" and self.mixed_precision != "fp16":
+            raise UsageError("With --fsdp, --frozen_dtype fp16 needs the loss scaling of --fp16. Add it, or use bf16.")
+        if self.torch_compile and self.frozen_dtype not in ("fp32", self.mixed_precision):
+            raise UsageError(
+                f"--torch_compile cannot trace --frozen_dtype {self.frozen_dtype} under --mixed_precision "
+                f"{self.mixed_precision}. Remove one of the two."
+            )
 
 
 @dataclass

@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import json
 import math
+import os
 import sys
 import types
 import typing
@@ -50,8 +51,8 @@ def flag(
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def parse_args(cls: type[_T], argv: list[str] | None = None) -> _T:
-    """Build `cls` from the command line, then `--config`, then its defaults."""
+def parse_args(cls: type[_T], argv: list[str] | None = None, environment: dict[str, str] | None = None) -> _T:
+    """Build `cls` from the command line, then `--config`, then the variable that `environment` names for a flag."""
     fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     hints = typing.get_type_hints(cls)
     words = [_with_underscores(word) for word in (sys.argv[1:] if argv is None else argv)]
@@ -60,7 +61,8 @@ def parse_args(cls: type[_T], argv: list[str] | None = None) -> _T:
         raise UsageError(f"{unknown[0]!r} belongs to no flag. Put quotes around a value with spaces or wildcards.")
     given = {word.partition("=")[0].lstrip("-"): None for word in unknown[:1]} or vars(namespace)
     config = given.pop("config", None)
-    values = _by_field(_read_config(config), fields, f"key {{}} in {config}", "") if config else {}
+    values = {name: os.environ[variable] for name, variable in (environment or {}).items() if variable in os.environ}
+    values |= _by_field(_read_config(config), fields, f"key {{}} in {config}", "") if config else {}
     values |= _by_field(given, fields, "flag {}", "--")
     return cls(**{name: _convert(value, hints[name], fields[name]) for name, value in values.items()})
 

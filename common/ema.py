@@ -1,0 +1,69 @@
+"""An exponential moving average of the weights, whose cost a step is that of the active ones."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from .args import TrainingArguments
+from .freezing import Weights, _named_device
+
+
+class Ema:
+    """`shadow = decay * shadow + (1 - decay) * weight` after each step, in fp32, for the parameters `names`.
+
+    A frozen weight does not move, so its shadow is brought up to date only when needed: after steps whose
+    decays multiply to p, it is `weight + p * (shadow - weight)`. Buffers are not averaged; the averaged model
+    uses the live ones. With --ema_decay 0 there are no shadows, and the methods do nothing.
+    """
+
+    def __init__(self, weights: Weights, names: Iterable[str], args: TrainingArguments) -> None:
+        self.enabled = args.ema_decay > 0
+        self._weights, self._args = weights, args
+        device = _named_device(args.ema_device, "ema_device", weights._device)
+        # All at once, so that memory stays flat and a lack of it shows at start.
+        self._shadows = {
+            name: weights._stored(name).to(device, torch.float32, copy=True) for name in names if self.enabled
+        }
+        self._log_decay = 0.0  # summed over all steps
+        self._updated_at: dict[str, float] = {}  # that sum when each shadow was last up to date
+
+    def catch_up(self) -> None:
+        """Call after `Weights.activate`, before the newly active weights change."""
+        for name in self._shadows.keys() & self._weights.masters.keys():
+            self._shadows[name] = self._average(name)
+            self._updated_at[name] = self._log_decay
+
+    def update(self, step: int) -> None:
+        if not self.enabled:
+            return
+        decay = min(self._args.ema_decay, (1 + step) / (10 + step)) if self._args.ema_warmup else self._args.ema_decay
+        self._log_decay += math.log(decay)
+        for name, master in self._weights.masters.items():
+            shadow = self._shadows[name]
+            shadow.lerp_(master.to(shadow.device), 1 - decay)
+            self._updated_at[name] = self._log_decay
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Let the model compute with the averaged weights, and then restore its own, bit for bit."""
+        weights, originals = self._weights, {}
+        weights._reshard()
+        try:
+            for name in self._updated_at:  # the others have never trained
+                average = self._average(name)
+                originals[name] = weights._stored(name).to("cpu", copy=True)
+                weights._store(name, average, seed=f"{self._args.seed}/ema/{name}")
+            yield
+        finally:
+            weights._reshard()
+            for name, original in originals.items():
+                weights._store(name, original, seed="")
+
+    def _average(self, name: str) -> torch.Tensor:
+        shadow = self._shadows[name]
+        missed = self._log_decay - self._updated_at.get(name, self._log_decay)
+        if not missed:
+            return shadow
+        return shadow.lerp(self._weights._stored(name).to(shadow.device, torch.float32), -math.expm1(missed))

@@ -1,0 +1,70 @@
+"""Writes files so that a crash leaves each of them whole or absent."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from .errors import RunError
+
+_SCRATCH = ".partial-"  # prefix of whatever is being written or deleted
+
+
+def _write_text(path: Path, text: str) -> None:
+    partial = path.with_name(_SCRATCH + path.name)
+    partial.write_text(text, encoding="utf-8")
+    _sync(partial)
+    partial.replace(path)
+
+
+@contextlib.contextmanager
+def _staging(folder: Path, name: str) -> Iterator[Path]:
+    """A scratch folder inside `folder`. If writing to it fails, it is removed and the cause is named."""
+    scratch = folder / (_SCRATCH + name)
+    scratch.mkdir(parents=True, exist_ok=True)
+    try:
+        yield scratch
+    except Exception as error:
+        free = shutil.disk_usage(folder).free
+        shutil.rmtree(scratch, ignore_errors=True)
+        # safetensors, tokenizers and torch.save each have their own way to report a failed write.
+        if isinstance(error, OSError | SafetensorError) or any(
+            sign in str(error) for sign in ("os error", "inline_container")
+        ):
+            raise RunError(
+                f"Writing {name} in {folder} failed, with {free / 2**20:,.0f} MiB free on the disk: {error}. "
+                "If the disk is full, free some space or lower --save_total_limit."
+            ) from error
+        raise
+
+
+def _move_files(scratch: Path, folder: Path) -> None:
+    """Move a staged model into `folder`. Its config goes last, so that half a model never loads."""
+    for path in sorted(scratch.iterdir(), key=lambda path: path.name == "config.json"):
+        _sync(path)
+        if path.is_dir():
+            _remove(folder / path.name)
+        path.replace(folder / path.name)
+    scratch.rmdir()
+    _sync(folder)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(
+            path if path.name.startswith(_SCRATCH) else path.rename(path.with_name(f"{_SCRATCH}old-{path.name}"))
+        )
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

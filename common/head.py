@@ -1,0 +1,78 @@
+"""Applies the output head and the loss a chunk at a time, so that the logits never exist in full."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_TokenLoss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+def _chunk_rows(weight: torch.Tensor) -> int:
+    logits = 1 << 23 if weight.device.type == "cpu" else 1 << 26  # a GPU needs larger products to be busy
+    return max(128, logits // len(weight))
+
+
+def _finish_logits(logits: torch.Tensor, config: Any) -> torch.Tensor:
+    """What models do to the head's output. `TargetLoss` checks that this is all that its model does."""
+    if scale := getattr(config, "logit_scale", None):
+        logits = logits * scale
+    if divisor := getattr(config, "logits_scaling", None):
+        logits = logits / divisor
+    if cap := getattr(config, "final_logit_softcapping", None):
+        logits = torch.tanh(logits / cap) * cap
+    return logits
+
+
+def _chunked_loss(
+    hidden: torch.Tensor, head: torch.nn.Linear, targets: torch.Tensor, token_loss: _TokenLoss
+) -> torch.Tensor:
+    return _ChunkedLoss.apply(hidden, head.weight, head.bias, targets, token_loss, torch.is_grad_enabled())
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Takes each chunk's gradient in the forward pass, while its logits exist. Nothing is computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        targets: torch.Tensor,
+        token_loss: _TokenLoss,
+        training: bool,
+    ) -> torch.Tensor:
+        kind = hidden.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+        hidden_gradient, weight_gradient, bias_gradient = ctx.gradients = [
+            torch.zeros_like(tensor, dtype=torch.float32) if training and needed and tensor is not None else None
+            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        ]
+        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        total = torch.zeros((), device=hidden.device)
+        size = _chunk_rows(weight)
+        for start in range(0, len(hidden), size):
+            rows = slice(start, start + size)
+            logits = torch.nn.functional.linear(hidden[rows], weight, bias).requires_grad_(training)
+            with torch.set_grad_enabled(training):
+                loss = token_loss(logits, targets[rows])
+            total += loss.detach()
+            if not training:
+                continue
+            (gradient,) = torch.autograd.grad(loss, logits)
+            del logits, loss
+            if hidden_gradient is not None:
+                hidden_gradient[rows] = gradient @ weight
+            if weight_gradient is not None and dtype == torch.float32:
+                weight_gradient.addmm_(gradient.T, hidden[rows])
+            elif weight_gradient is not None:
+                weight_gradient += gradient.T @ hidden[rows]
+            if bias_gradient is not None:
+                bias_gradient += gradient.sum(dim=0, dtype=torch.float32)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+        gradients, ctx.gradients = ctx.gradients, None  # let go, so that autograd can take them without a copy
+        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None, None

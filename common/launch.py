@@ -1,0 +1,94 @@
+"""Checks what the launcher set up, and leaves the process as it was found."""
+
+import atexit
+import contextlib
+import datetime
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate import Accelerator, InitProcessGroupKwargs
+from accelerate.state import AcceleratorState
+from accelerate.tracking import get_available_trackers
+from accelerate.utils import ProjectConfiguration
+
+from .args import TrainingArguments
+from .errors import UsageError
+
+_USE_FSDP2 = "Use --fsdp, or an Accelerate config with `fsdp_version: 2`."
+_REFUSED = {
+    "ACCELERATE_USE_DEEPSPEED": f"DeepSpeed is not supported: it fixes the trained parameters at start. {_USE_FSDP2}",
+    "ACCELERATE_USE_MEGATRON_LM": f"Megatron-LM is not supported. {_USE_FSDP2}",
+    "ACCELERATE_USE_PARALLELISM_CONFIG": f"Tensor and context parallelism are not supported. {_USE_FSDP2}",
+    "FSDP_OFFLOAD_PARAMS": "fsdp_offload_params is not supported. Use --secondary_device cpu.",
+}
+
+
+def launch_options(args: TrainingArguments) -> dict[str, Any]:
+    """Keyword arguments for `Accelerator`. Refuses launcher settings that the scripts would not honour."""
+    for variable, message in _REFUSED.items():
+        if _is_set(variable):
+            raise UsageError(message)
+    if _is_set("ACCELERATE_USE_FSDP"):
+        if os.environ.get("FSDP_VERSION") != "2":
+            raise UsageError(f"FSDP1 is not supported: it cannot change which parameters train. {_USE_FSDP2}")
+        args.gradient_checkpointing |= _is_set("FSDP_ACTIVATION_CHECKPOINTING")
+        del os.environ["ACCELERATE_USE_FSDP"]  # Accelerate's plugin would upcast the weights; see sharding.py
+    if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no" and not args.torch_compile:
+        raise UsageError("The launcher's dynamo backend is not used. Remove it, or pass --torch_compile.")
+    accumulation = os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1")  # or the loss is divided twice
+    if accumulation not in ("1", str(args.gradient_accumulation_steps)):
+        raise UsageError(f"Give --gradient_accumulation_steps {accumulation} to the script, not to the launcher.")
+
+    trackers = [] if args.report_to == "none" else [name.strip() for name in args.report_to.split(",")]
+    installed = [str(tracker) for tracker in get_available_trackers()]
+    for name in trackers:
+        if name not in installed:
+            raise UsageError(f"--report_to {name} is unknown or not installed. Choose from {[*installed, 'none']}.")
+    return {
+        "log_with": trackers,
+        "project_config": ProjectConfiguration(logging_dir=str(Path(args.output_dir, "runs"))),
+        # The others wait while one process prepares data or writes a large model.
+        "kwargs_handlers": [InitProcessGroupKwargs(timeout=datetime.timedelta(hours=2))],
+    }
+
+
+@contextlib.contextmanager
+def launched(accelerator: Accelerator, args: TrainingArguments) -> Iterator[None]:
+    """Check that the processes form one group; afterwards, let this process run `main` again."""
+    try:
+        expected = int(os.environ.get("WORLD_SIZE", "1"))
+        if expected != accelerator.num_processes:
+            raise UsageError(
+                f"{expected} processes were started, but they did not join one group, so each would train alone. "
+                "Check that the GPUs are visible; for CPU processes, set ACCELERATE_USE_CPU=true."
+            )
+        if args.fsdp and expected == 1 and not args.dry_run:
+            raise UsageError("--fsdp needs several processes. Use `accelerate launch --num_processes N`, or remove it.")
+        if args.mixed_precision == "fp16" and accelerator.scaler is None:
+            # Accelerate leaves fp16 without autocast and loss scaling on a CPU.
+            accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler(accelerator.device.type), True
+        if not accelerator.is_main_process:
+            transformers.logging.set_verbosity_error()
+        if not (accelerator.is_main_process and sys.stderr.isatty()):
+            transformers.logging.disable_progress_bar()
+        yield
+    finally:
+        for tracker in accelerator.trackers:
+            with contextlib.suppress(OSError):  # on a full disk, this must not hide the first error
+                tracker.finish()
+        AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@atexit.register
+def _leave_group() -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("true", "1", "yes")

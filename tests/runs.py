@@ -1,0 +1,116 @@
+"""Starts runs, in this process or in real ones, and reads what they leave."""
+
+import importlib
+import json
+import multiprocessing
+import os
+import socket
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from tiny_models import arithmetic_rows
+
+ROOT = Path(__file__).parent.parent
+TRAIN_ROWS, EVAL_ROWS = arithmetic_rows(21, seed=0), arithmetic_rows(5, seed=1)
+
+# A server that has the imports done starts each process in a fraction of a second.
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(
+    ["train_lisa", "train_random_linear", "train_vlm_layerdecay", "torch.utils.tensorboard"]
+)
+
+
+def words(flags):
+    return [word for key, value in flags.items() if value is not None for word in (f"--{key}", str(value))]
+
+
+def run(script, **flags):
+    importlib.import_module(script).main(words(flags))
+    return Path(flags["output_dir"])
+
+
+def _run_as_rank(script, flags, environment, log, prepare):
+    os.environ.update(environment)
+    with open(log, "w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.stdout.reconfigure(line_buffering=True)
+    if prepare:
+        prepare()
+    run(script, **flags)
+
+
+class Job:
+    """A run in `ranks` real processes, joined over gloo. `prepare` is called in each before it starts."""
+
+    def __init__(self, script, flags, ranks=1, prepare=None, environment=None):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        self.logs = [Path(f"{flags['output_dir']}.{port}.{rank}.log") for rank in range(ranks)]
+        self.processes = []
+        for rank, log in enumerate(self.logs):
+            group = {
+                "RANK": str(rank),
+                "LOCAL_RANK": str(rank),
+                "WORLD_SIZE": str(ranks),
+                "LOCAL_WORLD_SIZE": str(ranks),
+                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_PORT": str(port),
+                "GLOO_SOCKET_IFNAME": "lo",
+            }
+            variables = {"ACCELERATE_USE_CPU": "true"} | (group if ranks > 1 else {}) | (environment or {})
+            self.processes.append(
+                _processes.Process(target=_run_as_rank, args=(script, flags, variables, log, prepare))
+            )
+            self.processes[-1].start()
+
+    def wait(self, seconds=240):
+        """The exit codes. A process that hangs is ended, and gives None."""
+        for process in self.processes:
+            process.join(seconds)
+        codes = [process.exitcode for process in self.processes]
+        for process in self.processes:
+            process.kill()
+        return codes
+
+    def output(self, rank=0):
+        return self.logs[rank].read_text()
+
+
+def run_ranks(script, ranks=2, environment=None, **flags):
+    job = Job(script, flags, ranks, environment=environment)
+    assert job.wait() == [0] * ranks, "\n".join(job.output(rank) for rank in range(ranks))
+    return Path(flags["output_dir"])
+
+
+def metrics(folder, having="loss"):
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if having in line]
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def saved_weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    torch.testing.assert_close(saved_weights(first), saved_weights(second), rtol=0, atol=tolerance)
+
+
+def assert_same_run(first, second):
+    """The same bits in the exports, and the same logs but for time and memory."""
+    assert_same_weights(first, second)
+    if (first / "ema").exists():
+        assert_same_weights(first / "ema", second / "ema")
+    varying = ("tokens_per_second", "train_seconds", "memory_bytes", "peak_memory_bytes")
+    first_records, second_records = (
+        [{key: line[key] for key in line if key not in varying} for line in [*metrics(folder, "step"), summary(folder)]]
+        for folder in (first, second)
+    )
+    assert first_records == second_records
