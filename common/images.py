@@ -8,33 +8,39 @@ import warnings
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from .errors import UsageError
+from .rows import BadRow
 
 _MAX_PIXELS = 120_000_000  # admits a 108-megapixel photo, which takes 0.4 GB decoded
+_MAX_ASPECT = 1000  # processors scale the short side up, so a thinner strip would pass the pixel limit there
 
 
 def decode_image(source: str | bytes) -> Image.Image:
-    """A file's path or content as upright 8-bit sRGB, on white. An animation gives its first frame."""
+    """A file's path or content as upright 8-bit sRGB, on white. An animation gives its first frame.
+
+    Raises `BadRow`.
+    """
     label = f"The image {source}" if isinstance(source, str) else "The embedded image"
     if isinstance(source, str) and not os.path.isfile(source):
-        raise UsageError(f"{label} does not exist. Paths start from the data file's folder, or from --image_folder.")
-    too_large = UsageError(f"{label} has more than {_MAX_PIXELS:,} pixels. Scale it down.")
+        raise BadRow(f"{label} does not exist. Paths start from the data file's folder, or from --image_folder.")
+    too_large = BadRow(
+        f"{label} has more than {_MAX_PIXELS:,} pixels, or a side over {_MAX_ASPECT:,} times the other. Resize it."
+    )
     try:
         # Pillow warns about sizes below our limit, and about damaged metadata, which viewers ignore.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with Image.open(source if isinstance(source, str) else io.BytesIO(source)) as image:
-                if image.width * image.height <= _MAX_PIXELS:
+                if image.width * image.height <= _MAX_PIXELS and max(image.size) <= _MAX_ASPECT * min(image.size):
                     image.load()
                     return _as_shown(image)
     except Image.DecompressionBombError:
         raise too_large from None
     except UnidentifiedImageError:
-        raise UsageError(f"{label} is in no format that Pillow reads. Save it as PNG or JPEG.") from None
+        raise BadRow(f"{label} is in no format that Pillow reads. Save it as PNG or JPEG.") from None
     except MemoryError:
         raise
     except Exception as error:  # the decoders raise many kinds
-        raise UsageError(f"{label} cannot be decoded ({error}). Replace it.") from error
+        raise BadRow(f"{label} cannot be decoded ({error}). Replace it.") from error
     raise too_large
 
 

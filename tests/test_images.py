@@ -113,9 +113,9 @@ def test_what_is_no_image_is_named(tmp_path):
         decode_image(b"<html>404</html>")
 
 
-@pytest.mark.parametrize("side", [11_000, 100_000])
-def test_too_many_pixels_are_refused_from_the_header(side):
+@pytest.mark.parametrize("size", [(11_000, 11_000), (100_000, 100_000), (1, 2000)])
+def test_too_many_pixels_are_refused_from_the_header(size):
     content = saved(Image.new("L", (1, 1)))
-    header = b"IHDR" + struct.pack(">II", side, side) + content[24:29]
+    header = b"IHDR" + struct.pack(">II", *size) + content[24:29]
     with pytest.raises(UsageError, match="more than 120,000,000 pixels"):
         decode_image(content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:])
