@@ -1,8 +1,10 @@
 """Renders a conversation by a chat template, and finds the assistant's turns in the result."""
 
+import bisect
 import json
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,6 +76,7 @@ class ChatRenderer:
         tokenizer = getattr(owner, "tokenizer", owner)
         self.notes: dict[str, None] = {}  # lines for the start-up summary; rendering adds to them
         added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
+        self._added_tokens = tuple(added)
         self._special = re.compile(r"\s*(" + ("|".join(map(re.escape, added)) or "(?!)") + ")")
         question, answer = self._message("user", "Hello"), self._message("assistant", _STAND_IN)
         try:
@@ -83,7 +86,7 @@ class ChatRenderer:
             raise UsageError(f"On a plain question and answer, {problem}.") from None
         if not found:
             raise UsageError(f"The chat template does not show the assistant's messages. {_OTHER_TEMPLATE}.")
-        self._header = prompt[len(os.path.commonprefix([asked, prompt])) :]
+        self._header = prompt[_shared_start(asked, prompt) :]
         end = self._special.search(tail)
         self._closing = tail[: end.end()] if end else tail.rstrip() or tail
         # Where turns end in plain words, only an EOS after the last one can teach the model to stop.
@@ -129,7 +132,9 @@ class ChatRenderer:
             ) from None
 
     def _check_complete(self, messages: list[dict[str, Any]], tools: list[Any] | None, text: str) -> None:
-        """Templates pass over what they do not know."""
+        """Templates pass over what they do not know, which would train on half a conversation."""
+        if not text.isascii() and re.search("[\ud800-\udfff]", text):
+            raise BadRow("a tool or a tool call has a broken character. Correct it")
         if tools and self._apply(messages) == text:
             raise BadRow(f"the row has tools, and the chat template does not show them. {_OTHER_TEMPLATE}")
         for message in messages:
@@ -174,8 +179,8 @@ class ChatRenderer:
             if not text.startswith(before):  # the stand-in got an empty thought where this answer has a real one
                 start = before.rfind(self._header) + len(self._header)
                 if not self._header or self._header not in before or not text.startswith(before[:start]):
-                    start = len(os.path.commonprefix([before, text]))
-            span = start, len(text) - len(os.path.commonprefix([after[::-1], text[start:][::-1]]))
+                    start = _shared_start(before, text)
+            span = start, len(text) - _shared_start(after[::-1], text[start:][::-1])
         body = text[span[0] : span[1]]
         if not all(name in body for name in names):
             raise BadRow(f"the row has tool calls, and the chat template does not show them. {_OTHER_TEMPLATE}")
@@ -191,9 +196,10 @@ class ChatRenderer:
         return len(prompt), len(turn.removesuffix(self._closing))
 
     def _end_of_turn(self, text: str, end: int) -> int:
-        if text.startswith(self._closing, end):
+        if self._closing and text.startswith(self._closing, end):
             return end + len(self._closing)
-        other = self._special.match(text, end)  # some templates close the last turn differently
+        # Templates may close a tool call or the last turn with another token, or only by opening the next turn.
+        other = None if text.endswith(self._added_tokens, 0, end) else self._special.match(text, end)
         return other.end() if other else end
 
 
@@ -220,6 +226,11 @@ def _encode_without_offsets(
     ids = tokenizer(rendered.text, **options)["input_ids"]
 
     def tokens_before(position: int) -> int:
-        return len(os.path.commonprefix([ids, tokenizer(rendered.text[:position], **options)["input_ids"]]))
+        return _shared_start(ids, tokenizer(rendered.text[:position], **options)["input_ids"])
 
     return ids, [(tokens_before(start), tokens_before(end)) for start, end in rendered.spans]
+
+
+def _shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """The length of the longest common prefix."""
+    return bisect.bisect_left(range(1, min(len(one), len(other)) + 1), True, key=lambda n: one[:n] != other[:n])

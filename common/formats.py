@@ -10,7 +10,7 @@ from typing import Any
 from .args import TrainingArguments
 from .errors import UsageError
 from .json_rows import parse_json
-from .rows import MAX_ROW_CHARACTERS, BadRow, Row, column_name
+from .rows import MAX_MESSAGES, MAX_ROW_CHARACTERS, BadRow, Row, column_name
 
 ImageSource = Path | bytes  # a file, not yet known to exist, or the content of one
 
@@ -39,6 +39,7 @@ _ROLES = {
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call"], "assistant"),
     **dict.fromkeys(["tool", "observation", "function", "function_response", "ipython"], "tool"),
 }
+_NO_IMAGES = "the row has an image, which a text model cannot see. Use train_vlm_layerdecay.py"
 _IMAGE_MARKER = re.compile(r"\n?<image>\n?")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -89,7 +90,7 @@ class RowParser:
         if len(set(self._chosen.values())) < len(self._chosen):
             raise UsageError("--prompt_column and --response_column name the same column. Use --text_column for it.")
         self._images = images
-        self._shapes: dict[tuple[str, ...], _Shape] = {}
+        self._shapes: dict[tuple[tuple[str, ...], ...], _Shape] = {}
         self.shapes_seen: dict[str, None] = {}  # descriptions, in order, for the start-up summary
         self.known_columns = frozenset(
             [*_CONVERSATIONS, *_PROMPTS, *_RESPONSES, *_CONTEXTS, *_SYSTEMS, *_TEXTS, *_CAPTIONS, *_IMAGES]
@@ -112,12 +113,12 @@ class RowParser:
             return conversation
         if not isinstance(value, dict):
             raise BadRow(f"the row is {_excerpt(value)}, not an object with columns. Remove it")
-        keys = tuple(key for key, cell in value.items() if cell is not None)
-        if keys not in self._shapes:
+        layout = (tuple(value), tuple(key for key, cell in value.items() if cell is None))
+        if layout not in self._shapes:
             if len(self._shapes) > 1000:  # every row may have keys of its own
                 self._shapes.clear()
-            self._shapes[keys] = self._recognise(keys)
-        shape = self._shapes[keys]
+            self._shapes[layout] = self._recognise(*layout)
+        shape = self._shapes[layout]
         if len(self.shapes_seen) < 4:
             self.shapes_seen[shape.name] = None
         cells = {part: value[key] for part, key in shape.parts.items()}
@@ -127,12 +128,15 @@ class RowParser:
             return _caption(cells, row.image_folder)
         return self._conversation(cells, row.image_folder)
 
-    def _recognise(self, keys: tuple[str, ...]) -> _Shape:
+    def _recognise(self, all_keys: tuple[str, ...], null_keys: tuple[str, ...]) -> _Shape:
+        keys = [key for key in all_keys if key not in null_keys] if null_keys else all_keys
         columns = {column_name(key): key for key in keys}
         for key in keys:
             if columns[column_name(key)] != key and column_name(key) in self.known_columns:
                 raise BadRow(f"the columns {key!r} and {columns[column_name(key)]!r} have one meaning. Remove one")
         found = f"The row has the columns {', '.join(repr(key[:40]) for key in keys[:30])}"
+        lacking = [key for key in null_keys if column_name(key) in (*_CONVERSATIONS, *_PROMPTS, *_RESPONSES)]
+        found += f", and null for {', '.join(map(repr, lacking))}" if lacking else ""
         for part, name in self._chosen.items():
             if name not in columns:
                 raise BadRow(f"there is no value for --{part}_column {name}. {found}")
@@ -157,13 +161,15 @@ class RowParser:
                 parts |= first("context", _CONTEXTS)
             parts |= first("history", ("history",))
         elif image and (caption := first("caption", _CAPTIONS)):
+            if not self._images:
+                raise BadRow(f"{_NO_IMAGES}, or name the text alone with --text_column")
             parts = caption | image
-        elif (text := first("text", _TEXTS)) and not {*prompts, *responses, "role"} & columns.keys() - {"source"}:
-            parts = text
+        elif first("text", _TEXTS) and not (lacking or responses or "role" in columns or set(prompts) - {"source"}):
+            parts = first("text", _TEXTS)
         else:
             raise BadRow(
-                f"the shape of the row is not known. {found}. "
-                "Name the ones to use with --prompt_column and --response_column, or with --text_column"
+                f"the shape of the row is not known. {found}. Fill in what is missing, "
+                "or name the columns with --prompt_column and --response_column, or with --text_column"
             )
         kind = "plain text" if "text" in parts else "captions" if "caption" in parts else "conversations"
         if kind == "conversations":
@@ -175,19 +181,21 @@ class RowParser:
 
     def _conversation(self, cells: dict[str, Any], folder: Path) -> Conversation:
         prompt, response = cells.get("prompt"), cells.get("response")
-        is_pair = "prompt" in cells and not isinstance(prompt, list)
+        is_pair = "prompt" in cells and not _is_list_of_objects(prompt)
         if is_pair:
             texts = [_text(prompt, "the prompt"), _text(cells.get("context", ""), "the input")]
             prompt = "\n".join(text for text in texts if text.strip()) if "context" in cells else texts[0]
             turns = [*_history(cells.get("history")), {"role": "user", "content": prompt}]
         else:
             turns = _list(prompt if "prompt" in cells else cells["messages"], "the conversation")
+        if len(turns) > MAX_MESSAGES:
+            raise BadRow(f"the conversation has more than the limit of {MAX_MESSAGES:,} messages. Split it")
         messages = [_message(turn) for turn in turns]
         # A prompt made of messages is context only; the answers of a history are learnt.
         first_answer = len(messages) if "prompt" in cells and not is_pair else 0
-        if isinstance(response, list) and response and all(isinstance(turn, dict) for turn in response):
+        if _is_list_of_objects(response):
             if "prompt" in cells or not messages or messages[-1]["role"] != "assistant":
-                messages += [_message(turn) for turn in response]
+                messages += [_message(turn) for turn in cells["response"]]
         elif "prompt" in cells or (response is not None and messages and messages[-1]["role"] != "assistant"):
             messages.append({"role": "assistant", "content": _text(response, "the response")})
         system = _text(cells.get("system", ""), "the system prompt")
@@ -199,6 +207,8 @@ class RowParser:
         images = self._place_images(messages, _list_of_images(cells.get("images")), folder)
         if sum(len(message_text(message)) for message in messages) > MAX_ROW_CHARACTERS:
             raise BadRow(f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it")
+        if is_pair and not images and not any(message_text(message).strip() for message in messages[:-1]):
+            raise BadRow("the prompt is empty. Fill it in")
         answers = [
             index
             for index, message in enumerate(messages)
@@ -213,7 +223,7 @@ class RowParser:
         if not self._images:
             for message in messages:
                 if listed or (isinstance(message["content"], list) and any("image" in p for p in message["content"])):
-                    raise BadRow("the row has an image, which a text model cannot see. Use train_vlm_layerdecay.py")
+                    raise BadRow(_NO_IMAGES)
                 message["content"] = message_text(message)
             return []
         for message in messages:
@@ -265,8 +275,11 @@ def _pair(chosen: dict[str, str], prompts: list[str], responses: list[str], foun
     prompts = [chosen["prompt"]] if "prompt" in chosen else prompts
     responses = [chosen["response"]] if "response" in chosen else responses
     pairs = [(prompt, response) for prompt in prompts for response in responses]
-    if len(pairs) > 1 and (len(prompts) == 1 or not {"instruction", "prompt"} & set(prompts) - _paired(pairs)):
-        pairs = [pair for pair in pairs if pair in _PAIRS] or pairs
+    usual = [pair for pair in pairs if pair in _PAIRS]
+    # A usual pair settles a choice, unless it would leave an instruction out.
+    instructions = {"instruction", "prompt"}.intersection(prompts)
+    if usual and (not instructions or any(prompt in instructions for prompt, _ in usual)):
+        pairs = usual
     if len(pairs) != 1:
         problem = "several columns could be" if pairs else "no column is known as"
         missing = [part for part, names in (("prompt", prompts), ("response", responses)) if len(names) != 1]
@@ -275,8 +288,8 @@ def _pair(chosen: dict[str, str], prompts: list[str], responses: list[str], foun
     return dict(zip(("prompt", "response"), pairs[0], strict=True))
 
 
-def _paired(pairs: list[tuple[str, str]]) -> set[str]:
-    return {prompt for prompt, response in pairs if (prompt, response) in _PAIRS}
+def _is_list_of_objects(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
 
 
 def _excerpt(value: Any) -> str:

@@ -86,6 +86,11 @@ def _check_structure(value: Any) -> None:
         raise BadRow(_TOO_DEEP)
 
 
+def _is_pandas_column(value: Any) -> bool:
+    """`DataFrame.to_json` writes {"column": {"0": cell, "1": cell}} by default."""
+    return isinstance(value, dict) and bool(value) and all(key.isdecimal() for key in value)
+
+
 def _syntax_problem(error: ValueError) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return "a number has too many digits. Put it in quotes"
@@ -133,6 +138,7 @@ class _Document:
     def __init__(self, file: TextIO, name: str) -> None:
         self._file, self._name = file, name
         self._text, self._position, self._line = "", 0, 1
+        self._last_size = 0  # characters of the value read last
 
     def rows(self) -> Iterator[tuple[int, Any]]:
         while start := self._peek():
@@ -162,8 +168,13 @@ class _Document:
                 size += len(key) + self._last_size
                 if size > MAX_ROW_CHARACTERS:
                     raise self._error(_TOO_LONG)
-        if not wraps_rows:
-            yield line, self._checked(_object(pairs))
+        if wraps_rows:
+            return
+        value = self._checked(_object(pairs))
+        if not isinstance(value, BadRow) and pairs and all(_is_pandas_column(cells) for _, cells in pairs):
+            yield from ((line, {key: cells.get(index) for key, cells in pairs}) for index in pairs[0][1])
+        else:
+            yield line, value
 
     def _members(self, opening: str, closing: str) -> Iterator[None]:
         self._accept(opening)

@@ -15,7 +15,7 @@ import charset_normalizer
 from .errors import UsageError
 from .json_rows import json_rows
 from .rows import BadRow, Row
-from .table_rows import find_layout, table_rows
+from .table_rows import TableLayout, find_layout, table_rows
 
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
@@ -24,6 +24,8 @@ _JSON_START = re.compile(r'\s*(\[\s*){0,2}\{\s*"')
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _CODE_PAGES = ["cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"]
 _CODE_PAGES += ["cp932", "gb18030", "cp949", "cp950"]
+_WESTERN_ALPHABETS = ["àâçéèêëîïôœùûü", "äöüßéëï", "áéíñóúü", "áàâãçéêíóôõú", "àçèéìíòóùú", "åäöæøé"]
+_NOT_WESTERN = re.compile("\ufffd|[^\\x00-\\x7f\xa0‘’“”«»–—…]{4}|[a-zà-ÿ][¡-¬¯-³¹-¿][a-zà-ÿ]")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV or plain text",
@@ -105,8 +107,10 @@ def _arrow_file_rows(file: IO[bytes], path: Path, start: bytes) -> Iterator[Row]
 
 def _encoding(file: IO[bytes], path: Path, chosen: str | None, notes: dict[str, None]) -> str:
     unicode_form = json.detect_encoding(file.read(4))  # by the byte-order mark or the zero bytes
-    if unicode_form != "utf-8" or chosen:
-        return unicode_form if unicode_form != "utf-8" else codecs.lookup(chosen or "").name
+    if unicode_form != "utf-8":
+        return unicode_form
+    if chosen:
+        return chosen
     file.seek(0)
     sample = b""
     for _ in range(1024):  # the first accent may come late
@@ -119,12 +123,23 @@ def _encoding(file: IO[bytes], path: Path, chosen: str | None, notes: dict[str, 
     stray = len(_UNDECODED.findall(as_utf8))
     if stray <= len(as_utf8) - len(as_utf8.encode("ascii", "ignore")) - stray or b"\0" in sample:
         return "utf-8"
-    match = charset_normalizer.from_bytes(sample, cp_isolation=_CODE_PAGES).best()
+    match = None if _looks_western(sample) else charset_normalizer.from_bytes(sample, cp_isolation=_CODE_PAGES).best()
     encoding = match.encoding if match else "cp1252"
     example = re.search(r".{0,20}[^\x00-\x7f].{0,20}", sample.decode(encoding, "replace"))
     shown = example[0].strip() if example else ""
     notes[f"Warning: {path} is not UTF-8 and was read as {encoding}: {shown!r}. If wrong, pass --encoding."] = None
     return encoding
+
+
+def _looks_western(sample: bytes) -> bool:
+    """The detector often takes Western text for Central European, turning è into č, so that case is tried first."""
+    lines = sample.decode("cp1252", "replace").lower().splitlines()
+    letters = [set(re.findall("[à-öø-ÿßœšž]", line)) for line in lines]
+    fits = [
+        not _NOT_WESTERN.search(line) and any(used <= set(alphabet) for alphabet in _WESTERN_ALPHABETS)
+        for line, used in zip(lines, letters, strict=True)
+    ]
+    return sum(fits) > 0.8 * len(fits)
 
 
 def _text_file_rows(
@@ -134,22 +149,17 @@ def _text_file_rows(
     file.seek(0)
     if not head.strip() and len(head) < 2**16:
         return
-    if head.count("\0") > len(head) // 100:
+    if head.count("\0") > 4 + len(head) // 100:
         raise UsageError(f"{path} is not text. Give JSON, JSON Lines, CSV, TSV, Parquet or plain text.")
     if _JSON_START.match(head) or (suffix in _JSON_SUFFIXES and head.lstrip().startswith(("[", "{"))):
         rows = json_rows(file, name)
     else:
         layout = find_layout(head, known)
-        # Prose may have a line that reads "Text", or "question, answer" well down the page.
-        is_table = layout.known_columns > 1 or (layout.known_columns and len(layout.header) > 1)
-        if suffix in _TEXT_SUFFIXES:
-            is_table = is_table and layout.header_line <= (10 if layout.known_columns > 1 else 1) and suffix != ".md"
-        if is_table or suffix in _TABLE_SUFFIXES:
-            if (
-                head.strip(' \n,;\t|"').count("\n")
-                and "".join(head.split("\n")[: max(0, layout.header_line - 1)]).strip()
-            ):
+        if _is_table(layout, suffix):
+            if layout.header_line > 1:
                 notes[f"{path}: the header is on line {layout.header_line}; what is above it was left out."] = None
+            if layout.padded:
+                notes[f"{path}: the space after each {layout.separator!r} was read as padding, not as text."] = None
             rows = table_rows(file, name, layout, known)
         elif suffix in _JSON_SUFFIXES:
             rows = json_rows(file, name)
@@ -163,6 +173,16 @@ def _text_file_rows(
             )
     for line, value in rows:
         yield Row(value, f"{name}, line {line}", folder)
+
+
+def _is_table(layout: TableLayout, suffix: str) -> bool:
+    if suffix in _TABLE_SUFFIXES or suffix == ".md":
+        return suffix != ".md"
+    # Prose, too, may open with the word "Text", or list "question, answer" further down.
+    if layout.known_columns > 1:
+        return layout.header_line <= 10 and all(len(cell.split()) < 4 for cell in layout.header)
+    only_names = len(layout.header) > 1 and all(re.fullmatch(r"\w*", cell) for cell in layout.header)
+    return layout.known_columns == 1 and layout.header_line == 1 and only_names and not layout.padded
 
 
 def _plain_text_rows(file: io.TextIOWrapper, path: Path) -> Iterator[Row]:

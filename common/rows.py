@@ -8,6 +8,7 @@ from .errors import UsageError
 
 MAX_ROW_CHARACTERS = 2**24
 MAX_NESTING = 64
+MAX_MESSAGES = 2000
 
 
 class BadRow(UsageError):

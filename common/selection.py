@@ -3,7 +3,8 @@
 import functools
 import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tqdm import tqdm
@@ -26,25 +27,26 @@ class Selection:
         self._args, self._images = args, images
         self._parser = RowParser(args, images)
         self._rows: Callable[[], Iterator[Row]] = source.read
+        self._total: Callable[[], int | None] = lambda: None  # for the progress bar, where it is known
         self._first_problem = ""
 
     def examples(self) -> Iterator[tuple[str, Example]]:
         """(place, example) for each good row, under a progress bar."""
-        with tqdm(self._rows(), desc=f"Preparing {self.label} data", unit=" rows", leave=False, disable=None) as rows:
-            for row in rows:
-                try:
-                    example = self._parser.parse(row)
-                except BadRow as problem:
-                    self.reject(row.place, problem)
-                else:
-                    yield row.place, example
+        with _progress(self._rows(), f"Preparing {self.label} data", self._total()) as rows:
+            yield from self._parsed(rows)
 
     def first_example(self) -> Example:
-        """The first good row of the whole source, which tells what kind of data it is."""
+        """A row from the start of the whole source, which tells what kind of data it is."""
         probe = Selection(self._args, self.source, self._images, self.label)
-        for _, example in probe.examples():
-            return example
-        raise probe.nothing_left()
+        # A stray first row must not turn all the others into bad ones.
+        sample = itertools.islice(probe._parsed(self.source.read()), 25 if self._args.skip_bad_rows else 1)
+        kinds, firsts = Counter[type](), dict[type, Example]()
+        for _, example in sample:
+            kinds[type(example)] += 1
+            firsts.setdefault(type(example), example)
+        if not kinds:
+            raise probe.nothing_left()
+        return firsts[kinds.most_common(1)[0][0]]
 
     def reject(self, place: str, problem: BadRow | str) -> None:
         """Stop at a bad row, or with --skip_bad_rows count it."""
@@ -67,9 +69,26 @@ class Selection:
             lines.append(f"Skipped {self.skipped:,} bad {self.label} row(s). The first: {self._first_problem}")
         return lines
 
-    def _narrowed(self, label: str, key: Any, rows: Callable[[], Iterator[Row]]) -> "Selection":
+    def _parsed(self, rows: Iterable[Row]) -> Iterator[tuple[str, Example]]:
+        for row in rows:
+            try:
+                example = self._parser.parse(row)
+            except BadRow as problem:
+                self.reject(row.place, problem)
+            else:
+                yield row.place, example
+
+    def _count(self) -> int:
+        """Rows of the source. Where a bad one would stop the run anyway, it does so now, before any slow work."""
+        checks = not (self._args.skip_bad_rows or self._args.max_train_samples)
+        with _progress(self.source.read(), "Reading data", None) as rows:
+            return sum(1 for _ in (self._parsed(rows) if checks else rows))
+
+    def _narrowed(
+        self, label: str, key: Any, rows: Callable[[], Iterator[Row]], total: Callable[[], int | None]
+    ) -> "Selection":
         narrowed = Selection(self._args, self.source, self._images, label, key)
-        narrowed._rows = rows
+        narrowed._rows, narrowed._total = rows, total
         return narrowed
 
 
@@ -91,9 +110,14 @@ def split_rows(
     holds_out = held_out is None and args.eval_dataset_size != 0
     size = [holds_out, args.eval_dataset_size]
 
+    total = functools.cache(train._count)
+
     @functools.cache
     def chosen() -> frozenset[int]:
-        return frozenset(held_out_indices(args, sum(1 for _ in train.source.read())) if holds_out else ())
+        return frozenset(held_out_indices(args, total()) if holds_out else ())
+
+    def train_total() -> int | None:
+        return min(total() - len(chosen()), args.max_train_samples or total()) if holds_out else args.max_train_samples
 
     def train_rows() -> Iterator[Row]:
         kept = (row for index, row in enumerate(train.source.read()) if index not in chosen())
@@ -105,10 +129,10 @@ def split_rows(
         rows = (row for index, row in enumerate(train.source.read()) if index in chosen())
         return itertools.islice(rows, min(len(chosen()), args.max_eval_samples or len(chosen())))
 
-    training = train._narrowed("training", [size, args.max_train_samples], train_rows)
+    training = train._narrowed("training", [size, args.max_train_samples], train_rows, train_total)
     if not held_out and not holds_out:
         return training, None
-    return training, (held_out or train)._narrowed("evaluation", [size, args.max_eval_samples], eval_rows)
+    return training, (held_out or train)._narrowed("evaluation", [size, args.max_eval_samples], eval_rows, lambda: None)
 
 
 def held_out_indices(args: TrainingArguments, total: int) -> list[int]:
@@ -123,3 +147,7 @@ def held_out_indices(args: TrainingArguments, total: int) -> list[int]:
     if count and count >= total:
         raise UsageError(f"--eval_dataset_size {size:g} leaves none of the {total:,} rows to train on. Lower it.")
     return sorted(random.Random(0).sample(range(total), count))
+
+
+def _progress(rows: Iterator[Row], description: str, total: int | None) -> Any:
+    return tqdm(rows, description, total, leave=False, unit=" rows", disable=None)  # None: only on a terminal

@@ -16,12 +16,13 @@ from .cli import refuse_unused
 from .errors import UsageError
 from .formats import MessageStream, is_message, role_of
 from .readers import is_data_file, read_arrow, read_file
-from .rows import Row, column_name
+from .rows import MAX_MESSAGES, MAX_ROW_CHARACTERS, Row, column_name
 
 _EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|changelog|notice)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
 _HASHED_BYTES = 2**26
-_STREAM_MESSAGES = 1000
+_CONVERSATION_ID = re.compile(r"(conv|dialog|chat|thread|session)\w*id")
+_BUILDERS = {"json", "csv", "text", "parquet", "arrow", "imagefolder"}  # `datasets` would read the working folder
 
 
 @dataclass
@@ -81,7 +82,7 @@ class _Opener:
         if matches:
             refuse_unused(self._args, [f"{flag}_split"], f"on {name}, which has no splits")
             return self._files(name, matches, {})
-        if is_data_file(path) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        if is_data_file(path) or name in _BUILDERS or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
             raise UsageError(f"--{flag} {name}: no such file or folder (from {Path.cwd()}). Check the path.")
         return self._hub(flag, name, split)
 
@@ -237,32 +238,42 @@ def _is_blank(value: Any) -> bool:
 
 def _tidy(rows: Iterable[Row]) -> Iterator[Row]:
     """Leave out empty rows, and gather rows that are single messages into conversations."""
+    filled = (row for row in rows if not _is_empty(row.value))
+    for key, group in itertools.groupby(filled, key=_conversation_key):
+        if key is None:
+            yield from group
+        else:
+            yield from _streams(group)
+
+
+def _is_empty(value: Any) -> bool:
+    return all(map(_is_blank, value.values())) if isinstance(value, dict) else value is None or value == []
+
+
+def _conversation_key(row: Row) -> list[Any] | None:
+    """None for a row that is not a single message. Else its conversation's id, if a column gives one."""
+    if not is_message(row.value):
+        return None
+    return [value for key, value in row.value.items() if _CONVERSATION_ID.fullmatch(column_name(key))]
+
+
+def _streams(rows: Iterable[Row]) -> Iterator[Row]:
+    """A system message starts a conversation. A long one is cut before a user's turn, to bound memory."""
     stream: Row | None = None
-    stream_id = None
+    size = 0
     for row in rows:
-        value = row.value
-        if value is None or value == [] or (isinstance(value, dict) and all(map(_is_blank, value.values()))):
-            continue
-        if not is_message(value):
-            if stream:
-                yield stream
-            stream = None
-            yield row
-            continue
-        role = role_of(value)
-        identifier = [
-            v for k, v in value.items() if re.fullmatch(r"(conv|dialog|chat|thread|session)\w*id", column_name(k))
-        ]
-        if stream and (
-            identifier != stream_id
-            or (role == "system" and role_of(stream.value[-1]) != "system")
-            or (role == "user" and len(stream.value) >= _STREAM_MESSAGES)
+        role = role_of(row.value)
+        if stream is None:
+            stream = Row(MessageStream(), row.place)
+        elif (role == "system" and role_of(stream.value[-1]) != "system") or (
+            len(stream.value) > (MAX_MESSAGES // 2 if role == "user" else MAX_MESSAGES)
+            or size > (MAX_ROW_CHARACTERS // 16 if role == "user" else MAX_ROW_CHARACTERS)
         ):
             yield stream
-            system = [first for first in stream.value[:1] if role_of(first) == "system"]
-            carried = system if role == "user" and identifier == stream_id else []
-            stream = Row(MessageStream(carried), row.place, row.image_folder)
-        stream, stream_id = stream or Row(MessageStream(), row.place, row.image_folder), identifier
-        stream.value.append(value)
+            system = [first for first in stream.value[:1] if role_of(first) == "system" and role != "system"]
+            stream, size = Row(MessageStream(system), row.place), 0
+        stream.image_folder = row.image_folder
+        stream.value.append(row.value)
+        size += len(str(row.value))
     if stream:
         yield stream

@@ -1,7 +1,6 @@
 """Reads CSV and its relatives: finds the header and the separator, and leaves every cell as text."""
 
 import csv
-import io
 import itertools
 import re
 from collections import deque
@@ -27,29 +26,23 @@ class TableLayout:
 
 
 def find_layout(head: str, known: Collection[str]) -> TableLayout:
-    """Take as the header the first line with the most `known` column names, under any separator."""
+    """Take as the header the first line with `known` column names, under any separator."""
     if _FLICKR_TOKEN_LINE.match(head):
         return TableLayout("\t", ["image", "caption"], 0, 2)
     lines = head.split("\n")
     filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip(_SEPARATORS + ' "')]
-    candidates = []
+    best: tuple[int, ...] = ()
+    layout = TableLayout(",", [], len(lines), 0)
     for (number, line), separator in itertools.product(filled[:_TITLE_LINES], _SEPARATORS):
-        cells = next(csv.reader([line[: 2**16].replace("\0", "")], delimiter=separator, skipinitialspace=True))
+        cells = next(csv.reader([line.replace("\0", "")], delimiter=separator, skipinitialspace=True))
         matches = len({column_name(cell) for cell in cells}.intersection(known))
-        if not line.lower().startswith("sep="):
-            candidates.append(((matches, len(cells) > 1, -number, len(cells)), separator, cells, number))
-    if not candidates:
-        return TableLayout(",", [], len(lines), 0)
-    (matches, *_), separator, header, number = max(candidates, key=lambda c: c[0] if c[0][0] > 1 else _unsure(c[0]))
-    sample = csv.reader(io.StringIO("\n".join(lines[number - 1 : number + 20])), delimiter=separator)
-    padded = len(header) > 1 and all(row[1].startswith(" ") for row in sample if len(row) > 1 and row[1])
-    return TableLayout(separator, header, number, matches, padded)
-
-
-def _unsure(rank: tuple[int, bool, int, int]) -> tuple[int, bool, int, int]:
-    """One known name may be a word in a cell, so the earliest line wins; with none, the first that splits."""
-    matches, splits, earliness, width = rank
-    return matches, splits and not matches, earliness, width
+        # Two known names make a header. With none, the first line that splits is the one to show in the error.
+        rank = (min(matches, 2), not matches and len(cells) > 1, -number, matches, len(cells))
+        if rank > best and not line.lower().startswith("sep="):
+            unpadded = re.compile(rf'[^"{separator}]*[{separator}][^ "{separator}]')
+            padded = f"{separator} " in line and not any(map(unpadded.match, lines[number - 1 : number + 20]))
+            best, layout = rank, TableLayout(separator, cells, number, matches, padded)
+    return layout
 
 
 def table_rows(file: TextIO, name: str, layout: TableLayout, known: Collection[str]) -> Iterator[tuple[int, Any]]:
@@ -57,28 +50,33 @@ def table_rows(file: TextIO, name: str, layout: TableLayout, known: Collection[s
     names = [column_name(cell) for cell in layout.header]
     while names and not names[-1]:
         names.pop()
+    if not names:
+        return
     for column in names:
         if column in known and names.count(column) > 1:
             raise UsageError(f"{name}, line {layout.header_line}: two columns are named {column!r}. Rename one.")
-    # Caption lists are written without quoting, so all that follows the image is the caption.
-    open_ended = len(names) > 1 and names[0].startswith("image") and names[-1] in ("caption", "comment")
+    # Caption lists and single columns are written without quoting, so the last cell is the rest of the line.
+    open_ended = len(layout.header) == 1 or (names[0].startswith("image") and names[-1] in ("caption", "comment"))
+    needed = max((index + 1 for index, column in enumerate(names) if column in known), default=0)
     for line, cells, raw in _records(file, name, layout):
         as_typed = raw.rstrip("\n").split(layout.separator, len(names) - 1 if open_ended else -1)
+        as_typed = [cell.lstrip(" ") for cell in as_typed] if layout.padded else as_typed
         if cells is None and (open_ended or layout.separator == "\t") and len(as_typed) == len(names):
             cells = as_typed  # such files rarely quote, so a quotation mark is just text
         if cells is None:
             yield line, BadRow("a quotation mark is not closed, or is not doubled inside a quoted cell. Correct it")
             continue
-        if any(cell.strip() for cell in cells[len(names) :]):
-            if not open_ended:
-                problem = f"{len(cells)} cells under {len(names)} columns ({', '.join(names)})"
-                yield line, BadRow(f"{problem}. Put quotes around a cell that contains {layout.separator!r}")
-                continue
-            cells = [*cells[: len(names) - 1], as_typed[-1].lstrip() if layout.padded else as_typed[-1]]
+        if not any(cell.strip("\x1a\ufeff").strip() for cell in cells):
+            continue
+        if open_ended and len(cells) > len(names):
+            cells = [*cells[: len(names) - 1], as_typed[-1]]
         if not layout.header_line:
-            cells[:1] = [cell.rpartition("#")[0] for cell in cells[:1]]
-        if [cell.strip("\ufeff ") for cell in cells] != [cell.strip() for cell in layout.header]:  # joined files
-            yield line, dict(zip(names, cells, strict=False))
+            cells[0] = cells[0].rpartition("#")[0]
+        if len(cells) < needed or any(cell.strip() for cell in cells[len(names) :]):
+            problem = f"{len(cells)} cell(s) under {len(names)} columns ({', '.join(names)})"
+            yield line, BadRow(f"{problem}. Fill in each, with quotes around any that contains {layout.separator!r}")
+        elif len(names) == 1 or len(raw) > 1000 or [column_name(cell) for cell in cells[: len(names)]] != names:
+            yield line, dict(zip(names, cells, strict=False))  # else the header again, as in files that were joined
 
 
 def _records(file: TextIO, name: str, layout: TableLayout) -> Iterator[tuple[int, list[str] | None, str]]:

@@ -1,0 +1,63 @@
+"""Records are built once, and are complete or absent."""
+
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from common.cache import cached_records
+from common.errors import RunError, UsageError
+
+RECORDS = [b"one", b"", b"three"]
+RANK = """
+import sys, time
+from common.cache import cached_records
+
+def build(append):
+    print("built")
+    append(b"one")
+    time.sleep(0.5)
+    append(b"two")
+    return {}
+
+assert list(cached_records(sys.argv[1], "key", build)) == [b"one", b"two"]
+"""
+
+
+def build(append):
+    for record in RECORDS:
+        append(record)
+    return {"note": 1}
+
+
+def test_records_come_back_without_being_built_again(tmp_path):
+    cached_records(str(tmp_path), "key", build)
+    records = pickle.loads(pickle.dumps(cached_records(str(tmp_path), "key", None)))
+    assert (list(records), records.info) == (RECORDS, {"note": 1})
+
+
+def test_several_processes_build_once(tmp_path):
+    command, root = [sys.executable, "-c", RANK, tmp_path], Path(__file__).parents[1]
+    ranks = [subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, text=True) for _ in range(3)]
+    assert "".join(rank.communicate(timeout=120)[0] for rank in ranks) == "built\n"
+    assert [rank.returncode for rank in ranks] == [0, 0, 0]
+
+
+def test_a_failed_or_damaged_build_is_done_again(tmp_path):
+    def full_disk(append):
+        append(b"half")
+        raise OSError(28, "No space left on device")
+
+    with pytest.raises(RunError, match=r"No space left.*--cache_dir"):
+        cached_records(str(tmp_path), "key", full_disk)
+    assert list(cached_records(str(tmp_path), "key", build)) == RECORDS
+    next(tmp_path.rglob("records.bin")).write_bytes(b"on")
+    assert list(cached_records(str(tmp_path), "key", build)) == RECORDS
+
+
+def test_an_unusable_folder_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UsageError, match="Pass another --cache_dir"):
+        cached_records(str(tmp_path / "file"), "key", build)
