@@ -24,6 +24,10 @@ class TrainingArguments:
 
     seed: int = flag(42, "seeds the data order, the draws and dropout", group="Config", at_least=0, below=2**32)
     dry_run: bool = flag(False, "plan memory from the model's config, and stop", group="Config", may_change=True)
+    dry_run_processes: int | None = flag(
+        None, "processes to plan for (default: those launched)", group="Config", at_least=1, may_change=True
+    )
+    dry_run_device: Literal["gpu", "cpu"] = flag("gpu", "kind of device to plan for", group="Config", may_change=True)
 
     model_name_or_path: str = _model("", "Hub id or folder of the model to train (required)")
     tokenizer: str | None = _model(None, "Hub id or folder of the tokenizer or processor (default: the model's)")
@@ -123,6 +127,8 @@ class TrainingArguments:
             refuse_unused(self, ["eval_dataset_size"], "when --eval_dataset or --eval_dataset_split names the rows")
         elif self.eval_dataset_size == 0:
             refuse_unused(self, ["eval_steps", "eval_generate", "max_eval_samples"], "with --eval_dataset_size 0")
+        if not self.dry_run:
+            refuse_unused(self, ["dry_run_processes", "dry_run_device"], "without --dry_run")
         if not self.ema_decay:
             refuse_unused(self, ["ema_device", "ema_warmup"], "without --ema_decay")
         if not self.eval_generate:
