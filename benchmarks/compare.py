@@ -90,8 +90,10 @@ def _compare_speed(chosen: list[Contender], args: argparse.Namespace) -> tuple[l
         return [], failures
     machines = [machine, *(record["machine"] for record in records)]
     machine = max(machines, key=lambda measured: measured["matmul_flops_per_second"])
-    results = tables.speed_results(records, machine["matmul_flops_per_second"])
-    report = f"{tables.describe(setup, machine)}\n\n{tables.speed_table(results, reference='lisa')}"
+    matmul_rate = machine["matmul_flops_per_second"]
+    results = tables.speed_results(records, matmul_rate)
+    report = f"{tables.describe(setup, machine)} Matrix multiply: {matmul_rate / 1e9:,.0f} GFLOP/s.\n\n"
+    report += tables.speed_table(results, reference="lisa")
     report += "".join(f"\n{label} failed with {reason}\n" for label, reason in failures.items())
     (args.output_dir / "speed.md").write_text(report)
     content = {"setup": setup, "machine": machine, "results": results, "failures": failures}

@@ -49,6 +49,7 @@ def plot_quality(results: list[Record], path: Path) -> None:
         spread = [[max(0, loss - min(losses))], [max(0, max(losses) - loss)]]
         label = f"{result['label']}\n{result['steps']} steps; seconds: {result['seconds_from']}"
         axes.errorbar(result["seconds"], loss, yerr=spread, fmt="o", capsize=4, label=label)
+    axes.ticklabel_format(useOffset=False)
     longest = max(result["seconds"] for result in results)
     axes.set(xlabel="Seconds of training", ylabel="Final test loss: mean and range of seeds", xlim=(0, 1.1 * longest))
     figure.legend(loc="outside right upper", frameon=False)

@@ -3,6 +3,7 @@
 from statistics import mean, median
 from typing import Any
 
+from .contenders import CONTENDERS
 from .ledger import Record, group_by
 
 MIB = 2**20
@@ -18,7 +19,7 @@ def describe(setup: dict[str, Any], machine: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     return (
         f"{setup['model']} on {setup['dataset']}, {setup['steps']} steps of {setup['batch_size']} rows, {precision}. "
-        f"{machine['device']}; matrix multiply at {machine['matmul_flops_per_second'] / 1e9:,.0f} GFLOP/s. {versions}."
+        f"{machine['device']}. {versions}."
     )
 
 
@@ -53,8 +54,8 @@ def speed_table(results: list[Record], reference: str) -> str:
             row["Share of matmul rate"] = f"{result['matmul_share']:.0%}"
         row["Peak MiB"] = f"{result['peak_memory_bytes'] / MIB:,.0f}"
         if base:
-            row[f"{base['label']}: speed"] = f"{base['tokens_per_second'] / result['tokens_per_second']:.2f}×"
-            row[f"{base['label']}: memory"] = f"{base['peak_memory_bytes'] / result['peak_memory_bytes']:.2f}×"
+            row[f"Speed: {base['label']} ÷ this"] = f"{base['tokens_per_second'] / result['tokens_per_second']:.2f}×"
+            row[f"Memory: {base['label']} ÷ this"] = f"{base['peak_memory_bytes'] / result['peak_memory_bytes']:.2f}×"
         rows.append(row)
     return markdown_table(rows)
 
@@ -70,10 +71,10 @@ def quality_results(records: list[Record], speeds: list[Record] | None = None) -
     for runs in group_by(records, "name", "flags", "steps"):
         learning_rate = best_learning_rate(runs)
         chosen = [run for run in runs if run["learning_rate"] == learning_rate]
-        rate = best_speed(speeds or [], runs[0]["flags"])
+        name, rate = runs[0]["name"], best_speed(speeds or [], runs[0]["flags"])
         results.append(
             {
-                "label": runs[0].get("label", runs[0]["name"]),
+                "label": CONTENDERS[name].label if name in CONTENDERS else runs[0]["label"],
                 "steps": runs[0]["steps"],
                 "validation_losses": {run["learning_rate"]: run["validation_loss"] for run in runs if run["seed"] == 0},
                 "learning_rate": learning_rate,

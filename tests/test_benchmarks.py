@@ -46,7 +46,8 @@ def test_speed_table_has_medians_ranges_and_ratios():
 
 
 def test_validation_rows_choose_the_rate_and_a_peer_gets_its_fastest_layout():
-    common = {"name": "peer", "flags": {}, "steps": 2, "train_tokens": 100, "train_seconds": 7, "peak_memory_bytes": 1}
+    common = {"name": "trainer_lora", "flags": {}, "steps": 2}
+    common |= {"train_tokens": 100, "train_seconds": 7, "peak_memory_bytes": 1}
     runs = [
         common | dict(zip(("learning_rate", "seed", "validation_loss", "test_loss"), values, strict=True))
         for values in [(0.1, 0, 1.0, 3.0), (0.2, 0, 2.0, 0.5), (0.1, 1, 9.0, 4.0)]

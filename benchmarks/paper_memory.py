@@ -1,0 +1,65 @@
+"""The LISA paper's memory table, planned with --dry_run beside the published one. Needs no weights and no network.
+
+python -m benchmarks.paper_memory
+"""
+
+import argparse
+import contextlib
+import importlib
+import io
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from transformers import GPT2Config, LlamaConfig, MistralConfig, PreTrainedConfig
+
+
+def _shape(hidden: int, intermediate: int, layers: int, heads: int, key_value_heads: int) -> dict[str, int]:
+    return {
+        "vocab_size": 32000,
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_value_heads,
+        "max_position_embeddings": 2048,
+    }
+
+
+ARCHITECTURES = {
+    "GPT2-small": GPT2Config(),
+    "TinyLlama": LlamaConfig(**_shape(2048, 5632, 22, 32, 4)),
+    "Mistral-7B": MistralConfig(**_shape(4096, 14336, 32, 32, 8)),
+    "LLaMA-2-7B": LlamaConfig(**_shape(4096, 11008, 32, 32, 32)),
+    "LLaMA-2-70B": LlamaConfig(**_shape(8192, 28672, 80, 64, 8)),
+}
+_METHODS: dict[str, dict[str, Any]] = {
+    "Full": {"method": "full"},
+    "LoRA r=128": {"method": "lora", "lora_r": 128},
+    "E+H": {"lisa_n_layers": 0},
+    "E+H+2L": {"lisa_n_layers": 2},
+    "E+H+4L": {"lisa_n_layers": 4},
+}
+# GB, from an early version of Pan et al., arXiv 2403.17919.
+_PUBLISHED = {
+    "GPT2-small": [3.8, 3.3, 3.3, 3.3, 3.4],
+    "TinyLlama": [13, 7.9, 7.4, 8.0, 8.3],
+    "Mistral-7B": [59, 23, 21, 23, 24],
+    "LLaMA-2-7B": [59, 23, 21, 23, 24],
+    "LLaMA-2-70B": ["out of memory", 79, 71, 75, 79],
+}
+_SETTING = {"max_length": 1024, "per_device_train_batch_size": 1, "eval_dataset_size": 0, "mixed_precision": "bf16"}
+
+
+def run_quietly(script: str, flags: dict[str, Any]) -> None:
+    with contextlib.redirect_stdout(io.StringIO()):
+        importlib.import_module(script).main([f"--{name}={value}" for name, value in flags.items()])
+
+
+def plan(config: PreTrainedConfig, flags: dict[str, Any], script: str = "train_lisa") -> dict[str, Any]:
+    """The plan.json of a model that has only a config."""
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        run_quietly(script, flags | {"model_name_or_path": folder, "output_dir": folder, "dry_run": True})
+        return json.loads(Path(folder, "plan.json").read_text())
