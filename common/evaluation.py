@@ -111,7 +111,9 @@ def _generate(
         if token is not None
     ]
     padding = stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+    config = model.config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None) or math.inf
+    no_auxiliary_loss = {"output_router_logits": False} if getattr(config, "output_router_logits", False) else {}
     answers = []
     for share in _evaluation_shares(rows, args, accelerator):
         inputs, references = rows.prompts(share or [0])
@@ -130,6 +132,7 @@ def _generate(
                 pad_token_id=padding,
                 use_cache=True,
                 synced_gpus=args.fsdp,
+                **no_auxiliary_loss,
             )
         for index, tokens, mask, reference in zip(
             share, generated.tolist(), inputs["attention_mask"], references, strict=False

@@ -50,7 +50,7 @@ def launch_options(args: TrainingArguments) -> dict[str, Any]:
         if name not in installed:
             raise UsageError(f"--report_to {name} is unknown or not installed. Choose from {[*installed, 'none']}.")
     return {
-        "log_with": trackers,
+        "log_with": trackers or None,
         "project_config": ProjectConfiguration(logging_dir=str(Path(args.output_dir, "runs"))),
         # The others wait while one process prepares data or writes a large model.
         "kwargs_handlers": [InitProcessGroupKwargs(timeout=datetime.timedelta(hours=2))],

@@ -53,3 +53,38 @@ def refusal(capsys):
         return text
 
     return message
+
+
+@pytest.fixture(scope="session")
+def vision_flags(tmp_path_factory):
+    """Flags for a short run of a tiny vision-language model. In chat, most rows have no image."""
+    from PIL import Image
+    from tiny_models import write_rows
+    from tiny_vlms import RETRIEVAL, save_tiny_vlm
+
+    folder = tmp_path_factory.mktemp("images")
+    colours = ["red", "green", "blue", "navy", "gold", "pink", "grey"]
+    for colour in colours:
+        Image.new("RGB", (32, 32), colour).save(folder / f"{colour}.png")
+    captions = [{"image": f"{colours[i % 7]}.png", "caption": f"{colours[i % 7]} {'x' * (i % 2)}"} for i in range(9)]
+    captions[3]["caption"] = captions[0]["caption"]
+    questions = [{"image": f"{colour}.png", "question": "Colour?", "answer": colour} for colour in colours[:3]]
+    questions += [{"question": f"Say {'a' * i}", "answer": "a" * i} for i in range(1, 7)]
+
+    @functools.cache
+    def for_model(name):
+        rows = write_rows(folder / f"{name}.jsonl", captions if name in RETRIEVAL else questions)
+        return {
+            "model_name_or_path": save_tiny_vlm(name, folder / name),
+            "dataset": rows,
+            "eval_dataset": rows,
+            "max_steps": 6,
+            "per_device_train_batch_size": 4,
+            "learning_rate": 1e-3,
+            "vision_layer_decay": 0.9,
+            "language_layer_decay": 0.8,
+            "logging_steps": 1,
+            "report_to": "none",
+        }
+
+    return for_model

@@ -31,6 +31,12 @@ def run(script, **flags):
     return Path(flags["output_dir"])
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def _run_as_rank(script, flags, environment, log, prepare):
     os.environ.update(environment)
     with open(log, "w") as file:
@@ -46,9 +52,7 @@ class Job:
     """A run in `ranks` real processes, joined over gloo. `prepare` is called in each before it starts."""
 
     def __init__(self, script, flags, ranks=1, prepare=None, environment=None):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        port = free_port()
         self.logs = [Path(f"{flags['output_dir']}.{port}.{rank}.log") for rank in range(ranks)]
         self.processes = []
         for rank, log in enumerate(self.logs):
@@ -80,8 +84,8 @@ class Job:
         return self.logs[rank].read_text()
 
 
-def run_ranks(script, ranks=2, environment=None, **flags):
-    job = Job(script, flags, ranks, environment=environment)
+def run_ranks(script, ranks=2, prepare=None, environment=None, **flags):
+    job = Job(script, flags, ranks, prepare, environment)
     assert job.wait() == [0] * ranks, "\n".join(job.output(rank) for rank in range(ranks))
     return Path(flags["output_dir"])
 
