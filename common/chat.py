@@ -1,6 +1,7 @@
 """Renders a conversation by a chat template, and finds the assistant's turns in the result."""
 
 import bisect
+import contextlib
 import json
 import os
 import re
@@ -64,6 +65,15 @@ def set_chat_template(owner: Any, template: str) -> None:
     owner.chat_template = template
 
 
+def stop_token_ids(owner: Any) -> list[int]:
+    """The tokens with which training ends an answer, for a generation config: EOS, and the template's own."""
+    ids = [getattr(owner, "tokenizer", owner).eos_token_id]
+    with contextlib.suppress(UsageError):  # a run on plain text needs no usable template
+        if getattr(owner, "chat_template", None):
+            ids.append(ChatRenderer(owner, typed=hasattr(owner, "tokenizer")).end_of_turn_id)
+    return [token for token in dict.fromkeys(ids) if token is not None]
+
+
 class ChatRenderer:
     """Uses the template of a tokenizer or a processor. `typed`: the content of messages is lists of parts.
 
@@ -93,6 +103,7 @@ class ChatRenderer:
         self._added_eos = "" if end else tokenizer.eos_token or ""
         if self._added_eos:
             self.notes[f"The chat template ends no answer with a special token, so {self._added_eos} is added."] = None
+        # Generation must stop here. A base model that is given a template knows only its EOS.
         self.end_of_turn_id: int | None = tokenizer.convert_tokens_to_ids(end[1]) if end else tokenizer.eos_token_id
         try:
             self._shows_system = "Zq7System" in self._apply([self._message("system", "Zq7System"), question, answer])

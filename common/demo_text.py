@@ -37,7 +37,7 @@ _QUESTIONS = [
 ]
 
 
-def demo_conversations() -> list[dict[str, Any]]:
+def _demo_conversations() -> list[dict[str, Any]]:
     """160 rows. Each fact is asked in 16 ways, so a held-out question can be answered from the others."""
     return [
         {

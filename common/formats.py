@@ -9,8 +9,8 @@ from typing import Any
 
 from .args import TrainingArguments
 from .errors import UsageError
-from .json_rows import parse_json
-from .rows import MAX_MESSAGES, MAX_ROW_CHARACTERS, BadRow, Row, column_name
+from .json_rows import _parse_json
+from .rows import MAX_MESSAGES, MAX_ROW_CHARACTERS, BadRow, Row, _column_name
 
 ImageSource = Path | bytes  # a file, not yet known to exist, or the content of one
 
@@ -79,12 +79,12 @@ class _Shape:
     parts: dict[str, str]
 
 
-class RowParser:
+class _RowParser:
     """With `images`, the content of every message is a list of typed parts. Without, it is a string."""
 
     def __init__(self, args: TrainingArguments, images: bool = False) -> None:
         flags = {"prompt": args.prompt_column, "response": args.response_column, "text": args.text_column}
-        self._chosen = {part: column_name(name) for part, name in flags.items() if name is not None}
+        self._chosen = {part: _column_name(name) for part, name in flags.items() if name is not None}
         if "text" in self._chosen and len(self._chosen) > 1:
             raise UsageError("--text_column cannot go with --prompt_column or --response_column. Keep one kind.")
         if len(set(self._chosen.values())) < len(self._chosen):
@@ -109,7 +109,7 @@ class RowParser:
         if isinstance(value, list):
             self.shapes_seen["lists of messages"] = None
             conversation = self._conversation({"messages": value}, row.image_folder)
-            conversation.is_stream = isinstance(value, MessageStream)
+            conversation.is_stream = isinstance(value, _MessageStream)
             return conversation
         if not isinstance(value, dict):
             raise BadRow(f"the row is {_excerpt(value)}, not an object with columns. Remove it")
@@ -130,12 +130,12 @@ class RowParser:
 
     def _recognise(self, all_keys: tuple[str, ...], null_keys: tuple[str, ...]) -> _Shape:
         keys = [key for key in all_keys if key not in null_keys] if null_keys else all_keys
-        columns = {column_name(key): key for key in keys}
+        columns = {_column_name(key): key for key in keys}
         for key in keys:
-            if columns[column_name(key)] != key and column_name(key) in self.known_columns:
-                raise BadRow(f"the columns {key!r} and {columns[column_name(key)]!r} have one meaning. Remove one")
+            if columns[_column_name(key)] != key and _column_name(key) in self.known_columns:
+                raise BadRow(f"the columns {key!r} and {columns[_column_name(key)]!r} have one meaning. Remove one")
         found = f"The row has the columns {', '.join(repr(key[:40]) for key in keys[:30])}"
-        lacking = [key for key in null_keys if column_name(key) in (*_CONVERSATIONS, *_PROMPTS, *_RESPONSES)]
+        lacking = [key for key in null_keys if _column_name(key) in (*_CONVERSATIONS, *_PROMPTS, *_RESPONSES)]
         found += f", and null for {', '.join(map(repr, lacking))}" if lacking else ""
         for part, name in self._chosen.items():
             if name not in columns:
@@ -245,23 +245,23 @@ class RowParser:
         return [_image(part.pop("image"), folder) for part in places]
 
 
-class MessageStream(list):
+class _MessageStream(list):
     """Messages that a file lists one to a row."""
 
 
-def is_message(value: Any) -> bool:
+def _is_message(value: Any) -> bool:
     """Whether a row is a single message, so that its file is a flat list of them."""
     if not isinstance(value, dict) or not any("role" in key.lower() or "from" in key.lower() for key in value):
         return False
-    names = {column_name(key) for key in value}
+    names = {_column_name(key) for key in value}
     is_turn = {"role", "content"} <= names or {"from", "value"} <= names or {"role", "tool_calls"} <= names
     return is_turn and names.isdisjoint(_CONVERSATIONS + _RESPONSES)
 
 
-def role_of(message: dict[str, Any]) -> str | None:
+def _role_of(message: dict[str, Any]) -> str | None:
     """system, user, assistant or tool, however the message spells it."""
-    fields = {column_name(key): value for key, value in message.items()}
-    return _ROLES.get(column_name(next((fields[key] for key in _SPEAKERS if key in fields), "")))
+    fields = {_column_name(key): value for key, value in message.items()}
+    return _ROLES.get(_column_name(next((fields[key] for key in _SPEAKERS if key in fields), "")))
 
 
 def message_text(message: dict[str, Any]) -> str:
@@ -307,7 +307,7 @@ def _text(value: Any, what: str) -> str:
         return value
     if isinstance(value, bool):
         return str(value).lower()
-    if value is None or (isinstance(value, float) and math.isnan(value) and str(value) == "nan"):
+    if value is None or (isinstance(value, float) and math.isnan(value)):
         raise BadRow(f"{what} is missing. Fill it in")
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
         return _text(value[0], what)
@@ -321,7 +321,7 @@ def _structure(value: Any, what: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return parse_json(_text(value, what)) if value.strip() else None
+        return _parse_json(_text(value, what)) if value.strip() else None
     except BadRow as problem:
         raise BadRow(f"in {what}: {problem}") from None
 
@@ -354,8 +354,8 @@ def _message(turn: Any) -> dict[str, Any]:
         turn = _structure(turn, "a message")
     if not isinstance(turn, dict):
         raise BadRow(f'a message is {_excerpt(turn)}. Write it as {{"role": …, "content": …}}')
-    fields = {column_name(key): value for key, value in turn.items() if value is not None}
-    speaker = column_name(next((fields[key] for key in _SPEAKERS if key in fields), ""))
+    fields = {_column_name(key): value for key, value in turn.items() if value is not None}
+    speaker = _column_name(next((fields[key] for key in _SPEAKERS if key in fields), ""))
     if speaker not in _ROLES:
         problem = f"the role {speaker[:40]!r} is not known" if speaker else f"a message has no role: {_excerpt(turn)}"
         raise BadRow(f"{problem}. Use system, user, assistant or tool")
@@ -382,8 +382,8 @@ def _message(turn: Any) -> dict[str, Any]:
 def _part(part: Any) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": _text(part, "a message")}
-    fields = {column_name(key): value for key, value in part.items()} if isinstance(part, dict) else {}
-    kind = column_name(fields.get("type") or ("text" if "text" in fields else "image" if "image" in fields else ""))
+    fields = {_column_name(key): value for key, value in part.items()} if isinstance(part, dict) else {}
+    kind = _column_name(fields.get("type") or ("text" if "text" in fields else "image" if "image" in fields else ""))
     if kind in ("text", "input_text", "output_text"):
         texts = (fields[key] for key in ("text", "value", "content") if fields.get(key) is not None)
         return {"type": "text", "text": _text(next(texts, None), "the text of a content part")}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from .errors import UsageError
-from .rows import MAX_NESTING, MAX_ROW_CHARACTERS, BadRow, column_name
+from .rows import MAX_NESTING, MAX_ROW_CHARACTERS, BadRow, _column_name
 
 _WRAPPERS = {"instances", "data", "rows", "records", "examples", "items"}  # keys under which a file lists its rows
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined have byte-order marks in the middle
@@ -47,7 +47,7 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def parse_json(text: str) -> Any:
+def _parse_json(text: str) -> Any:
     """One JSON value, within the limits on a row."""
     if len(text) > MAX_ROW_CHARACTERS:
         raise BadRow(_TOO_LONG)
@@ -61,7 +61,7 @@ def parse_json(text: str) -> Any:
     return value
 
 
-def json_rows(file: TextIO, name: str) -> Iterator[tuple[int, Any]]:
+def _json_rows(file: TextIO, name: str) -> Iterator[tuple[int, Any]]:
     """(line, value) for each row. The value is a `BadRow` where the rows after it can still be read."""
     one_a_line = _is_json_lines(file)
     file.seek(0)
@@ -100,7 +100,7 @@ def _syntax_problem(error: ValueError) -> str:
 
 def _parse_line(line: str) -> Any:
     try:
-        return parse_json(line.strip().lstrip("\ufeff").removesuffix(","))
+        return _parse_json(line.strip().lstrip("\ufeff").removesuffix(","))
     except BadRow as problem:
         return problem
 
@@ -160,7 +160,7 @@ class _Document:
             key = self._value()
             if not isinstance(key, str) or not self._accept(":"):
                 raise self._error("not valid JSON (expected a key in quotes and a colon). Correct it")
-            if column_name(key) in _WRAPPERS and self._at_list_of_objects():
+            if _column_name(key) in _WRAPPERS and self._at_list_of_objects():
                 wraps_rows = True
                 yield from self._list()
             else:

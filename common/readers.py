@@ -6,20 +6,21 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import charset_normalizer
 
 from .errors import UsageError
-from .json_rows import json_rows
-from .rows import BadRow, Row
-from .table_rows import TableLayout, find_layout, table_rows
+from .json_rows import _json_rows, _parse_json
+from .rows import MAX_ROW_CHARACTERS, BadRow, Row
+from .table_rows import _find_layout, _table_rows, _TableLayout
 
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
 _TEXT_SUFFIXES = {".txt", ".text", ".md"}
+_MAX_PARQUET_ROW_BYTES = 4 * MAX_ROW_CHARACTERS  # known from the metadata, before anything is unpacked
 _JSON_START = re.compile(r'\s*(\[\s*){0,2}\{\s*"')
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _CODE_PAGES = ["cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"]
@@ -37,12 +38,12 @@ _OTHER_FORMATS = {
 }
 
 
-def is_data_file(path: Path) -> bool:
+def _is_data_file(path: Path) -> bool:
     """Whether a file in a folder is, by its extension, one to read."""
     return _suffix(path) in {*_JSON_SUFFIXES, *_TABLE_SUFFIXES, *_TEXT_SUFFIXES, ".parquet", ".arrow"}
 
 
-def read_file(path: Path, known: Collection[str], encoding: str | None, notes: dict[str, None]) -> Iterator[Row]:
+def _read_file(path: Path, known: Collection[str], encoding: str | None, notes: dict[str, None]) -> Iterator[Row]:
     """The rows of a file. `known` column names find a table's header. `notes` gains what had to be guessed."""
     try:
         with path.open("rb") as stored:
@@ -68,20 +69,39 @@ def read_file(path: Path, known: Collection[str], encoding: str | None, notes: d
         raise UsageError(f"{path} cannot be read: {error}. Check that it is complete and readable.") from None
 
 
-def read_arrow(batches: Iterable[Any], name: str, image_folder: Path) -> Iterator[Row]:
+def _read_arrow(batches: Iterable[Any], name: str, image_folder: Path) -> Iterator[Row]:
     """The rows of Arrow tables or record batches. Images stay as they are stored: {"bytes": …, "path": …}."""
     number = 0
     for batch in batches:
-        for value in batch.to_pylist():
+        columns = [(field.name, _cell_reader(field.type)) for field in batch.schema]
+        for cells in batch.to_pylist():
             number += 1
-            yield Row({key: _without_nulls(cell) for key, cell in value.items()}, f"{name}, row {number}", image_folder)
+            value = {key: None if cells[key] is None else read(cells[key]) for key, read in columns}
+            yield Row(value, f"{name}, row {number}", image_folder)
 
 
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all the others, which a template would print."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _cell_reader(kind: Any) -> Callable[[Any], Any]:
+    """Undoes what Arrow did to fit cells of this type into one column."""
+    import pyarrow
+
+    if getattr(kind, "extension_name", None) == "arrow.json":  # how `datasets` stores cells of mixed type
+        return _json_or_text
+    if pyarrow.types.is_struct(kind):  # each object has the keys of all the others, which a template would print
+        fields = [(field.name, _cell_reader(field.type)) for field in kind]
+        return lambda cell: {key: read(cell[key]) for key, read in fields if cell[key] is not None}
+    if pyarrow.types.is_map(kind):
+        return dict
+    if isinstance(kind, pyarrow.ListType | pyarrow.LargeListType | pyarrow.FixedSizeListType):
+        read_item = _cell_reader(kind.value_type)
+        return lambda cell: [None if item is None else read_item(item) for item in cell]
+    return lambda cell: cell
+
+
+def _json_or_text(cell: str) -> Any:
+    try:
+        return _parse_json(cell)
+    except BadRow:
+        return cell
 
 
 def _suffix(path: Path) -> str:
@@ -94,14 +114,18 @@ def _arrow_file_rows(file: IO[bytes], path: Path, start: bytes) -> Iterator[Row]
 
     try:
         if start.startswith(b"PAR1"):
-            batches = pyarrow.parquet.ParquetFile(file, buffer_size=2**20).iter_batches(64, use_threads=False)
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20)
+            for group in map(table.metadata.row_group, range(table.num_row_groups)):
+                if group.total_byte_size > max(1, group.num_rows) * _MAX_PARQUET_ROW_BYTES:
+                    raise UsageError(f"{path} has rows over the limit of {_MAX_PARQUET_ROW_BYTES:,} bytes. Split them.")
+            batches = table.iter_batches(64, use_threads=False)
         elif start.startswith(b"ARROW1"):
             reader = pyarrow.ipc.open_file(file)
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = pyarrow.ipc.open_stream(file)
-        yield from read_arrow(batches, str(path), path.parent)
-    except pyarrow.ArrowException as error:
+        yield from _read_arrow(batches, str(path), path.parent)
+    except (pyarrow.ArrowException, OverflowError) as error:
         raise UsageError(f"{path} cannot be read as Parquet or Arrow: {error} Check that it is complete.") from None
 
 
@@ -152,17 +176,17 @@ def _text_file_rows(
     if head.count("\0") > 4 + len(head) // 100:
         raise UsageError(f"{path} is not text. Give JSON, JSON Lines, CSV, TSV, Parquet or plain text.")
     if _JSON_START.match(head) or (suffix in _JSON_SUFFIXES and head.lstrip().startswith(("[", "{"))):
-        rows = json_rows(file, name)
+        rows = _json_rows(file, name)
     else:
-        layout = find_layout(head, known)
+        layout = _find_layout(head, known)
         if _is_table(layout, suffix):
             if layout.header_line > 1:
                 notes[f"{path}: the header is on line {layout.header_line}; what is above it was left out."] = None
             if layout.padded:
                 notes[f"{path}: the space after each {layout.separator!r} was read as padding, not as text."] = None
-            rows = table_rows(file, name, layout, known)
+            rows = _table_rows(file, name, layout, known)
         elif suffix in _JSON_SUFFIXES:
-            rows = json_rows(file, name)
+            rows = _json_rows(file, name)
         elif suffix in _TEXT_SUFFIXES or not suffix:
             yield from _plain_text_rows(file, path)
             return
@@ -175,7 +199,7 @@ def _text_file_rows(
         yield Row(value, f"{name}, line {line}", folder)
 
 
-def _is_table(layout: TableLayout, suffix: str) -> bool:
+def _is_table(layout: _TableLayout, suffix: str) -> bool:
     if suffix in _TABLE_SUFFIXES or suffix == ".md":
         return suffix != ".md"
     # Prose, too, may open with the word "Text", or list "question, answer" further down.

@@ -24,6 +24,6 @@ class Row:
     continues: bool = False  # a further piece of the previous row's text or list of messages
 
 
-def column_name(name: object) -> str:
+def _column_name(name: object) -> str:
     """The spelling in which names of columns, keys and roles are compared."""
     return "_".join(str(name).replace("\ufeff", "").replace("-", " ").lower().split())

@@ -11,21 +11,21 @@ from tqdm import tqdm
 
 from .args import TrainingArguments
 from .errors import UsageError
-from .formats import Example, RowParser
+from .formats import Example, _RowParser
 from .rows import BadRow, Row
-from .sources import Source, open_sources
+from .sources import _open_sources, _Source
 
 
 class Selection:
     """The training rows or the evaluation rows. Nothing is read until `examples` is."""
 
-    def __init__(self, args: TrainingArguments, source: Source, images: bool, label: str, key: Any = None) -> None:
+    def __init__(self, args: TrainingArguments, source: _Source, images: bool, label: str, key: Any = None) -> None:
         self.source, self.label, self.skipped = source, label, 0
         columns = [args.prompt_column, args.response_column, args.text_column]
         # JSON that changes when the examples do, for a cache.
         self.key = [source.signature, columns, args.encoding, args.skip_bad_rows, images, label, key]
         self._args, self._images = args, images
-        self._parser = RowParser(args, images)
+        self._parser = _RowParser(args, images)
         self._rows: Callable[[], Iterator[Row]] = source.read
         self._total: Callable[[], int | None] = lambda: None  # for the progress bar, where it is known
         self._first_problem = ""
@@ -96,8 +96,9 @@ def open_data(
     args: TrainingArguments, demo: Callable[[], list[dict[str, Any]]], images: bool = False
 ) -> tuple[Selection, Selection | None]:
     """All rows of --dataset, and all of the evaluation data if a flag names it. `demo` gives the demo's rows."""
-    train, held_out = open_sources(args, RowParser(args, images).known_columns, demo)
-    return Selection(args, train, images, "training"), held_out and Selection(args, held_out, images, "evaluation")
+    train, held_out = _open_sources(args, _RowParser(args, images).known_columns, demo)
+    evaluation = Selection(args, held_out, images, "evaluation") if held_out else None
+    return Selection(args, train, images, "training"), evaluation
 
 
 def split_rows(
@@ -114,7 +115,7 @@ def split_rows(
 
     @functools.cache
     def chosen() -> frozenset[int]:
-        return frozenset(held_out_indices(args, total()) if holds_out else ())
+        return frozenset(_held_out_indices(args, total()) if holds_out else ())
 
     def train_total() -> int | None:
         return min(total() - len(chosen()), args.max_train_samples or total()) if holds_out else args.max_train_samples
@@ -135,7 +136,7 @@ def split_rows(
     return training, (held_out or train)._narrowed("evaluation", [size, args.max_eval_samples], eval_rows, lambda: None)
 
 
-def held_out_indices(args: TrainingArguments, total: int) -> list[int]:
+def _held_out_indices(args: TrainingArguments, total: int) -> list[int]:
     """Which of `total` rows --eval_dataset_size holds out, in order. --seed has no say, so runs are comparable."""
     size = args.eval_dataset_size
     if size is None:

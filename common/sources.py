@@ -14,9 +14,9 @@ from typing import Any
 from .args import TrainingArguments
 from .cli import refuse_unused
 from .errors import UsageError
-from .formats import MessageStream, is_message, role_of
-from .readers import is_data_file, read_arrow, read_file
-from .rows import MAX_MESSAGES, MAX_ROW_CHARACTERS, Row, column_name
+from .formats import _is_message, _MessageStream, _role_of
+from .readers import _is_data_file, _read_arrow, _read_file
+from .rows import MAX_MESSAGES, MAX_ROW_CHARACTERS, Row, _column_name
 
 _EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|changelog|notice)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
@@ -26,7 +26,7 @@ _BUILDERS = {"json", "csv", "text", "parquet", "arrow", "imagefolder"}  # `datas
 
 
 @dataclass
-class Source:
+class _Source:
     """Rows that can be read any number of times."""
 
     name: str
@@ -35,9 +35,9 @@ class Source:
     notes: dict[str, None] = field(default_factory=dict)  # lines for the summary; reading adds to them
 
 
-def open_sources(
+def _open_sources(
     args: TrainingArguments, known: Collection[str], demo: Callable[[], list[dict[str, Any]]]
-) -> tuple[Source, Source | None]:
+) -> tuple[_Source, _Source | None]:
     """The training data, and the evaluation data if a flag names it. `known` are the names of usable columns."""
     try:
         "".encode(args.encoding or "utf-8")
@@ -64,29 +64,29 @@ class _Opener:
         self._image_folder = Path(folder).expanduser() if folder else None
         self.used_config = self.used_files = False
 
-    def open(self, flag: str, name: str, split: str | None) -> Source:
+    def open(self, flag: str, name: str, split: str | None) -> _Source:
         path = Path(os.path.expanduser(name))
         if name == "demo":
             refuse_unused(self._args, [f"{flag}_split"], "on the demo data")
             values = self._demo()
             signature = hashlib.sha256(repr(values).encode()).hexdigest()
-            return Source(name, signature, lambda: (Row(v, f"demo, row {n}") for n, v in enumerate(values, 1)))
+            return _Source(name, signature, lambda: (Row(v, f"demo, row {n}") for n, v in enumerate(values, 1)))
         if os.path.isfile(path / "dataset_dict.json") or os.path.isfile(path / "state.json"):
             return self._saved(flag, path, split)
         if os.path.isdir(path):
             notes: dict[str, None] = {}
-            return self._files(name, _folder_files(flag, path, split, notes), notes)
+            return self._files(name, _folder_files(flag, path, split, self._args.eval_dataset_split, notes), notes)
         if os.path.exists(path) and not path.is_file():
             raise UsageError(f"--{flag} {name} is a pipe or a device, which cannot be read twice. Save it to a file.")
         matches = [path] if os.path.isfile(path) else _glob_files(str(path))
         if matches:
             refuse_unused(self._args, [f"{flag}_split"], f"on {name}, which has no splits")
             return self._files(name, matches, {})
-        if is_data_file(path) or name in _BUILDERS or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        if _is_data_file(path) or name in _BUILDERS or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
             raise UsageError(f"--{flag} {name}: no such file or folder (from {Path.cwd()}). Check the path.")
         return self._hub(flag, name, split)
 
-    def _files(self, name: str, paths: list[Path], notes: dict[str, None]) -> Source:
+    def _files(self, name: str, paths: list[Path], notes: dict[str, None]) -> _Source:
         self.used_files = True
         entries = [(path, self._image_folder or path.parent, 1.0) for path in paths]
         if len(paths) == 1 and (meta := self._meta_entries(paths[0])):
@@ -97,20 +97,20 @@ class _Opener:
 
         def read() -> Iterator[Row]:
             for path, folder, repeat in entries:
-                rows = _tidy(read_file(path, self._known, self._encoding, notes))
+                rows = _tidy(_read_file(path, self._known, self._encoding, notes))
                 if repeat < 1:
-                    total = sum(1 for _ in _tidy(read_file(path, self._known, self._encoding, notes)))
+                    total = sum(1 for _ in _tidy(_read_file(path, self._known, self._encoding, notes)))
                     rows = itertools.islice(rows, int(total * repeat))
                 for row in rows:
                     row.image_folder, row.repeat = folder, max(1, int(repeat))
                     yield row
 
         signature = [[_file_signature(path), str(folder.absolute()), repeat] for path, folder, repeat in entries]
-        return Source(name, signature, read, notes)
+        return _Source(name, signature, read, notes)
 
     def _meta_entries(self, path: Path) -> list[tuple[Path, Path, float]]:
         """(annotation file, image folder, repeats) for each data set of an InternVL meta file."""
-        first = next(read_file(path, self._known, self._encoding, {}), None)
+        first = next(_read_file(path, self._known, self._encoding, {}), None)
         meta = first.value if first and isinstance(first.value, dict) else {}
         if not any(isinstance(entry, dict) and {"root", "annotation"} <= entry.keys() for entry in meta.values()):
             return []
@@ -129,7 +129,7 @@ class _Opener:
             )
         return entries
 
-    def _saved(self, flag: str, path: Path, split: str | None) -> Source:
+    def _saved(self, flag: str, path: Path, split: str | None) -> _Source:
         import datasets
 
         try:
@@ -142,7 +142,7 @@ class _Opener:
         source.signature = [source.signature, *(_file_signature(file) for file in sorted(path.rglob("*.arrow")))]
         return source
 
-    def _hub(self, flag: str, name: str, split: str | None) -> Source:
+    def _hub(self, flag: str, name: str, split: str | None) -> _Source:
         import datasets
 
         # The configuration belongs to --dataset, unless that needs none.
@@ -158,7 +158,7 @@ class _Opener:
             ) from error
         return self._table(flag, name, data, split, Path())
 
-    def _table(self, flag: str, name: str, data: Any, split: str | None, folder: Path) -> Source:
+    def _table(self, flag: str, name: str, data: Any, split: str | None, folder: Path) -> _Source:
         if isinstance(data, dict):
             wanted = [split] if split else ["train"] if flag == "dataset" else _EVAL_SPLITS
             split = next(
@@ -169,7 +169,7 @@ class _Opener:
             data = data[split]
         name, folder = f"{name} ({split})" if split else name, self._image_folder or folder
         signature = [name, data._fingerprint, str(folder.absolute())]
-        return Source(name, signature, lambda: _tidy(read_arrow(data.with_format("arrow").iter(64), name, folder)))
+        return _Source(name, signature, lambda: _tidy(_read_arrow(data.with_format("arrow").iter(64), name, folder)))
 
 
 def _beside(meta: Path, name: str) -> Path:
@@ -187,13 +187,15 @@ def _glob_files(pattern: str) -> list[Path]:
     return sorted((Path(match) for match in matches if os.path.isfile(match)), key=_natural_order)
 
 
-def _folder_files(flag: str, folder: Path, split: str | None, notes: dict[str, None]) -> list[Path]:
+def _folder_files(
+    flag: str, folder: Path, split: str | None, eval_split: str | None, notes: dict[str, None]
+) -> list[Path]:
     """The data files of one split. A file belongs to the splits that are words of its path within the folder."""
     words = {}
     for path in sorted(folder.rglob("*"), key=_natural_order):
         inner = path.relative_to(folder)
         hidden = any(part.startswith((".", "__MACOSX", "~$")) for part in inner.parts)
-        if is_data_file(path) and path.is_file() and not hidden and not _NOT_DATA.fullmatch(path.name):
+        if _is_data_file(path) and path.is_file() and not hidden and not _NOT_DATA.fullmatch(path.name):
             words[path] = "_" + "_".join(re.findall(r"[^\W\d_]+|\d+", str(inner).lower())) + "_"
     if not words:
         raise UsageError(
@@ -210,6 +212,7 @@ def _folder_files(flag: str, folder: Path, split: str | None, notes: dict[str, N
             raise UsageError(f"--{flag}_split {split}: no file in {folder} has that word in its name. Check it.")
     elif flag == "dataset":
         held_out = {path for name in _EVAL_SPLITS for path in named(name)} - set(named("train"))
+        held_out.update(named(eval_split) if eval_split else ())
         chosen = [path for path in words if path not in held_out] or list(words)
     else:
         chosen = next(filter(None, map(named, _EVAL_SPLITS)), list(words))
@@ -252,9 +255,9 @@ def _is_empty(value: Any) -> bool:
 
 def _conversation_key(row: Row) -> list[Any] | None:
     """None for a row that is not a single message. Else its conversation's id, if a column gives one."""
-    if not is_message(row.value):
+    if not _is_message(row.value):
         return None
-    return [value for key, value in row.value.items() if _CONVERSATION_ID.fullmatch(column_name(key))]
+    return [value for key, value in row.value.items() if _CONVERSATION_ID.fullmatch(_column_name(key))]
 
 
 def _streams(rows: Iterable[Row]) -> Iterator[Row]:
@@ -262,16 +265,16 @@ def _streams(rows: Iterable[Row]) -> Iterator[Row]:
     stream: Row | None = None
     size = 0
     for row in rows:
-        role = role_of(row.value)
+        role = _role_of(row.value)
         if stream is None:
-            stream = Row(MessageStream(), row.place)
-        elif (role == "system" and role_of(stream.value[-1]) != "system") or (
+            stream = Row(_MessageStream(), row.place)
+        elif (role == "system" and _role_of(stream.value[-1]) != "system") or (
             len(stream.value) > (MAX_MESSAGES // 2 if role == "user" else MAX_MESSAGES)
             or size > (MAX_ROW_CHARACTERS // 16 if role == "user" else MAX_ROW_CHARACTERS)
         ):
             yield stream
-            system = [first for first in stream.value[:1] if role_of(first) == "system" and role != "system"]
-            stream, size = Row(MessageStream(system), row.place), 0
+            system = [first for first in stream.value[:1] if _role_of(first) == "system" and role != "system"]
+            stream, size = Row(_MessageStream(system), row.place), 0
         stream.image_folder = row.image_folder
         stream.value.append(row.value)
         size += len(str(row.value))

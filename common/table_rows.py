@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TextIO
 
 from .errors import UsageError
-from .rows import MAX_ROW_CHARACTERS, BadRow, column_name
+from .rows import MAX_ROW_CHARACTERS, BadRow, _column_name
 
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 30
@@ -17,7 +17,7 @@ _FLICKR_TOKEN_LINE = re.compile(r"(\S+\.(?:jpe?g|png))#\d+\t", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class TableLayout:
+class _TableLayout:
     separator: str
     header: list[str]
     header_line: int  # 0: the file has none
@@ -25,29 +25,29 @@ class TableLayout:
     padded: bool = False  # a space follows every separator
 
 
-def find_layout(head: str, known: Collection[str]) -> TableLayout:
+def _find_layout(head: str, known: Collection[str]) -> _TableLayout:
     """Take as the header the first line with `known` column names, under any separator."""
     if _FLICKR_TOKEN_LINE.match(head):
-        return TableLayout("\t", ["image", "caption"], 0, 2)
+        return _TableLayout("\t", ["image", "caption"], 0, 2)
     lines = head.split("\n")
     filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip(_SEPARATORS + ' "')]
     best: tuple[int, ...] = ()
-    layout = TableLayout(",", [], len(lines), 0)
+    layout = _TableLayout(",", [], len(lines), 0)
     for (number, line), separator in itertools.product(filled[:_TITLE_LINES], _SEPARATORS):
         cells = next(csv.reader([line.replace("\0", "")], delimiter=separator, skipinitialspace=True))
-        matches = len({column_name(cell) for cell in cells}.intersection(known))
+        matches = len({_column_name(cell) for cell in cells}.intersection(known))
         # Two known names make a header. With none, the first line that splits is the one to show in the error.
         rank = (min(matches, 2), not matches and len(cells) > 1, -number, matches, len(cells))
         if rank > best and not line.lower().startswith("sep="):
             unpadded = re.compile(rf'[^"{separator}]*[{separator}][^ "{separator}]')
             padded = f"{separator} " in line and not any(map(unpadded.match, lines[number - 1 : number + 20]))
-            best, layout = rank, TableLayout(separator, cells, number, matches, padded)
+            best, layout = rank, _TableLayout(separator, cells, number, matches, padded)
     return layout
 
 
-def table_rows(file: TextIO, name: str, layout: TableLayout, known: Collection[str]) -> Iterator[tuple[int, Any]]:
+def _table_rows(file: TextIO, name: str, layout: _TableLayout, known: Collection[str]) -> Iterator[tuple[int, Any]]:
     """(line, columns or a `BadRow`) for each row below the header."""
-    names = [column_name(cell) for cell in layout.header]
+    names = [_column_name(cell) for cell in layout.header]
     while names and not names[-1]:
         names.pop()
     if not names:
@@ -75,11 +75,11 @@ def table_rows(file: TextIO, name: str, layout: TableLayout, known: Collection[s
         if len(cells) < needed or any(cell.strip() for cell in cells[len(names) :]):
             problem = f"{len(cells)} cell(s) under {len(names)} columns ({', '.join(names)})"
             yield line, BadRow(f"{problem}. Fill in each, with quotes around any that contains {layout.separator!r}")
-        elif len(names) == 1 or len(raw) > 1000 or [column_name(cell) for cell in cells[: len(names)]] != names:
+        elif len(names) == 1 or len(raw) > 1000 or [_column_name(cell) for cell in cells[: len(names)]] != names:
             yield line, dict(zip(names, cells, strict=False))  # else the header again, as in files that were joined
 
 
-def _records(file: TextIO, name: str, layout: TableLayout) -> Iterator[tuple[int, list[str] | None, str]]:
+def _records(file: TextIO, name: str, layout: _TableLayout) -> Iterator[tuple[int, list[str] | None, str]]:
     """(line, cells, text). After broken quoting there are no cells, and reading goes on from the next line."""
     unread: deque[str] = deque()
     taken: list[str] = []

@@ -14,18 +14,18 @@ from .args import TrainingArguments
 from .cache import Records, cached_records
 from .chat import ChatRenderer, set_chat_template
 from .cli import refuse_unused
-from .demo_text import demo_conversations
+from .demo_text import _demo_conversations
 from .errors import UsageError
 from .formats import Conversation, Text, message_text
 from .rows import BadRow
-from .selection import Selection, held_out_indices, open_data, split_rows
+from .selection import Selection, _held_out_indices, open_data, split_rows
 from .splits import Splits
-from .tokens import Encoded, TokenRow, encode_chats, encode_pairs, in_batches, text_blocks, tokenizer_signature
+from .tokens import Encoded, TokenRow, _encode_chats, _encode_pairs, _in_batches, _text_blocks, tokenizer_signature
 
 
 def load_text_data(args: TrainingArguments, tokenizer: Any) -> Splits:
     """Call on every rank. Gives the tokenizer the template in use, if it is --chat_template or the default."""
-    train, held_out = open_data(args, demo_conversations)
+    train, held_out = open_data(args, _demo_conversations)
     first = train.first_example()
     is_text = isinstance(first, Text)
     eval_is_text = isinstance(held_out.first_example(), Text) if held_out else is_text
@@ -56,7 +56,7 @@ def load_text_data(args: TrainingArguments, tokenizer: Any) -> Splits:
         train_records, eval_records = prepare()
 
     pad_id = next((i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id) if i is not None), 0)
-    held = held_out_indices(args, len(train_records)) if holds_out_later else []
+    held = _held_out_indices(args, len(train_records)) if holds_out_later else []
     train_rows = _TextRows(train_records, pad_id, range(len(train_records) - len(held))[: args.max_train_samples], held)
     if eval_records is None:
         eval_rows = _TextRows(train_records, pad_id, held[: args.max_eval_samples])
@@ -147,7 +147,7 @@ def _prepare(
     def build(append: Callable[[bytes], None]) -> dict[str, Any]:
         counts, renderer = _Counts(), ChatRenderer(tokenizer) if template else None
         if is_text:
-            rows = text_blocks(tokenizer, _texts(selection, counts), length)
+            rows = _text_blocks(tokenizer, _texts(selection, counts), length)
         else:
             rows = _conversation_rows(args, tokenizer, renderer, selection, counts)
         try:
@@ -203,8 +203,8 @@ def _conversation_rows(
                 else:
                     yield from ((len(one.text), (place, one)) for one in rendered)
 
-    encode: Callable[..., list[Encoded]] = encode_chats if renderer else encode_pairs
-    for batch in in_batches(sized()):
+    encode: Callable[..., list[Encoded]] = _encode_chats if renderer else _encode_pairs
+    for batch in _in_batches(sized()):
         for (place, _), encoded in zip(batch, encode(tokenizer, [item for _, item in batch], length), strict=True):
             row = encoded.row(length, args.train_on_prompt)
             if row is None:
@@ -222,7 +222,7 @@ def _cut_to_fit(stream: Conversation, tokenizer: Any, renderer: ChatRenderer, le
         i for i in range(1, len(messages)) if (messages[i - 1]["role"], messages[i]["role"]) == ("assistant", "user")
     ]
     cuts = [cut for cut in cuts if cut < max(stream.answers, default=0)]
-    if not cuts or len(encode_chats(tokenizer, [renderer.render(stream)], length)[0].ids) <= length:
+    if not cuts or len(_encode_chats(tokenizer, [renderer.render(stream)], length)[0].ids) <= length:
         return [stream]
     cut, system = cuts[len(cuts) // 2], messages[:1] if messages[0]["role"] == "system" else []
     halves = [

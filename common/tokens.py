@@ -69,7 +69,7 @@ def tokenizer_signature(tokenizer: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def encode_chats(tokenizer: Any, rendered: list[Rendered], max_length: int) -> list[Encoded]:
+def _encode_chats(tokenizer: Any, rendered: list[Rendered], max_length: int) -> list[Encoded]:
     """Of a very long row, only enough is tokenised to pass `max_length`."""
     limit = _character_limit(max_length)
     results = encode_rendered(tokenizer, [dataclasses.replace(one, text=one.text[:limit]) for one in rendered])
@@ -79,7 +79,7 @@ def encode_chats(tokenizer: Any, rendered: list[Rendered], max_length: int) -> l
     return [Encoded(ids, ranges, one.answers) for one, (ids, ranges) in zip(rendered, results, strict=True)]
 
 
-def encode_pairs(tokenizer: Any, pairs: list[Conversation], max_length: int) -> list[Encoded]:
+def _encode_pairs(tokenizer: Any, pairs: list[Conversation], max_length: int) -> list[Encoded]:
     """Without a template: the prompt and a line break, the response, and EOS."""
     eos, limit = _eos_id(tokenizer), _character_limit(max_length)
 
@@ -100,7 +100,7 @@ def encode_pairs(tokenizer: Any, pairs: list[Conversation], max_length: int) -> 
     return results
 
 
-def text_blocks(tokenizer: Any, texts: Iterable[Text], length: int) -> Iterator[TokenRow]:
+def _text_blocks(tokenizer: Any, texts: Iterable[Text], length: int) -> Iterator[TokenRow]:
     """Documents, each followed by EOS, cut into blocks. The last block may be short."""
     pending: list[int] = []
     for ids in _document_tokens(tokenizer, texts):
@@ -113,7 +113,7 @@ def text_blocks(tokenizer: Any, texts: Iterable[Text], length: int) -> Iterator[
         yield TokenRow(np.array(pending), np.ones(len(pending), bool))
 
 
-def in_batches(sized: Iterable[tuple[int, Any]]) -> Iterator[list[Any]]:
+def _in_batches(sized: Iterable[tuple[int, Any]]) -> Iterator[list[Any]]:
     """Group items, given with their characters, into calls of the tokenizer."""
     batch, total = [], 0
     for size, item in sized:
@@ -148,7 +148,7 @@ def _one_bos(tokenizer: Any, ids: list[int]) -> list[int]:
 def _document_tokens(tokenizer: Any, texts: Iterable[Text]) -> Iterator[list[int]]:
     eos, (anchor,), (marked,) = _eos_id(tokenizer), _encode(tokenizer, ["a"], False), _encode(tokenizer, ["a"], True)
     opening = marked[: marked.index(anchor[0])]  # BOS, if the tokenizer adds one
-    for batch in in_batches((len(piece[0]), piece) for piece in _pieces(texts)):
+    for batch in _in_batches((len(piece[0]), piece) for piece in _pieces(texts)):
         # A word in front keeps the tokenizer from treating the middle of a document as its start.
         encoded = _encode(tokenizer, [text if first else "a" + text for text, first, _ in batch], False)
         for (text, first, last), ids in zip(batch, encoded, strict=True):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tiny_tokenizers import CHATML, GEMMA, LLAMA3, MISTRAL, REWRITING, tiny_tokenizer
 from transformers import ByT5Tokenizer
 
-from common.chat import ChatRenderer, encode_rendered, set_chat_template
+from common.chat import ChatRenderer, encode_rendered, set_chat_template, stop_token_ids
 from common.errors import UsageError
 from common.formats import Conversation
 
@@ -127,3 +127,9 @@ def test_a_wrong_template_is_named(template, message):
     with pytest.raises(UsageError, match=message):
         set_chat_template(tokenizer, template)
         ChatRenderer(tokenizer)
+
+
+@pytest.mark.parametrize("template, stops", [(None, ["</s>"]), (MISTRAL, ["</s>"]), (CHATML, ["</s>", "<|im_end|>"])])
+def test_generation_stops_where_training_ends_an_answer(template, stops):
+    tokenizer = tiny_tokenizer(template)
+    assert tokenizer.convert_ids_to_tokens(stop_token_ids(tokenizer)) == stops

@@ -273,6 +273,13 @@ def test_nesting_has_a_limit(tmp_path, depth, layout):
         examples(file(depth))
 
 
+def test_a_parquet_row_is_refused_before_it_is_unpacked(tmp_path):
+    huge = pyarrow.table({"text": ["x" * (4 * MAX_ROW_CHARACTERS + 1)]})
+    pyarrow.parquet.write_table(huge, tmp_path / "a.parquet", use_dictionary=False, write_statistics=False)
+    with pytest.raises(UsageError, match="has rows over the limit"):
+        examples(tmp_path / "a.parquet")
+
+
 def test_messages_have_a_limit(tmp_path):
     with pytest.raises(UsageError, match=f"limit of {MAX_MESSAGES:,} messages"):
         examples(write_jsonl(tmp_path / "a.jsonl", [{"messages": chat(*"x" * (MAX_MESSAGES + 2))}]))

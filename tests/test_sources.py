@@ -35,6 +35,7 @@ def test_a_folder_does_not_train_on_its_test_files(tmp_path):
         write_jsonl(folder / f"{name}.jsonl", rows(name))
     assert split(folder, eval_dataset=str(folder)) == [["contest", "train-0", "train-1"], ["test"]]
     assert split(folder, dataset_split="test", eval_dataset_split="train") == [["test"], ["train-0", "train-1"]]
+    assert split(folder, eval_dataset_split="contest") == [["train-0", "train-1"], ["contest"]]
     assert split(folder / "t*.jsonl", eval_dataset_size=0)[0] == ["test", "train-0", "train-1"]
     with pytest.raises(UsageError, match="--dataset_split dev: no file"):
         split(folder, dataset_split="dev")
@@ -66,6 +67,16 @@ def test_arrow_does_not_add_one_tool_calls_arguments_to_another(tmp_path):
     datasets.Dataset.from_list([row(a=1), row(b="x")]).to_parquet(tmp_path / "a.parquet")
     calls = [one.messages[1]["tool_calls"][0]["function"]["arguments"] for one in examples(tmp_path / "a.parquet")]
     assert calls == [{"a": 1}, {"b": "x"}]
+
+
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="older releases refuse such a file")
+def test_columns_that_datasets_stored_as_json_are_decoded(tmp_path):
+    mixed = [{"messages": chat("q", "1.50")}, {"messages": chat([{"type": "text", "text": "r"}], "b")}]
+    features = datasets.Features({"messages": [{"role": datasets.Value("string"), "content": datasets.Json()}]})
+    data = datasets.Dataset.from_list(mixed, features)
+    data.save_to_disk(tmp_path / "saved")
+    data.to_parquet(tmp_path / "a.parquet")
+    assert pairs(tmp_path / "saved") == pairs(tmp_path / "a.parquet") == [("q", "1.50"), ("r", "b")]
 
 
 def test_an_internvl_meta_file_gives_roots_and_repeats(tmp_path):
