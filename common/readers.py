@@ -157,7 +157,8 @@ def _encoding(file: IO[bytes], path: Path, chosen: str | None, notes: dict[str, 
 
 def _looks_western(sample: bytes) -> bool:
     """The detector often takes Western text for Central European, turning è into č, so that case is tried first."""
-    lines = sample.decode("cp1252", "replace").lower().splitlines()
+    pieces = re.findall(".{1,120}", sample.decode("cp1252", "replace").lower())  # each mostly in one language
+    lines = [piece for piece in pieces if not piece.isascii()]
     letters = [set(re.findall("[à-öø-ÿßœšž]", line)) for line in lines]
     fits = [
         not _NOT_WESTERN.search(line) and any(used <= set(alphabet) for alphabet in _WESTERN_ALPHABETS)
@@ -175,7 +176,7 @@ def _text_file_rows(
         return
     if head.count("\0") > 4 + len(head) // 100:
         raise UsageError(f"{path} is not text. Give JSON, JSON Lines, CSV, TSV, Parquet or plain text.")
-    if _JSON_START.match(head) or (suffix in _JSON_SUFFIXES and head.lstrip().startswith(("[", "{"))):
+    if _is_json(head, suffix):
         rows = _json_rows(file, name)
     else:
         layout = _find_layout(head, known)
@@ -197,6 +198,15 @@ def _text_file_rows(
             )
     for line, value in rows:
         yield Row(value, f"{name}, line {line}", folder)
+
+
+def _is_json(head: str, suffix: str) -> bool:
+    if _JSON_START.match(head) or (suffix in _JSON_SUFFIXES and head.lstrip().startswith(("[", "{"))):
+        return True
+    # Rows below a title or a broken first line. That line is then named, and the rows do not pass for prose.
+    below = [line.strip() for line in head.split("\n") if line.strip()][1:3]
+    is_row = [bool(_JSON_START.match(line)) and line.endswith(("}", "},")) for line in below]
+    return suffix not in (".md", *_TABLE_SUFFIXES) and is_row == [True, True]
 
 
 def _is_table(layout: _TableLayout, suffix: str) -> bool:

@@ -34,8 +34,10 @@ def _find_layout(head: str, known: Collection[str]) -> _TableLayout:
     best: tuple[int, ...] = ()
     layout = _TableLayout(",", [], len(lines), 0)
     for (number, line), separator in itertools.product(filled[:_TITLE_LINES], _SEPARATORS):
-        cells = next(csv.reader([line.replace("\0", "")], delimiter=separator, skipinitialspace=True))
+        cells = _cells(line, separator)
         matches = len({_column_name(cell) for cell in cells}.intersection(known))
+        if matches == 1 and number > filled[0][0] and 1 < len(cells) == sum(map(bool, _cells(filled[0][1], separator))):
+            matches = 0  # a cell that happens to read "text", under a header of unknown names
         # Two known names make a header. With none, the first line that splits is the one to show in the error.
         rank = (min(matches, 2), not matches and len(cells) > 1, -number, matches, len(cells))
         if rank > best and not line.lower().startswith("sep="):
@@ -75,8 +77,17 @@ def _table_rows(file: TextIO, name: str, layout: _TableLayout, known: Collection
         if len(cells) < needed or any(cell.strip() for cell in cells[len(names) :]):
             problem = f"{len(cells)} cell(s) under {len(names)} columns ({', '.join(names)})"
             yield line, BadRow(f"{problem}. Fill in each, with quotes around any that contains {layout.separator!r}")
-        elif len(names) == 1 or len(raw) > 1000 or [_column_name(cell) for cell in cells[: len(names)]] != names:
-            yield line, dict(zip(names, cells, strict=False))  # else the header again, as in files that were joined
+            continue
+        # Files that were joined repeat the header.
+        as_names = [_column_name(cell) for cell in cells[: len(names)]] if len(names) > 1 and len(raw) < 1000 else []
+        if sorted(as_names) != sorted(names):
+            yield line, dict(zip(names, cells, strict=False))
+        elif as_names != names:
+            raise UsageError(f"{name}, line {line}: the header recurs in another order. Give the parts as two files.")
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line.replace("\0", "")], delimiter=separator, skipinitialspace=True))
 
 
 def _records(file: TextIO, name: str, layout: _TableLayout) -> Iterator[tuple[int, list[str] | None, str]]:

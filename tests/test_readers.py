@@ -199,6 +199,7 @@ GOOD = '{"prompt": "q", "response": "a"}\n'
 BAD_ROWS = {
     "syntax.jsonl": (GOOD + '\n{"prompt": "q", "resp\n' + GOOD, "line 3: not valid JSON"),
     "first.jsonl": ('{"prompt": "q", "resp\n' + GOOD * 2, "line 1: not valid JSON"),
+    "title.txt": ("My rows\n" + GOOD * 2, "line 1: not valid JSON"),
     "null.jsonl": ('{"prompt": "q", "response": NaN, "text": "t"}\n' + GOOD * 2, "line 1: .*null for 'response'"),
     "object.jsonl": (GOOD + '{"prompt": "q", "response": {"a": 1}}\n' + GOOD, "line 2: the response is .* not text"),
     "twice.jsonl": (GOOD + '{"prompt": "q", "prompt": "r", "response": "a"}\n' + GOOD, "line 2: .*two values"),
@@ -228,6 +229,8 @@ BAD_FILES = {
     "comma.json": (f"[\n{GOOD}{GOOD}]", "line 3: not valid JSON"),
     "two.csv": ("prompt,Prompt,response\na,b,c\n", "two columns are named 'prompt'"),
     "unknown.csv": ("foo;bar\n1;2\n", "'foo', 'bar'.*--prompt_column and --response_column.*--text_column"),
+    "word.csv": ("sentence,kind\nhello,text\nbye,image\n", "'sentence', 'kind'"),
+    "swapped.csv": ("prompt,response\nq,a\nresponse,prompt\na,q\n", "line 3: the header recurs in another order"),
     "cut.jsonl.gz": (gzip.compress(GOOD.encode() * 99)[:-9], "cannot be read"),
     "cut.parquet": (parquet(ROWS)[:-20], "cannot be read as Parquet"),
     "book.csv": (b"PK\x03\x04rest", "Excel workbook"),
