@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-_COLOURS = ("red", "green", "blue", "yellow", "purple", "orange")
+_COLOURS = ("red", "green", "blue", "yellow", "purple", "black")
 _CORNERS = {"circle": 48, "square": 4, "triangle": 3}
 _SIDE = 64
 _DRAWINGS = 20  # of each shape in each colour
@@ -18,11 +18,10 @@ def demo_image_rows(task: str) -> list[dict[str, Any]]:
     generator = random.Random(0)
     subjects = list(itertools.product(_COLOURS, _CORNERS)) * _DRAWINGS
     generator.shuffle(subjects)
-    rows = []
+    rows: list[dict[str, Any]] = []
     for colour, shape in subjects:
-        text = {"question": "What is this?", "answer": f"a {colour} {shape}"}
-        if task == "retrieval":
-            text = {"caption": text["answer"]}
+        question, answer = ("What colour is it?", colour) if len(rows) % 2 else ("What shape is it?", shape)
+        text = {"caption": f"a {colour} {shape}"} if task == "retrieval" else {"question": question, "answer": answer}
         rows.append({"image": _draw(colour, shape, generator), **text})
     return rows
 

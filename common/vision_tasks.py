@@ -110,10 +110,9 @@ class _Retrieval:
         records = []
         for caption in map(str.strip, example.captions):
             text = caption[: _character_limit(self._max_length)]
-            ids = tokenizer(text, verbose=False)["input_ids"]
-            if len(ids) > self._max_length:
-                counts.truncated += 1
-                ids = tokenizer(text, truncation=True, max_length=self._max_length)["input_ids"]  # keeps the EOS
+            ids = tokenizer(text, truncation=True, max_length=self._max_length)["input_ids"]  # keeps the EOS
+            # This call comes last, because a tokenizer is saved with the truncation of its last call.
+            counts.truncated += len(tokenizer(text, verbose=False)["input_ids"]) > len(ids)
             records.append(_Record(image.digest, (ids, image.digest, _digest(caption.encode())), [image.source]))
         return records
 
