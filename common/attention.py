@@ -72,7 +72,7 @@ def _attend(
                 None, None
             ]
         outputs.append(attention(module, *row, mask, **options)[0])
-    return torch.cat(outputs, dim=1), None
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)), None  # `cat` would copy a lone row
 
 
 def _varlen(
