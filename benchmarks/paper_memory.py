@@ -12,7 +12,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from transformers import GPT2Config, LlamaConfig, MistralConfig, PreTrainedConfig
+from accelerate import Accelerator
+from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, MistralConfig, PreTrainedConfig
+
+from common.args import RotationArguments
+from common.launch import launched
+from common.layers import find_blocks, parameters_outside
+from common.models import empty_model
+from common.plan import plan_run
 
 
 def _shape(hidden: int, intermediate: int, layers: int, heads: int, key_value_heads: int) -> dict[str, int]:
@@ -29,15 +36,15 @@ def _shape(hidden: int, intermediate: int, layers: int, heads: int, key_value_he
 
 ARCHITECTURES = {
     "GPT2-small": GPT2Config(),
-    "TinyLlama": LlamaConfig(**_shape(2048, 5632, 22, 32, 4)),
-    "Mistral-7B": MistralConfig(**_shape(4096, 14336, 32, 32, 8)),
-    "LLaMA-2-7B": LlamaConfig(**_shape(4096, 11008, 32, 32, 32)),
-    "LLaMA-2-70B": LlamaConfig(**_shape(8192, 28672, 80, 64, 8)),
+    "TinyLlama": LlamaConfig(**_shape(2048, 5632, 22, 32, 4), dtype="bfloat16"),
+    "Mistral-7B": MistralConfig(**_shape(4096, 14336, 32, 32, 8), dtype="bfloat16"),
+    "LLaMA-2-7B": LlamaConfig(**_shape(4096, 11008, 32, 32, 32), dtype="float16"),
+    "LLaMA-2-70B": LlamaConfig(**_shape(8192, 28672, 80, 64, 8), dtype="float16"),
 }
 _METHODS: dict[str, dict[str, Any]] = {
     "Full": {"method": "full"},
     "LoRA r=128": {"method": "lora", "lora_r": 128},
-    "E+H": {"lisa_n_layers": 0},
+    "E+H": {},
     "E+H+2L": {"lisa_n_layers": 2},
     "E+H+4L": {"lisa_n_layers": 4},
 }
@@ -50,6 +57,10 @@ _PUBLISHED = {
     "LLaMA-2-70B": ["out of memory", 79, 71, 75, 79],
 }
 _SETTING = {"max_length": 1024, "per_device_train_batch_size": 1, "eval_dataset_size": 0, "mixed_precision": "bf16"}
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "planned": {},
+    "planned, checkpointing and 8-bit Adam": {"gradient_checkpointing": True, "optim": "adamw_8bit"},
+}
 
 
 def run_quietly(script: str, flags: dict[str, Any]) -> None:
@@ -63,3 +74,36 @@ def plan(config: PreTrainedConfig, flags: dict[str, Any], script: str = "train_l
         config.save_pretrained(folder)
         run_quietly(script, flags | {"model_name_or_path": folder, "output_dir": folder, "dry_run": True})
         return json.loads(Path(folder, "plan.json").read_text())
+
+
+def _plan_without_blocks(config: PreTrainedConfig, flags: dict[str, Any]) -> dict[str, Any]:
+    """E+H, which train_lisa.py does not offer."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        config.save_pretrained(folder)
+        args = RotationArguments(model_name_or_path=folder, output_dir=folder, dry_run=True, **flags)
+        model, accelerator = empty_model(AutoModelForCausalLM, config, args), Accelerator()
+        blocks = find_blocks(model)
+        with launched(accelerator, args):
+            plan_run(model, args, accelerator, [], list(blocks), [parameters_outside(model, blocks)])
+        return json.loads(Path(folder, "plan.json").read_text())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--models", nargs="+", choices=list(ARCHITECTURES), default=list(ARCHITECTURES))
+    names = parser.parse_args().models
+
+    print(f"| Model | GB | {' | '.join(_METHODS)} |\n{'|---' * (len(_METHODS) + 2)}|")
+    for name in names:
+        print(f"| {name} | published | {' | '.join(map(str, _PUBLISHED[name]))} |")
+        for variant, flags in _VARIANTS.items():
+            plans = [
+                (plan if method else _plan_without_blocks)(ARCHITECTURES[name], _SETTING | flags | method)
+                for method in _METHODS.values()
+            ]
+            sizes = [f"{planned['peak_memory_bytes'] / 1e9:.1f}" for planned in plans]
+            print(f"| | {variant} | {' | '.join(sizes)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -10,8 +10,8 @@ from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from . import head
@@ -32,12 +32,13 @@ class _LiveBytes(TorchDispatchMode):
         super().__init__()
         self.peak: Counter[str] = Counter()
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True)
+        self._results: dict[Any, Any] = {}
         self._live: Counter[str] = Counter()
         self._storages: dict[int, tuple[str, int, weakref.ref]] = {}
 
     def fake(self, shape: Any, dtype: torch.dtype, part: str | None) -> torch.Tensor:
         """A tensor without contents. With no `part`, it is not counted."""
-        with torch.utils._python_dispatch._disable_current_modes(), self._fakes:
+        with _disable_current_modes(), self._fakes:
             tensor = torch.empty(shape, dtype=dtype)
         self.count(tensor, part)
         self._note_peak()
@@ -82,7 +83,33 @@ class _LiveBytes(TorchDispatchMode):
                     return op(*args, **kwargs)
         elif args and isinstance(args[0], FakeTensor) and op in _STAND_INS:
             return _STAND_INS[op](*args, **kwargs)
+        elif args and isinstance(args[0], FakeTensor) and not op._schema.is_mutable:
+            return self._remembered(op, args, kwargs)
         return op(*args, **kwargs)
+
+    def _remembered(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Blocks repeat each other's operations, and fake tensors take long to work out each result again."""
+        key = op, _layout(args), _layout(tuple(kwargs.items()))
+        if key not in self._results:
+            result = op(*args, **kwargs)
+            if type(result) is FakeTensor:
+                self._results[key] = _layout(result), result.untyped_storage() is args[0].untyped_storage()
+            return result
+        (shape, stride, offset, dtype), is_view = self._results[key]
+        with in_kernel_invocation_manager(self._fakes):
+            if is_view:
+                result = torch.empty(0, dtype=dtype, device="meta").set_(
+                    args[0].untyped_storage(), offset, shape, stride
+                )
+            else:
+                result = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+        return FakeTensor(self._fakes, result, torch.device("cpu"))
+
+
+def _layout(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.storage_offset(), value.dtype
+    return tuple(map(_layout, value)) if isinstance(value, list | tuple) else (type(value), value)
 
 
 def _even_routing(scores: torch.Tensor, k: int, dim: int = -1, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -103,7 +130,13 @@ def _grouped_product(left: torch.Tensor, right: torch.Tensor, offs: Any = None, 
     return left.new_empty(*groups, *left.shape[:-1], right.shape[-1])
 
 
+def _read(scalar: torch.Tensor) -> Any:
+    """A condition on values, such as a test for overflow, is taken to be false. Any other read is an error."""
+    return False if scalar.dtype == torch.bool else _aten._local_scalar_dense.default(scalar)
+
+
 _STAND_INS: dict[Any, Callable[..., Any]] = {
+    _aten._local_scalar_dense.default: _read,
     _aten.topk.default: _even_routing,
     _aten.index.Tensor: _index,
     _aten._grouped_mm.default: _grouped_product,

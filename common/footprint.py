@@ -43,6 +43,7 @@ class _Footprint:
         self._masters = self._place(getattr(args, "secondary_device", None))
         self._own = {name: _shard_size(shape, processes if args.fsdp else 1) for name, shape in shapes.items()}
         self._gathered = _gathered_bytes(shapes, blocks, args) if args.fsdp else 0
+        self._fused = sum(shape.numel() for shape in shapes.values() if len(shape) == 3 and min(shape) > 1)
         self._buffers = sum(buffer.nbytes for buffer in model.buffers())
         self._trained = {name for names in active_sets for name in names}
         # A shadow exists from the start for all that could be drawn, however short the run.
@@ -51,11 +52,27 @@ class _Footprint:
         embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
         self._embeddings = {name for name, parameter in model.named_parameters() if id(parameter) in embeddings}
 
-    def loading(self) -> _Usage:
+    def reading(self, file_dtype: torch.dtype) -> _Usage:
+        """The files are mapped. A weight is copied out of them if its dtype changes, or if it fuses experts."""
         usage: _Usage = defaultdict(Counter)
-        readers = 1 if self._args.fsdp else self._hosted
-        if not self._on_cpu:  # where the two are one, each weight is copied out of its file and no more
-            usage["host"]["loaded_weights"] = readers * self._bytes * sum(self.sizes.values())
+        converted = sum(self.sizes.values()) if file_dtype != _parameter_dtype(self._args) else self._fused
+        usage[self._host]["mapped_files"] = file_dtype.itemsize * sum(self.sizes.values())
+        usage[self._host]["loaded_weights"] = (1 if self._args.fsdp else self._hosted) * self._bytes * converted
+        return usage
+
+    def placing(self, file_dtype: torch.dtype) -> _Usage:
+        usage = self.switching(set())
+        for parts in usage.values():
+            del parts["optimizer_state"], parts["ema"]
+        if file_dtype == _parameter_dtype(self._args):  # the mapping lasts until the last weight has been copied
+            usage[self._host]["mapped_files"] = self._bytes * sum(self.sizes.values())
+        return usage
+
+    def measuring_norms(self, active: set[str], file_dtype: torch.dtype) -> _Usage:
+        """--log_layer_norms reads the starting weights again."""
+        usage = self._held(active)
+        usage[self._host]["mapped_files"] = file_dtype.itemsize * sum(self.sizes.values())
+        usage[self._host]["loaded_weights"] = file_dtype.itemsize * self._fused
         return usage
 
     def computing(self, active: set[str], peak: Counter[str]) -> _Usage:

@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate import Accelerator
 from torch import nn
 
@@ -16,6 +17,7 @@ from .errors import UsageError
 from .files import _write_text
 from .footprint import _Footprint, _Usage
 from .longest_batch import _image_side
+from .models import load_config
 from .optim import lr_schedule
 from .recompute import tune_blocks
 from .rehearsal import _estimate, _Rehearsal
@@ -64,7 +66,8 @@ def _plan(
     footprint = _Footprint(model, args, processes, blocks, active_sets, linear_layers)
     periods = _heaviest_periods(active_sets, footprint.sizes)
     training, evaluation, source = _passes(model, args, processes, blocks, footprint.packable, periods)
-    phases = [("loading", footprint.loading())]
+    file_dtype = load_config(args).dtype or torch.float32
+    phases = [("loading", footprint.reading(file_dtype)), ("loading", footprint.placing(file_dtype))]
     for active, peak in zip(periods, training, strict=True):
         phases += [
             ("forward and backward", footprint.computing(active, peak)),
@@ -73,6 +76,8 @@ def _plan(
             ("saving", footprint.saving(active)),
         ]
         phases += [("evaluation", footprint.computing(active, evaluation))] if evaluation else []
+        if getattr(args, "log_layer_norms", False):
+            phases.append(("layer norms", footprint.measuring_norms(active, file_dtype)))
     host = "device" if args.dry_run_device == "cpu" else "host"
     further = sorted({place for _, usage in phases for place in usage} - {"device", "host"})
     return {
@@ -161,6 +166,8 @@ def _describe(plan: dict[str, Any], args: TrainingArguments, image_side: int) ->
             f"{phase} {_size(size).strip()}" for phase, size in peak["phases"].items() if phase != peak["peak_phase"]
         ]
         lines += [f"  other phases: {', '.join(others)}"] if others else []
+    if any("mapped_files" in peak["parts"] for peak in places.values()):
+        lines.append("Mapped files are page cache, which the system takes back when it is short of memory.")
     if plan["peak_phase"] == "evaluation":
         lines.append("Evaluation sets the peak. A smaller --per_device_eval_batch_size lowers it.")
     if plan["activations_from"] != "fake tensors":

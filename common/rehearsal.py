@@ -5,7 +5,7 @@ import functools
 import os
 import types
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -84,7 +84,7 @@ class _Rehearsal:
         return self._memory.peak
 
     @contextlib.contextmanager
-    def _running(self, rows: int) -> Any:
+    def _running(self, rows: int) -> Iterator[Batch]:
         with self._memory, _as_on_gpu() if self._args.dry_run_device == "gpu" else contextlib.nullcontext():
             with self._autocast():
                 batch = Batch(_longest_batch(self._model, self._args, rows), list(range(rows)))
