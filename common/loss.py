@@ -48,6 +48,9 @@ class TargetLoss:
             why_whole = self._check_head(row.to(accelerator.device))
             why_padded = self._check_joining(row, args.max_length or 0) if join_rows else ""
         model.train()
+        if args.fsdp and not join_rows:
+            # Under a frozen language model only images lead back through the blocks, and a process may have none.
+            model.get_input_embeddings().register_forward_hook(_require_gradient)
         self._chunks, self._joins = not why_whole, join_rows and not why_padded
         self.report = [
             f"Head: falling back to the model's own, at every position: {why_whole}"
@@ -86,7 +89,8 @@ class TargetLoss:
                     targets,
                     lambda logits, targets: token_loss(_finish_logits(logits, self._config).float(), targets),
                 )
-                auxiliary = self._auxiliary(output)
+                # FSDP begins its backward pass at the model's output, which must be so in every process alike.
+                auxiliary = self._auxiliary(output) + 0 * output.logits[0, 0, 0].float()
             else:
                 # Only the model knows how it weighs an auxiliary loss, and only with labels does it say.
                 asks = self.model.training and len(targets) and getattr(self._config, "output_router_logits", False)
@@ -117,7 +121,7 @@ class TargetLoss:
 
         def catch(hidden: torch.Tensor) -> torch.Tensor:
             caught.append(hidden)
-            return hidden.new_zeros(len(hidden), 1, self.model.get_output_embeddings().out_features)
+            return hidden[:, :1, :1].repeat(1, 1, self.model.get_output_embeddings().out_features)
 
         with _replaced_forward(self.model.get_output_embeddings(), catch):
             output = self.model(**inputs, use_cache=False)
@@ -191,6 +195,10 @@ def _replaced_forward(module: nn.Module, forward: Any) -> Iterator[None]:
         yield
     finally:
         del module.forward
+
+
+def _require_gradient(module: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:
+    return output if output.requires_grad or not torch.is_grad_enabled() else output.requires_grad_().clone()
 
 
 def _failure(error: Exception) -> str:

@@ -1,6 +1,7 @@
 """Applies FSDP2, and moves tensors between whole and sharded form."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -26,6 +27,7 @@ def _shard(
             module._parameters[key] = empty[parameter]
     del empty
 
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # no output is changed in place
     options: dict[str, Any] = {
         "mesh": init_device_mesh(device.type, (dist.get_world_size(),)),
         "mp_policy": MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),

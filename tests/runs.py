@@ -71,7 +71,7 @@ class Job:
             )
             self.processes[-1].start()
 
-    def wait(self, seconds=240):
+    def wait(self, seconds=120):
         """The exit codes. A process that hangs is ended, and gives None."""
         for process in self.processes:
             process.join(seconds)
