@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from .args import TrainingArguments
-from .freezing import Weights, _named_device
+from .freezing import Weights
+from .launch import _named_device
 
 
 class Ema:

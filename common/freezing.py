@@ -13,7 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from .args import TrainingArguments
 from .distributed import sum_over_ranks
-from .errors import RunError, UsageError
+from .errors import RunError
+from .launch import _named_device
 from .sharding import _local, _shard, _watch_use
 from .storage import _FLOATS, _frozen_dtype, _Packed, _packs, _parameter_dtype, _require_finite, _round_into
 
@@ -173,18 +174,6 @@ class Weights:
         checksum = zlib.crc32(" ".join(sorted(names)).encode())
         if sum_over_ranks(checksum) != [checksum * self._processes]:
             raise RunError("The processes chose different parameters to train. Draw from the seed and the step alone.")
-
-
-def _named_device(name: str | None, flag: str, compute: torch.device) -> torch.device:
-    if name is None or name == compute.type:
-        return torch.empty(0, device=compute).device
-    try:
-        probe = torch.zeros(1, device=name)
-        probe.cpu()
-    except Exception as error:  # torch raises a different type for each kind of missing device
-        reason = str(error).partition("\n")[0][:120]
-        raise UsageError(f"--{flag} {name} is not available ({reason}). Use cpu, or a GPU such as cuda:1.") from error
-    return probe.device
 
 
 def _flush_allocator(device: torch.device) -> None:

@@ -69,6 +69,8 @@ def launched(accelerator: Accelerator, args: TrainingArguments) -> Iterator[None
             )
         if args.fsdp and expected == 1 and not args.dry_run:
             raise UsageError("--fsdp needs several processes. Use `accelerate launch --num_processes N`, or remove it.")
+        for flag in () if args.dry_run else ("secondary_device", "ema_device"):
+            _named_device(getattr(args, flag, None), flag, accelerator.device)
         if args.mixed_precision == "fp16" and accelerator.scaler is None:
             # Accelerate leaves fp16 without autocast and loss scaling on a CPU.
             accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler(accelerator.device.type), True
@@ -88,6 +90,18 @@ def launched(accelerator: Accelerator, args: TrainingArguments) -> Iterator[None
 def _leave_group() -> None:
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
+
+
+def _named_device(name: str | None, flag: str, compute: torch.device) -> torch.device:
+    if name is None or name == compute.type:
+        return torch.empty(0, device=compute).device
+    try:
+        probe = torch.zeros(1, device=name)
+        probe.cpu()
+    except Exception as error:  # torch raises a different type for each kind of missing device
+        reason = str(error).partition("\n")[0][:120]
+        raise UsageError(f"--{flag} {name} is not available ({reason}). Use cpu, or a GPU such as cuda:1.") from error
+    return probe.device
 
 
 def _is_set(variable: str) -> bool:

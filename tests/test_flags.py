@@ -64,7 +64,7 @@ def test_bad_input_is_named(flags, tmp_path, refusal, no_weights, change, messag
         ({"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "1"}, "fsdp_version: 2"),
         ({"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "4"}, "not to the launcher"),
         ({"ACCELERATE_MIXED_PRECISION": "fp8"}, "fp8"),
-        ({"WORLD_SIZE": "2"}, "did not join one group"),
+        ({"WORLD_SIZE": "2", "ACCELERATE_USE_CPU": "false"}, "did not join one group"),
     ],
     ids=str,
 )
