@@ -9,6 +9,7 @@ Under a launcher, the cases are those for several processes. The exit code is 1 
 """
 
 import argparse
+import functools
 import itertools
 import json
 import os
@@ -108,6 +109,8 @@ def planned_and_measured(case: Case, width: int, steps: int, folder: Path, model
         write_rows(case.model, 64, flags["max_length"], flags["dataset"])
         if not model:
             save_model(case.model, width, folder / "model")
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
     device = "gpu" if torch.cuda.is_available() else "cpu"
     run_quietly(case.script, flags | {"dry_run": True, "dry_run_device": device})
     planned = json.loads((folder / "run" / "plan.json").read_text())["peak_memory_bytes"]
@@ -115,7 +118,8 @@ def planned_and_measured(case: Case, width: int, steps: int, folder: Path, model
 
 
 def main() -> None:
-    process = PartialState()
+    join_group = functools.partial(PartialState, cpu=not torch.cuda.is_available())
+    process = join_group()
     cases = LAUNCHED_CASES if process.num_processes > 1 else CASES
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=list(cases), default=list(cases), metavar="CASE")
@@ -130,7 +134,7 @@ def main() -> None:
     for name in args.cases:
         slow = "mixed_precision" in cases[name].flags and not torch.cuda.is_available()  # 16-bit products on a CPU
         with tempfile.TemporaryDirectory() as own_folder:
-            PartialState()  # each run leaves it reset
+            join_group()  # each run leaves Accelerate reset
             (folder,) = broadcast_object_list([Path(own_folder)])
             planned, measured = planned_and_measured(
                 cases[name], args.width // (1 + slow), args.steps, folder, args.model

@@ -73,6 +73,9 @@ class _Footprint:
         usage = self._held(active)
         usage[self._host]["mapped_files"] = file_dtype.itemsize * sum(self.sizes.values())
         usage[self._host]["loaded_weights"] = file_dtype.itemsize * self._fused
+        # A piece's difference in fp32. For 16-bit weights, also both pieces in fp32, and the start in 16 bits.
+        piece = min(max(self.sizes.values()), 1 << 20)
+        usage[self._host]["temporaries"] = piece * (4 if self._bytes == 4 else 3 * 4 + 2)
         return usage
 
     def computing(self, active: set[str], peak: Counter[str]) -> _Usage:
@@ -97,7 +100,7 @@ class _Footprint:
         return usage
 
     def switching(self, active: set[str]) -> _Usage:
-        """Quantising works on up to three fp32 copies of one weight, and its codes."""
+        """Quantising works on a copy of one weight, and up to three more in fp32."""
         usage = self._held(active)
         largest = max((self.sizes[name] for name in self.packable), default=0)
         usage["device"]["temporaries"] = (3 * 4 + self._bytes) * largest if self._quantised else 0
