@@ -57,10 +57,6 @@ _PUBLISHED = {
     "LLaMA-2-70B": ["out of memory", 79, 71, 75, 79],
 }
 _SETTING = {"max_length": 1024, "per_device_train_batch_size": 1, "eval_dataset_size": 0, "mixed_precision": "bf16"}
-_VARIANTS: dict[str, dict[str, Any]] = {
-    "planned": {},
-    "planned, checkpointing and 8-bit Adam": {"gradient_checkpointing": True, "optim": "adamw_8bit"},
-}
 
 
 def run_quietly(script: str, flags: dict[str, Any]) -> None:
@@ -96,13 +92,9 @@ def main() -> None:
     print(f"| Model | GB | {' | '.join(_METHODS)} |\n{'|---' * (len(_METHODS) + 2)}|")
     for name in names:
         print(f"| {name} | published | {' | '.join(map(str, _PUBLISHED[name]))} |")
-        for variant, flags in _VARIANTS.items():
-            plans = [
-                (plan if method else _plan_without_blocks)(ARCHITECTURES[name], _SETTING | flags | method)
-                for method in _METHODS.values()
-            ]
-            sizes = [f"{planned['peak_memory_bytes'] / 1e9:.1f}" for planned in plans]
-            print(f"| | {variant} | {' | '.join(sizes)} |", flush=True)
+        planners = [(plan if flags else _plan_without_blocks, flags) for flags in _METHODS.values()]
+        peaks = [planner(ARCHITECTURES[name], _SETTING | flags)["peak_memory_bytes"] for planner, flags in planners]
+        print(f"| | planned | {' | '.join(f'{peak / 1e9:.1f}' for peak in peaks)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .args import TrainingArguments
 from .distributed import _on_main
@@ -109,7 +110,10 @@ def _passes(
 ) -> tuple[list[Counter[str]], Counter[str], str]:
     """The peak of each period's training pass, that of evaluation, and where the figures come from."""
     evaluates = args.eval_dataset_size != 0
-    tune_blocks(model, [], args)  # no block is compiled
+    uncompiled = copy.copy(args)
+    uncompiled.torch_compile = False
+    layers = [name for name, module in model.named_modules() if isinstance(module, GradientCheckpointingLayer)]
+    tune_blocks(model, {*blocks, *layers}, uncompiled)  # a vision tower's blocks need not be among `blocks`
     logging.disable(logging.ERROR)  # fake tensors log each failure at length
     try:
         for join in (False,) if _image_side(model, args) else (True, False):
