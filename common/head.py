@@ -9,8 +9,12 @@ _TokenLoss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def _chunk_rows(weight: torch.Tensor) -> int:
-    logits = 1 << 23 if weight.device.type == "cpu" else 1 << 26  # a GPU needs larger products to be busy
+    logits = 1 << 24 if weight.device.type == "cpu" else 1 << 26  # a GPU needs larger products to be busy
     return max(128, logits // len(weight))
+
+
+def _changes_logits(config: Any) -> bool:
+    return any(getattr(config, key, None) for key in ("logit_scale", "logits_scaling", "final_logit_softcapping"))
 
 
 def _finish_logits(logits: torch.Tensor, config: Any) -> torch.Tensor:
@@ -25,9 +29,28 @@ def _finish_logits(logits: torch.Tensor, config: Any) -> torch.Tensor:
 
 
 def _chunked_loss(
-    hidden: torch.Tensor, head: torch.nn.Linear, targets: torch.Tensor, token_loss: _TokenLoss
+    hidden: torch.Tensor, head: torch.nn.Linear, targets: torch.Tensor, token_loss: _TokenLoss | None
 ) -> torch.Tensor:
     return _ChunkedLoss.apply(hidden, head.weight, head.bias, targets, token_loss, torch.is_grad_enabled())
+
+
+def _loss_and_gradient(
+    logits: torch.Tensor, targets: torch.Tensor, token_loss: _TokenLoss | None, training: bool
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Any loss goes through autograd. None means plain cross-entropy, whose gradient overwrites the logits."""
+    if token_loss is not None:
+        logits = logits.detach().requires_grad_(training)
+        with torch.set_grad_enabled(training):
+            loss = token_loss(logits, targets)
+        return loss.detach(), torch.autograd.grad(loss, logits)[0] if training else None
+    values, places = logits.float(), targets[:, None]
+    chosen = values.sub_(values.amax(dim=1, keepdim=True)).gather(1, places)
+    totals = values.exp_().sum(dim=1, keepdim=True)
+    loss = (totals.log() - chosen).sum()
+    if not training:
+        return loss, None
+    values.div_(totals).scatter_(1, places, values.gather(1, places) - 1)
+    return loss, logits.copy_(values)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -40,7 +63,7 @@ class _ChunkedLoss(torch.autograd.Function):
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         targets: torch.Tensor,
-        token_loss: _TokenLoss,
+        token_loss: _TokenLoss | None,
         training: bool,
     ) -> torch.Tensor:
         kind = hidden.device.type
@@ -52,16 +75,16 @@ class _ChunkedLoss(torch.autograd.Function):
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         total = torch.zeros((), device=hidden.device)
         size = _chunk_rows(weight)
+        buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
-            logits = torch.nn.functional.linear(hidden[rows], weight, bias).requires_grad_(training)
-            with torch.set_grad_enabled(training):
-                loss = token_loss(logits, targets[rows])
-            total += loss.detach()
-            if not training:
+            logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(targets[rows])])
+            if bias is not None:
+                logits += bias
+            loss, gradient = _loss_and_gradient(logits, targets[rows], token_loss, training)
+            total += loss
+            if gradient is None:
                 continue
-            (gradient,) = torch.autograd.grad(loss, logits)
-            del logits, loss
             if hidden_gradient is not None:
                 hidden_gradient[rows] = gradient @ weight
             if weight_gradient is not None and dtype == torch.float32:

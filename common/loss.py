@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from . import attention
 from .args import TrainingArguments
 from .batches import Batch
-from .head import _chunked_loss, _finish_logits, _TokenLoss
+from .head import _changes_logits, _chunked_loss, _finish_logits, _TokenLoss
 
 
 def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -80,6 +80,9 @@ class TargetLoss:
             (inputs, positions, following.flatten()[positions]), self._accelerator.device
         )
 
+        def finished_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+            return token_loss(_finish_logits(logits, self._config).float(), targets)
+
         with self._accelerator.autocast():
             if self._chunks:
                 output, hidden = self._run_without_head(inputs)
@@ -87,7 +90,7 @@ class TargetLoss:
                     hidden.flatten(0, 1).index_select(0, positions),
                     self.model.get_output_embeddings(),
                     targets,
-                    lambda logits, targets: token_loss(_finish_logits(logits, self._config).float(), targets),
+                    None if token_loss is _cross_entropy and not _changes_logits(self._config) else finished_loss,
                 )
                 # FSDP begins its backward pass at the model's output, which must be so in every process alike.
                 auxiliary = self._auxiliary(output) + 0 * output.logits[0, 0, 0].float()

@@ -7,10 +7,11 @@ from transformers import PreTrainedModel
 
 from .args import TrainingArguments
 from .errors import UsageError
+from .lean_ops import _use_lean_ops
 
 
 def tune_blocks(model: PreTrainedModel, blocks: Iterable[str], args: TrainingArguments) -> None:
-    """Apply --gradient_checkpointing and --torch_compile."""
+    """Apply --gradient_checkpointing and --torch_compile, or in its place, leaner norms and gates."""
     if args.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise UsageError(f"{type(model).__name__} does not support --gradient_checkpointing. Remove it.")
@@ -26,3 +27,6 @@ def tune_blocks(model: PreTrainedModel, blocks: Iterable[str], args: TrainingArg
                 kinds = " ".join(type(module).__name__ for module in part.modules())
                 if "Attention" not in kinds and "Expert" not in kinds and next(part.parameters(), None) is not None:
                     part.compile(dynamic=True)
+    else:
+        for block in blocks:
+            _use_lean_ops(model.get_submodule(block))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -43,22 +44,22 @@ def describe_rotation(
 
 
 def describe_groups(model: nn.Module, groups: list[dict[str, Any]]) -> list[str]:
-    """A table of the groups, with the decayed and undecayed halves of each on one line."""
+    """A table of the groups. The blocks of a tower share a line."""
     sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
-    rows: dict[tuple[str, float], list[int]] = {}
+    families: dict[str, list[dict[str, Any]]] = {}
     for group in groups:
-        counts = rows.setdefault((_group_title(group), group["lr_scale"]), [0, 0])
-        counts[group["weight_decay"] == 0] += sum(sizes[name] for name in group["param_names"])
-    width = max(len("group"), *(len(title) for title, _ in rows))
-    trained = sum(map(sum, rows.values()))
-    return [
-        f"Trains: {_count(trained)} of {_count(sum(sizes.values()))} parameters",
-        f"  {'group':<{width}}  lr scale   decayed  undecayed",
-        *(
-            f"  {title:<{width}}  {scale:>8.3g}  {_count(a):>8}  {_count(b):>9}"
-            for (title, scale), (a, b) in rows.items()
-        ),
-    ]
+        families.setdefault(re.sub(r"(?<=block_)\d+$", "", _group_title(group)), []).append(group)
+    table, trained = [("group", "lr scale", "parameters", "with weight decay")], 0
+    for stem, members in families.items():
+        counts = [sum(sizes[name] for name in group["param_names"]) for group in members]
+        decayed = sum(count for count, group in zip(counts, members, strict=True) if group["weight_decay"])
+        numbers = dict.fromkeys(_group_title(group).removeprefix(stem) for group in (members[0], members[-1]))
+        scales = dict.fromkeys(f"{group['lr_scale']:.3g}" for group in (members[0], members[-1]))
+        table.append((stem + " to ".join(numbers), " to ".join(scales), _count(sum(counts)), _count(decayed)))
+        trained += sum(counts)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    return [f"Trains: {_count(trained)} of {_count(sum(sizes.values()))} parameters", *lines]
 
 
 def _group_title(group: dict[str, Any]) -> str:

@@ -52,6 +52,8 @@ def gradients(model):
 )
 def test_loss_and_gradients_are_the_models_own(build, name, chunks, joins, checkpointing):
     stock, model = tiny_model(name), tiny_model(name)
+    for own, other in zip(stock.parameters(), model.parameters(), strict=True):
+        other.data = own.data.add_(0.05 * torch.randn_like(own)).clone()  # or norms are all 1, and biases 0
     expected = stock(**BATCH.inputs, use_cache=False).loss
     expected.backward()
     target_loss = build(model, gradient_checkpointing=checkpointing)
@@ -60,6 +62,16 @@ def test_loss_and_gradients_are_the_models_own(build, name, chunks, joins, check
     assert ["falling back" not in line for line in target_loss.report] == [chunks, joins], target_loss.report
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(gradients(model), gradients(stock), rtol=1e-4, atol=1e-5)
+
+
+def test_lean_ops_replace_only_what_they_equal(build):
+    llama, gemma = tiny_model("llama"), tiny_model("soft_capped")
+    for model in (llama, gemma):
+        build(model)
+    changed = [
+        {name for name, part in m.model.layers[0].named_modules() if "forward" in vars(part)} for m in (llama, gemma)
+    ]
+    assert changed == [{"mlp", "input_layernorm", "post_attention_layernorm"}, set()]
 
 
 def test_an_auxiliary_loss_that_is_weighed_otherwise_is_kept(build):
