@@ -51,7 +51,7 @@ def _attend(
     window = options.get("sliding_window")
     if window:
         _windows_applied.add(window)
-    windowed = bool(window) and max(row_lengths) > window
+    windowed = window and max(row_lengths) > window
     if not eager and not windowed and not options.get("dropout") and query.is_cuda and len(row_lengths) > 1:
         dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else query.dtype
         plain = options.get("position_bias") is None and options.get("softcap") is None
@@ -105,8 +105,8 @@ def _varlen_works(device: torch.device, dtype: torch.dtype, head_size: int) -> b
     # The identity hooks keep this out of an enclosing activation checkpoint.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
         rows = [
-            torch.nn.functional.scaled_dot_product_attention(*row, is_causal=True)
-            for row in states.split([5, 7], dim=3)
+            torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+            for query, key, value in states.split([5, 7], dim=3)
         ]
         expected = torch.cat(rows, dim=2).transpose(1, 2)
         try:

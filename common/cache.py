@@ -91,7 +91,8 @@ def _root(cache_dir: str | None) -> Path:
 
 def _code_version() -> str:
     """People edit this code, and must not get rows that its earlier form prepared."""
-    names = "rows json_rows table_rows readers sources formats selection chat tokens cache text_data images vision_data"
+    names = "rows json_rows table_rows readers sources formats selection chat tokens cache text_data images"
+    names += " image_chat vision_tasks vision_data"
     paths = [Path(__file__).with_name(f"{name}.py") for name in names.split()]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths if path.exists())).hexdigest()
 

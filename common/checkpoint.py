@@ -24,7 +24,7 @@ from .freezing import Weights
 from .lora import _adapter_scale
 from .manifest import _Damaged, _fixed_settings, _read_manifest, _require_same_settings, _write_manifest
 from .metrics import _JOURNALS, RunLog
-from .models import _model_fingerprint
+from .models import _model_fingerprint, _settle_generation
 from .splits import Splits
 from .state_files import _load_state, _save_state
 
@@ -92,6 +92,7 @@ class Checkpoints:
     def start(self, weights: Weights, optimizer: torch.optim.Optimizer, ema: Ema, log: RunLog, processor: Any) -> int:
         """Restore the chosen checkpoint, if any, and begin to write to the folder. Returns the steps done."""
         self._weights, self._ema, self._log, self._processor = weights, ema, log, processor
+        _settle_generation(weights.model, processor)
         accelerator, resumed, done = self._accelerator, self._latest, self._manifest.get("step", 0)
         accelerator.register_save_state_pre_hook(lambda _, __, path: _save_state(Path(path), weights, optimizer, ema))
         accelerator.register_load_state_pre_hook(lambda _, path: _load_state(Path(path), weights, optimizer, ema))

@@ -122,8 +122,8 @@ def _read_config(path: str) -> dict[str, Any]:
             values = json.loads(content, object_pairs_hook=lambda pairs: _unique(pairs, path))
         except ValueError:
             values = yaml.safe_load(content)
-            if isinstance(values, dict):
-                _unique([(key.value, None) for key, _ in yaml.compose(content, yaml.SafeLoader).value], path)
+            if isinstance(document := yaml.compose(content, yaml.SafeLoader), yaml.MappingNode):
+                _unique([(key.value, None) for key, _ in document.value], path)
     except (OSError, yaml.YAMLError) as error:
         raise UsageError(f"--config {path} cannot be read as YAML or JSON: {error}") from error
     if not isinstance(values, dict):

@@ -105,11 +105,7 @@ def _generate(
     model: Any, rows: Rows, tokenizer: Any, args: TrainingArguments, accelerator: Accelerator
 ) -> list[dict[str, Any]]:
     stops = model.generation_config.eos_token_id
-    stops = [
-        token
-        for token in [tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])]
-        if token is not None
-    ]
+    stops = stops if isinstance(stops, list) else [stops]
     padding = stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     config = model.config.get_text_config()
     positions = getattr(config, "max_position_embeddings", None) or math.inf

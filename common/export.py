@@ -44,7 +44,7 @@ def _exported_weights(weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
 
 def _state_dict(weights: Weights) -> dict[str, torch.Tensor]:
     """Complete in the first process only."""
-    state = {}
+    state: dict[str, torch.Tensor] = {}
     for name, tensor in _exported_weights(weights):
         if PartialState().is_main_process:
             state |= dict.fromkeys(weights._aliases.get(name, [name]), tensor)
@@ -63,12 +63,6 @@ def _saved_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 def _save_model(model: Any, state: dict[str, torch.Tensor], processor: Any, folder: Path) -> None:
     buffers = dict(model.named_buffers())  # these may hold infinite bounds on purpose
     _refuse_non_finite({name: tensor for name, tensor in state.items() if name not in buffers})
-    # transformers loads a generation config with sampling options but no sampling, yet refuses to save it.
-    if model.can_generate():
-        try:
-            model.generation_config.validate(strict=True)
-        except ValueError:
-            model.generation_config.do_sample = True
     model.save_pretrained(folder, state_dict=state, max_shard_size="5GB")
     if processor is not None:
         processor.save_pretrained(folder)

@@ -27,7 +27,8 @@ def reduce_gradients(weights: Weights, accelerator: Accelerator, loss: torch.Ten
     weights._gradients.clear()
     weights._used.clear()
 
-    whole, shards = [], []
+    whole: list[torch.Tensor] = []
+    shards: list[torch.Tensor] = []
     for name, gradient in gradients.items():
         if gradient is None:
             gradient = torch.zeros(weights.masters[name].shape, device=accelerator.device)

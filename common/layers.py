@@ -58,5 +58,5 @@ def parameters_outside(model: nn.Module, layers: dict[str, list[str]]) -> list[s
     return [name for name, p in model.named_parameters() if name not in inside and p in reached]
 
 
-def _parameter_names(model: nn.Module) -> dict[nn.Parameter, str]:
+def _parameter_names(model: nn.Module) -> dict[object, str]:
     return {parameter: name for name, parameter in model.named_parameters()}

@@ -15,9 +15,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 def _use_lean_ops(block: nn.Module) -> None:
     for module in block.modules():
-        if _is_rms_norm(type(module)) and getattr(module, "weight", None) is not None:
+        kind: Any = type(module)
+        if _is_rms_norm(kind) and getattr(module, "weight", None) is not None:
             module.forward = MethodType(_rms_norm, module)
-        elif _is_gated(type(module)) and type(getattr(module, "act_fn", None)).__name__ in ("SiLU", "SiLUActivation"):
+        elif _is_gated(kind) and type(getattr(module, "act_fn", None)).__name__ in ("SiLU", "SiLUActivation"):
             module.forward = MethodType(_gated, module)
 
 

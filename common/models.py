@@ -11,6 +11,7 @@ from accelerate.utils import set_seed
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from .args import TrainingArguments
+from .chat import stop_token_ids
 from .errors import UsageError
 from .storage import _parameter_dtype, _require_finite
 
@@ -73,6 +74,20 @@ def load_model(empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path
         parameter.data = parameter.data.to(_parameter_dtype(args))
         _require_finite(name, parameter.data)
     return model
+
+
+def _settle_generation(model: PreTrainedModel, processor: Any) -> None:
+    """Make the model stop where training ends an answer, here and in whatever loads its export."""
+    if not model.can_generate():
+        return
+    config = model.generation_config
+    own = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    if added := [token for token in stop_token_ids(processor) if token not in own]:
+        config.eos_token_id = [token for token in own + added if token is not None]
+    try:
+        config.validate(strict=True)
+    except ValueError:  # transformers loads sampling options without sampling, yet refuses to save them
+        config.do_sample = True
 
 
 def _read_model(

@@ -12,6 +12,7 @@ from .args import TrainingArguments
 from .cli import refuse_unused
 from .errors import UsageError
 from .freezing import Weights
+from .layers import _parameter_names
 
 _SCHEDULES = [kind.value for kind in SchedulerType if kind.value not in ("reduce_lr_on_plateau", "greedy")]
 
@@ -31,7 +32,7 @@ def decay_groups(
 
 def model_supplied_groups(model: nn.Module, trainable: Iterable[str], weight_decay: float) -> list[dict[str, Any]]:
     """The groups of `model.get_optimizer_parameters()`, checked, and limited to the parameters `trainable`."""
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    names = _parameter_names(model)
     remaining, seen, groups = dict.fromkeys(trainable), set(), []
     problem = f"{type(model).__name__}.get_optimizer_parameters()"
     for index, supplied in enumerate(model.get_optimizer_parameters()):  # type: ignore[operator]

@@ -26,7 +26,7 @@ class Selection:
         self.key = [source.signature, columns, args.encoding, args.skip_bad_rows, images, label, key]
         self._args, self._images = args, images
         self._parser = _RowParser(args, images)
-        self._rows: Callable[[], Iterator[Row]] = source.read
+        self._rows: Callable[[], Iterator[Row]] = self._unsplit_rows
         self._total: Callable[[], int | None] = lambda: None  # for the progress bar, where it is known
         self._first_problem = ""
 
@@ -68,6 +68,13 @@ class Selection:
         if self.skipped:
             lines.append(f"Skipped {self.skipped:,} bad {self.label} row(s). The first: {self._first_problem}")
         return lines
+
+    def _unsplit_rows(self) -> Iterator[Row]:
+        """For data whose rows exist only once it is cut to length, so that `split_rows` cannot repeat them."""
+        for row in self.source.read():
+            if row.repeat > 1 and self.label == "training":
+                raise UsageError(f"{row.place}: plain text and flat message lists take no `repeat_time` above 1.")
+            yield row
 
     def _parsed(self, rows: Iterable[Row]) -> Iterator[tuple[str, Example]]:
         for row in rows:

@@ -58,7 +58,7 @@ def _watch_use(model: nn.Module, on_use: Callable[[str], None]) -> None:
     FSDP reduces whichever gradients a process has, so processes whose rows reach different parameters,
     as with and without images, would otherwise exchange mismatched buffers.
     """
-    units = {name: module for name, module in model.named_modules() if isinstance(module, FSDPModule)}
+    units: dict[str, Any] = {name: module for name, module in model.named_modules() if isinstance(module, FSDPModule)}
     owned: dict[str, list[str]] = {unit: [] for unit in units}
     for name, parameter in model.named_parameters():
         if isinstance(parameter, DTensor):

@@ -137,7 +137,7 @@ class _LazyWeight(torch.Tensor):
         return f"packed weight of shape {tuple(self.shape)}"
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         first = args[0]
         is_cast = op is torch.ops.aten._to_copy.default and kwargs.get("device") in (None, first.device)

@@ -137,6 +137,11 @@ class _Counts:
     dropped: int = 0
     first_dropped: str = ""
 
+    def report(self, label: str, max_length: int | None) -> list[str]:
+        truncated = f"Truncated {self.truncated:,} {label} row(s) to --max_length {max_length}"
+        dropped = f"Dropped {self.dropped:,} {label} row(s) with no target. The first: {self.first_dropped}"
+        return [line for line, count in ((truncated, self.truncated), (dropped, self.dropped)) if count]
+
 
 def _prepare(
     args: TrainingArguments, tokenizer: Any, selection: Selection, is_text: bool, limit: int | None
@@ -155,13 +160,7 @@ def _prepare(
                 append(row.pack())
         except _NeedsTemplate:
             return {"needs_template": True}  # kept, so that the next start need not search again
-        report = selection.report() + list(renderer.notes if renderer else ())
-        if counts.truncated:
-            report.append(f"Truncated {counts.truncated:,} {selection.label} row(s) to --max_length {length}")
-        if counts.dropped:
-            report.append(
-                f"Dropped {counts.dropped:,} {selection.label} row(s) with no target. The first: {counts.first_dropped}"
-            )
+        report = selection.report() + list(renderer.notes if renderer else ()) + counts.report(selection.label, length)
         return dataclasses.asdict(counts) | {"skipped": selection.skipped, "report": report}
 
     key = ["text", selection.key, tokenizer_signature(tokenizer), template, length, args.train_on_prompt, limit]

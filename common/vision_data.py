@@ -102,13 +102,7 @@ def _prepare(args: VisionArguments, task: _Chat | _Retrieval, selection: Selecti
                 repeats = back and record.images and record.images == records[0].images
                 append(marshal.dumps((record.identity, record.text, [back] if repeats else record.images)))
                 content.update(repr(record[:2]).encode())
-        report = selection.report() + list(counts.notes)
-        if counts.truncated:
-            report.append(f"Truncated {counts.truncated:,} {selection.label} row(s) to --max_length {args.max_length}")
-        if counts.dropped:
-            report.append(
-                f"Dropped {counts.dropped:,} {selection.label} row(s) with no target. The first: {counts.first_dropped}"
-            )
+        report = selection.report() + list(counts.notes) + counts.report(selection.label, args.max_length)
         totals = {"dropped": counts.dropped, "skipped": selection.skipped, "files": len(files)}
         return totals | {"report": report, "fingerprint": content.hexdigest()}
 
@@ -116,8 +110,7 @@ def _prepare(args: VisionArguments, task: _Chat | _Retrieval, selection: Selecti
     settings = [processor.to_json_string(), processor.image_processor.to_json_string(), transformers.__version__]
     tokens = [tokenizer_signature(processor.tokenizer), processor.tokenizer.model_max_length, args.max_length]
     flags = [args.task, getattr(processor, "chat_template", None), args.train_on_prompt]
-    code = [_digest(Path(__file__).with_name(name).read_bytes()) for name in ("image_chat.py", "vision_tasks.py")]
-    key = ["vision", selection.key, _file_states(files), settings, tokens, flags, code]
+    key = ["vision", selection.key, _file_states(files), settings, tokens, flags]
     return cached_records(args.cache_dir, key, build)
 
 

@@ -10,6 +10,7 @@ from runs import EVAL_ROWS, TRAIN_ROWS, assert_same_run, assert_same_weights, me
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny_models import padded_batch, tiny_model, write_rows
+from tiny_tokenizers import CHATML
 
 from train_lisa import Arguments, draw_blocks
 
@@ -178,6 +179,16 @@ def test_layer_norms_are_those_of_the_export(flags, tmp_path, more):
     for layer, logged in layers.items():
         now, then = (torch.cat([w[name].flatten() for name in end if name.startswith(layer)]) for w in (end, start))
         assert logged == pytest.approx({"norm": now.norm().item(), "distance": (now - then).norm().item()}, rel=1e-4)
+
+
+def test_the_export_stops_where_a_given_template_ends_a_turn(flags, tmp_path):
+    out = run("train_lisa", **flags | {"max_steps": 1}, chat_template=CHATML, output_dir=tmp_path)
+    tokenizer = hf.AutoTokenizer.from_pretrained(out)
+    assert tokenizer.convert_ids_to_tokens(hf.GenerationConfig.from_pretrained(out).eos_token_id) == [
+        "</s>",
+        "<|im_end|>",
+    ]
+    assert tokenizer.chat_template == CHATML
 
 
 def test_run_config_repeats_the_run(flags, tmp_path):

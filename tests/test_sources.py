@@ -99,6 +99,14 @@ def test_an_internvl_meta_file_gives_roots_and_repeats(tmp_path):
     assert len(held_out) == 3 and not any(row in train for row in held_out)
 
 
+def test_repeats_that_cannot_be_honoured_are_refused(tmp_path):
+    (tmp_path / "book.txt").write_text("Once upon a time.")
+    (tmp_path / "meta.json").write_text(json.dumps({"book": {"root": "", "annotation": "book.txt", "repeat_time": 2}}))
+    train, _ = open_data(arguments(tmp_path / "meta.json"), list)
+    with pytest.raises(UsageError, match="repeat_time"):
+        list(train.examples())
+
+
 @pytest.mark.parametrize(
     "name, flags, message",
     [
