@@ -133,7 +133,8 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     if args.dry_run:
         draws = draw_layers(layer_sizes, budget, args.max_steps or 200 * args.reshuffle_steps, args)
         report = describe_rotation(outline, layers, always, draws, knows_length=bool(args.max_steps))
-        return plan_run(outline, args, accelerator, report, list(blocks), list(map(parameters_of, draws)), layers)
+        active_sets = list(map(parameters_of, draws))
+        return plan_run(outline, args, accelerator, report, list(blocks), active_sets, layers, token_loss)
 
     tokenizer = load_tokenizer(args)
     data = load_text_data(args, tokenizer)

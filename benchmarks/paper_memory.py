@@ -49,7 +49,7 @@ _METHODS: dict[str, dict[str, Any]] = {
     "E+H+4L": {"lisa_n_layers": 4},
 }
 # GB, from an early version of Pan et al., arXiv 2403.17919.
-_PUBLISHED = {
+_PUBLISHED: dict[str, list[float | str]] = {
     "GPT2-small": [3.8, 3.3, 3.3, 3.3, 3.4],
     "TinyLlama": [13, 7.9, 7.4, 8.0, 8.3],
     "Mistral-7B": [59, 23, 21, 23, 24],

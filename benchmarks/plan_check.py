@@ -10,10 +10,10 @@ Under a launcher, the cases are those for several processes. The exit code is 1 
 
 import argparse
 import functools
-import itertools
 import json
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,8 +83,21 @@ def peak_tensor_bytes(script: str, flags: dict[str, Any]) -> int:
         return torch.cuda.max_memory_allocated() - before
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         run_quietly(script, flags)
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    live: dict[int, int] = {}
+    total = peak = 0
+    for _, address, size in sorted(_allocations(profile.profiler.kineto_results.experimental_event_tree())):
+        total += max(size, 0) - live.pop(address, 0)
+        live[address], peak = max(size, 0), max(peak, total)
+    return peak
+
+
+def _allocations(events: list[Any]) -> Iterator[tuple[int, int, int]]:
+    """Time, address and size, which is negative for a release."""
+    for event in events:
+        if event.name == "[memory]":
+            yield event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size
+        elif not event.name.startswith("c10d::"):  # gloo frees its buffers in threads that the profiler cannot see
+            yield from _allocations(event.children)
 
 
 def planned_and_measured(case: Case, width: int, steps: int, folder: Path, model: str | None = None) -> tuple[int, int]:

@@ -149,7 +149,8 @@ def _as_on_gpu() -> Iterator[None]:
     attention, dropout, chunk_rows = F.scaled_dot_product_attention, F.dropout, head._chunk_rows
 
     def fused_attention(*args: Any, **options: Any) -> torch.Tensor:
-        return attention(*args, **options | {"dropout_p": 0.0})  # a GPU draws the mask again, and keeps no scores
+        options.pop("dropout_p", None)  # a GPU draws the mask again, and keeps no scores
+        return attention(*args, **options)
 
     def fused_dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
         return torch.native_dropout(input, p, True)[0] if training and p else dropout(input, p, training)

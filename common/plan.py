@@ -17,7 +17,9 @@ from .distributed import _on_main
 from .errors import UsageError
 from .files import _write_text
 from .footprint import _Footprint, _Usage
+from .head import _TokenLoss
 from .longest_batch import _image_side
+from .loss import _cross_entropy
 from .models import load_config
 from .optim import lr_schedule
 from .recompute import tune_blocks
@@ -32,11 +34,12 @@ def plan_run(
     blocks: list[str],
     active_sets: list[list[str]],
     linear_layers: dict[str, list[str]] | None = None,
+    token_loss: _TokenLoss = _cross_entropy,
 ) -> None:
     """Print `report` and the planned peak memory, and write plan.json if there is an --output_dir.
 
     `model` is on the meta device. `active_sets` name the parameters that train in each period. `blocks` and
-    `linear_layers` are what `Weights` would get.
+    `linear_layers` are what `Weights` would get, and `token_loss` what `TargetLoss` would.
     """
     processes = args.dry_run_processes or accelerator.num_processes
     if args.fsdp and processes == 1:
@@ -44,7 +47,7 @@ def plan_run(
     lr_schedule(args, args.max_steps or 1000)  # refuses what the run would refuse
 
     def plan_and_report() -> None:
-        plan = _plan(model, args, processes, blocks, active_sets, linear_layers or {})
+        plan = _plan(model, args, processes, blocks, active_sets, linear_layers or {}, token_loss)
         print("\n".join([*report, *_describe(plan, args, _image_side(model, args))]), flush=True)
         if args.output_dir:
             try:
@@ -63,10 +66,11 @@ def _plan(
     blocks: list[str],
     active_sets: list[list[str]],
     linear_layers: dict[str, list[str]],
+    token_loss: _TokenLoss,
 ) -> dict[str, Any]:
     footprint = _Footprint(model, args, processes, blocks, active_sets, linear_layers)
     periods = _heaviest_periods(active_sets, footprint.sizes)
-    training, evaluation, source = _passes(model, args, processes, blocks, footprint.packable, periods)
+    training, evaluation, source = _passes(model, args, processes, blocks, footprint.packable, periods, token_loss)
     file_dtype = load_config(args).dtype or torch.float32
     phases = [("loading", footprint.reading(file_dtype)), ("loading", footprint.placing(file_dtype))]
     for active, peak in zip(periods, training, strict=True):
@@ -106,7 +110,13 @@ def _heaviest_periods(active_sets: list[list[str]], sizes: dict[str, int]) -> li
 
 
 def _passes(
-    model: Any, args: TrainingArguments, processes: int, blocks: list[str], packable: set[str], periods: list[set[str]]
+    model: Any,
+    args: TrainingArguments,
+    processes: int,
+    blocks: list[str],
+    packable: set[str],
+    periods: list[set[str]],
+    token_loss: _TokenLoss,
 ) -> tuple[list[Counter[str]], Counter[str], str]:
     """The peak of each period's training pass, that of evaluation, and where the figures come from."""
     evaluates = args.eval_dataset_size != 0
@@ -118,7 +128,7 @@ def _passes(
     try:
         for join in (False,) if _image_side(model, args) else (True, False):
             try:
-                rehearsal = _Rehearsal(copy.deepcopy(model), args, processes, blocks, packable, join)
+                rehearsal = _Rehearsal(copy.deepcopy(model), args, processes, blocks, packable, join, token_loss)
                 training = [rehearsal.train(active) for active in periods]
                 return training, rehearsal.evaluate() if evaluates else Counter(), "fake tensors"
             except UsageError:

@@ -15,6 +15,7 @@ from .args import TrainingArguments
 from .attention import _JOINED
 from .batches import Batch
 from .fake_tensors import _as_on_gpu, _LiveBytes
+from .head import _TokenLoss
 from .longest_batch import _image_side, _longest_batch
 from .loss import TargetLoss
 from .processors import _side
@@ -34,10 +35,18 @@ class _Rehearsal:
     """
 
     def __init__(
-        self, model: Any, args: TrainingArguments, processes: int, blocks: list[str], packable: set[str], join: bool
+        self,
+        model: Any,
+        args: TrainingArguments,
+        processes: int,
+        blocks: list[str],
+        packable: set[str],
+        join: bool,
+        token_loss: _TokenLoss,
     ) -> None:
         self._model, self._args, self._processes, self._packable = model, args, processes, packable
         self._memory = _LiveBytes()
+        self._reduce_buffer: torch.Tensor | None = None
         self._dtype = _compute_dtype(args)
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         self._units = _units(self._shapes, blocks)
@@ -55,7 +64,7 @@ class _Rehearsal:
         self._loss: Any = self._pair_loss
         if getattr(args, "task", None) != "retrieval":
             with self._memory:
-                self._loss = _UncheckedJoin(model, args, accelerator, join_rows=join)
+                self._loss = functools.partial(_UncheckedJoin(model, args, accelerator, join), token_loss=token_loss)
 
     def train(self, active: set[str]) -> Counter[str]:
         self._gradients: dict[str, torch.Tensor] = {}
@@ -135,7 +144,7 @@ class _Rehearsal:
 
     def _reduce(self, unit: str) -> None:
         parameters = self._unreduced.pop(unit)
-        self._reduce_buffer: torch.Tensor | None = None  # FSDP keeps one until it needs the next
+        self._reduce_buffer = None  # FSDP keeps one until it needs the next
         size = sum(parameter.numel() for parameter in parameters.values())
         self._reduce_buffer = self._memory.fake(size, torch.float32, "gradients")
         for parameter in parameters.values():
