@@ -66,7 +66,7 @@ class Arguments(RotationArguments):
         refuse_unused(self, unused, f"with --method {self.method}")
         if self.freeze_embeddings:
             refuse_unused(self, ["embedding_lr_scale"], "with --freeze_embeddings")
-        if self.method == "full" and self.frozen_dtype in ("int8", "nf4"):
+        if self.method == "full" and self.frozen_dtype not in ("fp32", self.mixed_precision) and not self.fsdp:
             raise UsageError(f"--frozen_dtype {self.frozen_dtype} has no effect: --method full freezes no block.")
 
 
@@ -121,7 +121,7 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
         )
 
     tokenizer = load_tokenizer(args)
-    data = load_text_data(args, tokenizer)
+    data = load_text_data(args, tokenizer, outline)
     total_steps = count_steps(args, len(data.train), accelerator.num_processes)
     schedule, draws = lr_schedule(args, total_steps), draws_for(total_steps)
 

@@ -9,6 +9,7 @@ After QRotaryTraining. Linear layers take turns at training, and wait in between
 import math
 import random
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from accelerate import Accelerator
@@ -61,8 +62,9 @@ class Arguments(RotationArguments):
                 f"not {self.max_instant_params!r}."
             )
         if number == 0:
+            unused = ["reshuffle_steps", "churn_percent", "sampler", "optimizer_state", "flush_allocator"]
             refuse_unused(
-                self, ["reshuffle_steps", "churn_percent", "sampler", "optimizer_state"], "when all layers train"
+                self, unused + ["frozen_dtype"] * (self.frozen_dtype in ("int8", "nf4")), "when all layers train"
             )
 
 
@@ -113,7 +115,7 @@ def draw_layers(sizes: dict[str, int], budget: int, steps: int, args: Arguments)
     return draws
 
 
-def token_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def token_loss(args: Arguments, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """The summed loss of some target tokens, from their fp32 logits of shape (tokens, vocabulary)."""
     return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
 
@@ -134,10 +136,12 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
         draws = draw_layers(layer_sizes, budget, args.max_steps or 200 * args.reshuffle_steps, args)
         report = describe_rotation(outline, layers, always, draws, knows_length=bool(args.max_steps))
         active_sets = list(map(parameters_of, draws))
-        return plan_run(outline, args, accelerator, report, list(blocks), active_sets, layers, token_loss)
+        return plan_run(
+            outline, args, accelerator, report, list(blocks), active_sets, layers, partial(token_loss, args)
+        )
 
     tokenizer = load_tokenizer(args)
-    data = load_text_data(args, tokenizer)
+    data = load_text_data(args, tokenizer, outline)
     total_steps = count_steps(args, len(data.train), accelerator.num_processes)
     schedule, draws = lr_schedule(args, total_steps), draw_layers(layer_sizes, budget, total_steps, args)
     # What trains throughout is updated this many times as often as a linear layer, so its rate is that much lower.
@@ -171,7 +175,7 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
         own_loss = torch.zeros((), device=accelerator.device)
         for batch in step.batches:
             # Over the whole step's targets, so that each token weighs the same however rows fall into batches.
-            batch_loss = target_loss(batch, token_loss) / step.targets
+            batch_loss = target_loss(batch, partial(token_loss, args)) / step.targets
             accelerator.backward(batch_loss)
             own_loss += batch_loss.detach()
         loss, grad_norm = reduce_gradients(weights, accelerator, own_loss)

@@ -94,6 +94,8 @@ def trainable_parameters(model: PreTrainedModel, args: Arguments) -> list[str]:
 def parameter_groups(model: PreTrainedModel, trainable: list[str], args: Arguments) -> list[dict[str, Any]]:
     """The model's own groups if it has them, or else groups by tower, depth and weight decay."""
     if hasattr(model, "get_optimizer_parameters"):
+        if not (args.freeze_vision or args.freeze_language or args.freeze_projector):
+            refuse_unused(args, ["layer_rules"], "on a model that supplies its own groups")
         return model_supplied_groups(model, trainable, args.weight_decay)
     places = locate_parameters(model, args.layer_rules)
     if all(lr_scale(place, args) == 1 for place in places.values()):
@@ -197,7 +199,9 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     total_steps = count_steps(args, len(data.train), accelerator.num_processes)
     schedule = lr_schedule(args, total_steps)
 
-    model = load_model(outline, args, checkpoints.choose(data, total_steps))
+    contrasted = args.per_device_train_batch_size * accelerator.num_processes if args.task == "retrieval" else None
+    fixed = {"rows contrasted (--per_device_train_batch_size × processes)": contrasted}
+    model = load_model(outline, args, checkpoints.choose(data, total_steps, fixed))
     tune_blocks(model, vision_blocks + language_blocks, args)
     weights = Weights(model, args, accelerator, shards)
     weights.activate(trainable)

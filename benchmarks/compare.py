@@ -23,7 +23,11 @@ from .options import benchmark_parser, positive, setup_of
 from .plots import plot_memory, plot_speed
 from .rows import first_rows, load_rows, tokenize, write_jsonl
 
-_DEFAULT_CONTENDERS = [name for name in CONTENDERS if not name.startswith(("trl_lora", "trl_full"))]
+_DEFAULT_CONTENDERS = [
+    *(name for name in CONTENDERS if not name.startswith(("trl_lora", "trl_full")) and not name.endswith("_heap")),
+    "trainer_lisa_1row_heap",
+    "trainer_lora_1row_heap",
+]
 _DEFAULT_QUALITY = ["trainer_lora_1row", "trainer_full_1row", "lisa", "lisa_frozen"]
 
 

@@ -20,6 +20,7 @@ class Contender:
     module: str
     flags: dict[str, Any]
     one_row: bool = False  # one row a forward pass, with accumulation: Trainer's way to avoid padding
+    keep_heap: bool = False  # a peer with the allocator settings that our scripts use on a CPU
 
     @property
     def ours(self) -> bool:
@@ -45,7 +46,10 @@ def _peer_layouts(name: str, label: str, flags: dict[str, Any]) -> list[Contende
     if flags["library"] == "trl":
         joined = flags | {"padding_free": True}
         layouts.append(Contender(f"{name}_joined", f"{label}, padding-free", "benchmarks.peer", joined))
-    return layouts
+    return layouts + [
+        dataclasses.replace(each, name=f"{each.name}_heap", label=f"{each.label}, our allocator", keep_heap=True)
+        for each in layouts
+    ]
 
 
 _ALL = [

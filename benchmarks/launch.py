@@ -48,6 +48,7 @@ def training_flags(contender: Contender, flags: dict[str, Any], batch_size: int,
     layout = {
         "per_device_train_batch_size": 1 if contender.one_row else batch_size,
         "gradient_accumulation_steps": batch_size if contender.one_row else 1,
+        "keep_heap": contender.keep_heap or None,
     }
     given = contender.flags | flags | layout | (_ONLY_TRAINING if contender.ours else {}) | {"output_dir": folder}
     return {name: value for name, value in given.items() if value is not None}

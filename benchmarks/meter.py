@@ -32,6 +32,7 @@ def peer_parser(description: str | None) -> argparse.ArgumentParser:
 
 def trainer_settings(args: argparse.Namespace) -> dict[str, Any]:
     """The scripts' arithmetic, with the fastest optimizer and no work besides training."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as in the scripts
     same = ["per_device_train_batch_size", "gradient_accumulation_steps", "learning_rate", "seed"]
     return {name: getattr(args, name) for name in same} | {
         "output_dir": str(args.output_dir),

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import transformers
 
+from common.allocator import _flush_allocator, _keep_heap
+
 from .contenders import LORA_RANK
 from .flops import find_blocks
 from .meter import Meter, peer_parser, trainer_settings
@@ -36,7 +38,7 @@ def _parse_args() -> argparse.Namespace:
     parser.add_argument("--lisa_step_interval", type=int)
     parser.add_argument("--switch_block_every", type=int)
     parser.add_argument("--train_sampling_strategy", default="random", help="group_by_length pads less")
-    for name in ("padding_free", "gradient_checkpointing", "torch_compile", "export"):
+    for name in ("padding_free", "gradient_checkpointing", "torch_compile", "export", "keep_heap"):
         parser.add_argument(f"--{name}", type=lambda text: text.lower() == "true", default=False)
     return parser.parse_args()
 
@@ -94,6 +96,9 @@ def main() -> None:
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     rows = [tokenize(row, tokenizer) for row in read_jsonl(args.dataset)]
     model = _load_model(args)
+    if args.keep_heap:
+        _flush_allocator(model.device)
+        _keep_heap()
     blocks = find_blocks(model) if args.method in ("lisa", "badam") else {}
     meter = Meter(blocks)
     callbacks: list[Any] = [meter]

@@ -4,23 +4,23 @@ import json
 from pathlib import Path
 from typing import Any
 
-Row = dict[str, Any]
+_Row = dict[str, Any]
 IGNORED = -100  # the label of a token that is not a target
 _COLUMNS = [("prompt", "response"), ("question", "answer"), ("input", "output"), ("prompt", "completion")]
 
 
-def read_jsonl(path: Path) -> list[Row]:
+def read_jsonl(path: Path) -> list[_Row]:
     with path.open(encoding="utf-8-sig") as lines:
         return [json.loads(line) for line in lines if line.strip()]
 
 
-def write_jsonl(path: Path, rows: list[Row]) -> Path:
+def write_jsonl(path: Path, rows: list[_Row]) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
 
 
-def load_rows(dataset: str, config: str | None, split: str) -> list[Row]:
+def load_rows(dataset: str, config: str | None, split: str) -> list[_Row]:
     """Read a JSON-lines file, `split`.jsonl in a folder, or a split of a Hub data set."""
     path = Path(dataset, f"{split}.jsonl") if Path(dataset).is_dir() else Path(dataset)
     if path.is_file():
@@ -37,13 +37,13 @@ def load_rows(dataset: str, config: str | None, split: str) -> list[Row]:
     raise SystemExit(f"{dataset} needs rows with one of these pairs of columns: {', '.join(map('/'.join, _COLUMNS))}.")
 
 
-def first_rows(rows: list[Row], count: int) -> list[Row]:
+def first_rows(rows: list[_Row], count: int) -> list[_Row]:
     if len(rows) < count:
         raise SystemExit(f"The run needs {count} rows, and the data has {len(rows)}. Lower --steps or --batch_size.")
     return rows[:count]
 
 
-def tokenize(row: Row, tokenizer: Any) -> dict[str, list[int]]:
+def tokenize(row: _Row, tokenizer: Any) -> dict[str, list[int]]:
     """Tokenize as the training scripts do, but with none of their code, so that it also checks them."""
     if tokenizer.chat_template:
         turns = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row["response"]}]

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import transformers
 
-from .rows import IGNORED, Row, read_jsonl, tokenize
+from .rows import IGNORED, _Row, read_jsonl, tokenize
 
 
 @torch.inference_mode()
-def mean_target_loss(model: Any, tokenizer: Any, rows: list[Row]) -> float:
+def mean_target_loss(model: Any, tokenizer: Any, rows: list[_Row]) -> float:
     total, count = 0.0, 0
     for row in rows:
         batch = {name: torch.tensor([ids], device=model.device) for name, ids in tokenize(row, tokenizer).items()}

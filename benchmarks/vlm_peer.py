@@ -7,7 +7,7 @@ import transformers
 from PIL import Image
 
 from .meter import Meter, peer_parser, trainer_settings
-from .rows import IGNORED, Row, read_jsonl
+from .rows import IGNORED, _Row, read_jsonl
 
 
 class Collator:
@@ -17,7 +17,7 @@ class Collator:
         self.processor = processor
         self.tokens = 0
 
-    def __call__(self, rows: list[Row]) -> Any:
+    def __call__(self, rows: list[_Row]) -> Any:
         texts, answer_lengths = [], []
         for row in rows:
             turns = [

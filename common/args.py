@@ -8,7 +8,7 @@ from typing import Any, Literal
 from .cli import flag, refuse_unused
 from .errors import UsageError
 
-# A resumed run compares the model and the data by content, so the flags that locate them may change.
+# A resumed run compares the data and a local model by content, so the flags that locate them may change.
 _model = partial(flag, group="Model", may_change=True)
 _data = partial(flag, group="Data", may_change=True)
 _length = partial(flag, group="Length", may_change=True)
@@ -35,7 +35,9 @@ class TrainingArguments:
     cache_dir: str | None = _model(None, "folder for downloads and prepared data (default: Hugging Face's)")
     attn_implementation: str | None = _model(None, "sdpa, eager, flash_attention_2, … (default: the model's)")
 
-    dataset: str = _data("", "file, folder, glob, Hub id, or `demo` (required)", aliases=["dataset_path"])
+    dataset: str = _data(
+        "", "file, folder, glob, Hub id, or `demo` (required)", aliases=["dataset_path"], replaces="dataset_config"
+    )
     dataset_config: str | None = _data(None, "configuration of a Hub data set")
     dataset_split: str | None = _data(None, "split of --dataset to train on (default: train)")
     eval_dataset: str | None = _data(None, "held-out data, given like --dataset")
@@ -61,7 +63,9 @@ class TrainingArguments:
     skip_bad_rows: bool = _data(False, "skip and count rows that cannot be read, instead of stopping")
     dataloader_num_workers: int = _data(0, "processes that prepare batches", at_least=0)
 
-    num_train_epochs: float | None = _length(None, "passes over the data (default: 1)", aliases=["epochs"], above=0)
+    num_train_epochs: float | None = _length(
+        None, "passes over the data (default: 1)", aliases=["epochs"], above=0, replaces="max_steps"
+    )
     max_steps: int | None = _length(None, "optimizer updates; replaces --num_train_epochs", at_least=1)
     per_device_train_batch_size: int = _length(8, "rows in one forward pass of one process", at_least=1)
     per_device_eval_batch_size: int = _length(8, "the same, in evaluation", at_least=1)
@@ -113,11 +117,16 @@ class TrainingArguments:
         for name in ["model_name_or_path"] if self.dry_run else ["model_name_or_path", "dataset", "output_dir"]:
             if not getattr(self, name):
                 raise UsageError(f"--{name} is required. See --help.")
+        for name in ("model_name_or_path", "tokenizer", "output_dir", "resume_from_checkpoint"):
+            if getattr(self, name):
+                setattr(self, name, os.path.expanduser(getattr(self, name)))  # no shell does it for a config file
         if self.mixed_precision is None:
             launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
             if launcher not in ("no", "bf16", "fp16"):
                 raise UsageError(f"The launcher's mixed precision, {launcher}, is not supported. Pass --bf16.")
             self.mixed_precision = launcher  # type: ignore[assignment]
+        if "flash" in (self.attn_implementation or "") and self.mixed_precision == "no":
+            raise UsageError(f"--attn_implementation {self.attn_implementation} needs --bf16 or --fp16.")
         self.fsdp = self.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
         for name in ("warmup_steps", "eval_dataset_size"):
             value = getattr(self, name)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -61,6 +62,10 @@ def _attend(
     attention: Callable = (
         sys.modules[type(module).__module__].eager_attention_forward if eager else sdpa_attention_forward
     )
+    if not eager and query.is_cuda and key.shape[1] < query.shape[1] and not _has_flash(query):
+        # Only the flash kernel takes grouped heads. Without it they would go to one that keeps all the scores.
+        key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in (key, value))
+        module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))  # type: ignore[assignment]
     outputs = []
     for row in zip(*(states.split(row_lengths, dim=2) for states in (query, key, value)), strict=True):  # type: ignore[arg-type]
         length, mask = row[0].shape[2], None
@@ -73,6 +78,11 @@ def _attend(
             ]
         outputs.append(attention(module, *row, mask, **options)[0])
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)), None  # `cat` would copy a lone row
+
+
+def _has_flash(query: torch.Tensor) -> bool:
+    in_16_bits = torch.is_autocast_enabled("cuda") or query.dtype != torch.float32
+    return in_16_bits and torch.cuda.get_device_capability(query.device) >= (8, 0)
 
 
 def _varlen(

@@ -127,16 +127,20 @@ class _Shares(Dataset):
 
 
 def _load(dataset: Dataset, indices: range, args: TrainingArguments) -> Iterator[Any]:
-    return iter(
-        DataLoader(
-            dataset,
-            batch_size=None,
-            sampler=indices,
-            num_workers=args.dataloader_num_workers,
-            worker_init_fn=_ignore_stop_signals,
-            generator=torch.Generator(),  # or the loader draws from the global one
-        )
+    loader = DataLoader(
+        dataset,
+        batch_size=None,
+        sampler=indices,
+        num_workers=args.dataloader_num_workers,
+        worker_init_fn=_ignore_stop_signals,
+        generator=torch.Generator(),  # or the loader draws from the global one
     )
+    batches: Any = iter(loader)
+    try:
+        yield from batches
+    finally:
+        if args.dataloader_num_workers:
+            batches._shutdown_workers()  # they ignore the SIGTERM that would end them at exit
 
 
 def _ignore_stop_signals(worker: int) -> None:

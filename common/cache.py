@@ -18,7 +18,7 @@ from .errors import RunError, UsageError
 _OFFSET = struct.Struct("<Q")
 
 
-class Records:
+class _Records:
     """Byte strings by index, and the `info` that their builder returned. Pickles as a path."""
 
     def __init__(self, folder: Path) -> None:
@@ -43,15 +43,15 @@ class Records:
         return map(self.__getitem__, range(self._count))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Records, (self._folder,)
+        return _Records, (self._folder,)
 
     def _offset(self, index: int) -> int:
         return _OFFSET.unpack_from(self._offsets, int(index) * _OFFSET.size)[0]
 
 
-def cached_records(
+def _cached_records(
     cache_dir: str | None, key: Any, build: Callable[[Callable[[bytes], None]], dict[str, Any]]
-) -> Records:
+) -> _Records:
     """The records stored under `key`, which is JSON. The first caller builds them, and the others wait.
 
     `build(append)` passes each record to `append`, and returns JSON to keep with them.
@@ -59,7 +59,7 @@ def cached_records(
     root = _root(cache_dir)
     name = hashlib.sha256(json.dumps([_code_version(), key], sort_keys=True, default=str).encode()).hexdigest()[:32]
     with contextlib.suppress(OSError, ValueError, KeyError):
-        return Records(root / name)
+        return _Records(root / name)
     lock = FileLock(root / f"{name}.lock")
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -69,12 +69,12 @@ def cached_records(
     partial = root / f"{name}.partial"
     try:
         with contextlib.suppress(OSError, ValueError, KeyError):
-            return Records(root / name)
+            return _Records(root / name)
         for stale in (partial, root / name):
             shutil.rmtree(stale, ignore_errors=True)
         _write(partial, build)
         partial.rename(root / name)
-        return Records(root / name)
+        return _Records(root / name)
     except OSError as error:
         raise RunError(f"Preparing data in {root} failed: {error}. Free space, or pass another --cache_dir.") from error
     finally:

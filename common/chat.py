@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from .errors import UsageError
-from .formats import Conversation, message_text
-from .rows import BadRow
+from .formats import _Conversation, _message_text
+from .rows import _BadRow
 
 # Only words and the EOS token, so it suits any tokenizer without new embeddings.
 _DEFAULT_TEMPLATE = """\
@@ -35,13 +35,13 @@ _OTHER_TEMPLATE = "Pass a --chat_template that does, such as `default`"
 
 
 @dataclass(slots=True)
-class Rendered:
+class _Rendered:
     text: str
     spans: list[tuple[int, int]]  # the characters of each answer, with its end-of-turn token
     answers: list[str]  # the same text, without that token
 
 
-def set_chat_template(owner: Any, template: str) -> None:
+def _set_chat_template(owner: Any, template: str) -> None:
     """Give a tokenizer or processor the --chat_template: a file, Jinja text, or `default`."""
     tokenizer = getattr(owner, "tokenizer", owner)
     if template == "default":
@@ -65,16 +65,16 @@ def set_chat_template(owner: Any, template: str) -> None:
     owner.chat_template = template
 
 
-def stop_token_ids(owner: Any) -> list[int]:
+def _stop_token_ids(owner: Any) -> list[int]:
     """The tokens with which training ends an answer, for a generation config: EOS, and the template's own."""
     ids = [getattr(owner, "tokenizer", owner).eos_token_id]
     with contextlib.suppress(UsageError):  # a run on plain text needs no usable template
         if getattr(owner, "chat_template", None):
-            ids.append(ChatRenderer(owner, typed=hasattr(owner, "tokenizer")).end_of_turn_id)
+            ids.append(_ChatRenderer(owner, typed=hasattr(owner, "tokenizer")).end_of_turn_id)
     return [token for token in dict.fromkeys(ids) if token is not None]
 
 
-class ChatRenderer:
+class _ChatRenderer:
     """Uses the template of a tokenizer or a processor. `typed`: the content of messages is lists of parts.
 
     Answers are found by rendering stand-ins in their place, so the template needs no generation markers and may
@@ -92,7 +92,7 @@ class ChatRenderer:
         try:
             _, found, tail = self._apply([question, answer]).partition(_STAND_IN)
             asked, prompt = self._apply([question]), self._apply([question], add_generation_prompt=True)
-        except BadRow as problem:
+        except _BadRow as problem:
             raise UsageError(f"On a plain question and answer, {problem}.") from None
         if not found:
             raise UsageError(f"The chat template does not show the assistant's messages. {_OTHER_TEMPLATE}.")
@@ -107,15 +107,15 @@ class ChatRenderer:
         self.end_of_turn_id: int | None = tokenizer.convert_tokens_to_ids(end[1]) if end else tokenizer.eos_token_id
         try:
             self._shows_system = "Zq7System" in self._apply([self._message("system", "Zq7System"), question, answer])
-        except BadRow:
+        except _BadRow:
             self._shows_system = False
 
-    def render(self, conversation: Conversation) -> Rendered:
-        """Raises `BadRow` if the template refuses the conversation, or would leave part of it out."""
+    def render(self, conversation: _Conversation) -> _Rendered:
+        """Raises `_BadRow` if the template refuses the conversation, or would leave part of it out."""
         messages, answers, tools = conversation.messages, conversation.answers, conversation.tools
         if not self._shows_system and messages[0]["role"] == "system" and messages[1]["role"] == "user":
             self.notes["The chat template takes no system message, so it opens the first user message."] = None
-            opening = self._message("user", message_text(messages[0]) + "\n\n")["content"]
+            opening = self._message("user", _message_text(messages[0]) + "\n\n")["content"]
             messages = [{**messages[1], "content": opening + messages[1]["content"]}, *messages[2:]]
             answers = [index - 1 for index in answers]
         text = self._apply(messages, tools)
@@ -127,7 +127,7 @@ class ChatRenderer:
         if self._added_eos and answers and answers[-1] == len(messages) - 1:
             text = text[: spans[-1][1]] + self._added_eos
             spans[-1] = (spans[-1][0], len(text))
-        return Rendered(text, spans, [text[start:end] for start, end in bodies])
+        return _Rendered(text, spans, [text[start:end] for start, end in bodies])
 
     def _message(self, role: str, text: str) -> dict[str, Any]:
         return {"role": role, "content": [{"type": "text", "text": text}] if self._typed else text}
@@ -138,21 +138,21 @@ class ChatRenderer:
                 messages, tokenize=False, **options, **({"tools": tools} if tools else {})
             )
         except Exception as error:  # a template is a program, and may raise anything
-            raise BadRow(
+            raise _BadRow(
                 f"the chat template failed: {error}. Correct the row, or pass another --chat_template"
             ) from None
 
     def _check_complete(self, messages: list[dict[str, Any]], tools: list[Any] | None, text: str) -> None:
         """Templates pass over what they do not know, which would train on half a conversation."""
         if not text.isascii() and re.search("[\ud800-\udfff]", text):
-            raise BadRow("a tool or a tool call has a broken character. Correct it")
+            raise _BadRow("a tool or a tool call has a broken character. Correct it")
         if tools and self._apply(messages) == text:
-            raise BadRow(f"the row has tools, and the chat template does not show them. {_OTHER_TEMPLATE}")
+            raise _BadRow(f"the row has tools, and the chat template does not show them. {_OTHER_TEMPLATE}")
         for message in messages:
             if message["role"] in ("tool", "system"):
-                words = re.findall("[A-Za-z0-9]+", message_text(message)[:200])
+                words = re.findall("[A-Za-z0-9]+", _message_text(message)[:200])
                 if max(words, key=len, default="") not in text:
-                    raise BadRow(f"the chat template does not show a {message['role']} message. {_OTHER_TEMPLATE}")
+                    raise _BadRow(f"the chat template does not show a {message['role']} message. {_OTHER_TEMPLATE}")
 
     def _verbatim(
         self, messages: list[dict[str, Any]], answers: list[int], tools: list[Any] | None, text: str
@@ -169,7 +169,7 @@ class ChatRenderer:
         for trim in (str, str.strip):
             rebuilt, spans = frames[0], []
             for index, frame in zip(answers, frames[1:], strict=True):
-                body = trim(message_text(messages[index]))
+                body = trim(_message_text(messages[index]))
                 spans.append((len(rebuilt), len(rebuilt) + len(body)))
                 rebuilt += body + frame
             if rebuilt == text:
@@ -185,7 +185,7 @@ class ChatRenderer:
             probe = [*messages[:index], self._message("assistant", _STAND_IN), *messages[index + 1 :]]
             before, found, after = self._apply(probe, tools).rpartition(_STAND_IN)
             if not found:
-                raise BadRow(f"the chat template does not show message {index + 1}. {_OTHER_TEMPLATE}")
+                raise _BadRow(f"the chat template does not show message {index + 1}. {_OTHER_TEMPLATE}")
             start = len(before)
             if not text.startswith(before):  # the stand-in got an empty thought where this answer has a real one
                 start = before.rfind(self._header) + len(self._header)
@@ -194,9 +194,9 @@ class ChatRenderer:
             span = start, len(text) - _shared_start(after[::-1], text[start:][::-1])
         body = text[span[0] : span[1]]
         if not all(name in body for name in names):
-            raise BadRow(f"the row has tool calls, and the chat template does not show them. {_OTHER_TEMPLATE}")
+            raise _BadRow(f"the row has tool calls, and the chat template does not show them. {_OTHER_TEMPLATE}")
         if not body.strip():
-            raise BadRow(f"the chat template leaves nothing of message {index + 1}. Pass another --chat_template")
+            raise _BadRow(f"the chat template leaves nothing of message {index + 1}. Pass another --chat_template")
         return span
 
     def _by_prefixes(self, messages: list[dict[str, Any]], index: int, tools: Any, text: str) -> tuple[int, int] | None:
@@ -214,7 +214,7 @@ class ChatRenderer:
         return other.end() if other else end
 
 
-def encode_rendered(tokenizer: Any, rendered: list[Rendered]) -> list[tuple[list[int], list[tuple[int, int]]]]:
+def _encode_rendered(tokenizer: Any, rendered: list[_Rendered]) -> list[tuple[list[int], list[tuple[int, int]]]]:
     """For each text, its token ids and the range of tokens of each span. A token partly in a span belongs to it."""
     texts = [one.text for one in rendered]
     options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}  # the template has BOS
@@ -232,7 +232,7 @@ def encode_rendered(tokenizer: Any, rendered: list[Rendered]) -> list[tuple[list
 
 
 def _encode_without_offsets(
-    tokenizer: Any, rendered: Rendered, options: dict[str, Any]
+    tokenizer: Any, rendered: _Rendered, options: dict[str, Any]
 ) -> tuple[list[int], list[tuple[int, int]]]:
     ids = tokenizer(rendered.text, **options)["input_ids"]
 

@@ -1,8 +1,6 @@
 """Saves, rotates, chooses and restores checkpoints, through Accelerate's `save_state` and `load_state`."""
 
 import contextlib
-import inspect
-import shlex
 import shutil
 from pathlib import Path
 from typing import Any
@@ -10,6 +8,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
+from transformers.dynamic_module_utils import custom_object_save
 
 from . import output_dir
 from .args import TrainingArguments
@@ -17,14 +16,22 @@ from .batches import _global_batch
 from .distributed import _on_main
 from .ema import Ema
 from .errors import UsageError
-from .exits import _StopSignal
-from .export import _save_model, _state_dict
+from .export import _as_own_class, _save_model, _state_dict
 from .files import _remove, _staging, _sync
 from .freezing import Weights
+from .launch import _resume_command
 from .lora import _adapter_scale
-from .manifest import _Damaged, _fixed_settings, _read_manifest, _require_same_settings, _write_manifest
+from .manifest import (
+    _content_checksum,
+    _Damaged,
+    _fixed_settings,
+    _read_manifest,
+    _require_same_settings,
+    _write_manifest,
+)
 from .metrics import _JOURNALS, RunLog
 from .models import _model_fingerprint, _settle_generation
+from .signals import _StopSignal
 from .splits import Splits
 from .state_files import _load_state, _save_state
 
@@ -56,8 +63,11 @@ class Checkpoints:
             note = f"The last good checkpoint is {self._latest}." if self._latest else "No checkpoint was written yet."
             error.last_checkpoint = note  # type: ignore[attr-defined]
 
-    def choose(self, data: Splits, total_steps: int) -> Path | None:
-        """Pick and check the checkpoint to resume from. Returns the folder to load weights from, if not the base."""
+    def choose(self, data: Splits, total_steps: int, fixed: dict[str, Any] | None = None) -> Path | None:
+        """Pick and check the checkpoint to resume from. Returns the folder to load weights from, if not the base.
+
+        `fixed` holds further values, by description, that a resumed run must not change.
+        """
         args, processes = self._args, self._accelerator.num_processes
         self._settings = _fixed_settings(args) | {
             "the model (--model_name_or_path)": _on_main(lambda: _model_fingerprint(args)),
@@ -66,11 +76,8 @@ class Checkpoints:
                 args, processes
             ),
         }
-        if getattr(args, "task", None) == "retrieval":
-            self._settings["rows contrasted (--per_device_train_batch_size × processes)"] = (
-                args.per_device_train_batch_size * processes
-            )
-        if args.resume_from_checkpoint == "auto" and _on_main(self._is_finished):
+        self._settings |= fixed or {}
+        if args.resume_from_checkpoint == "auto" and _on_main(lambda: self._is_finished(total_steps)):
             self._accelerator.print(f"{self._folder} holds this run, finished. There is nothing to do.")
             raise SystemExit(0)
         self._latest, self._manifest = _on_main(self._find)
@@ -103,7 +110,7 @@ class Checkpoints:
             log._history = self._manifest["history"]
         _on_main(lambda: output_dir._begin(self._folder, self._args, done if self._is_own(resumed) else None))
         self._cleanup.callback(log._close)
-        log._open(done, resumed, optimizer)
+        log._open(done, resumed, optimizer, _content_checksum(self._settings))
         self._signal.listen()
         self._cleanup.callback(self._signal.close)
         self._started = True
@@ -125,15 +132,17 @@ class Checkpoints:
         _on_main(self._rotate)
         self._log._restart_clock()
         if self._stop_number:
-            self._log._say(
-                f"Stopped after step {step}, which is saved in {target}. To resume:\n{self._resume_command()}"
-            )
+            command = _resume_command(self._args, self._accelerator)
+            self._log._say(f"Stopped after step {step}, which is saved in {target}. To resume:\n{command}")
             self._accelerator.wait_for_everyone()
             raise SystemExit(128 + self._stop_number)
 
     def _seal(self, scratch: Path, target: Path, step: int, state: dict[str, torch.Tensor] | None) -> None:
         model: Any = self._weights.model
         if state is None:
+            if model._auto_class is not None:  # the model comes with its own code
+                with _as_own_class(model):
+                    custom_object_save(model, scratch, config=model.config)
             model.config.save_pretrained(scratch)
             if model.can_generate():
                 model.generation_config.to_json_file(scratch / "generation_config.json")
@@ -164,8 +173,11 @@ class Checkpoints:
     def _is_own(self, checkpoint: Path | None) -> bool:
         return checkpoint is not None and checkpoint.resolve().parent == self._folder.resolve()
 
-    def _is_finished(self) -> bool:
-        return not output_dir._checkpoint_folders(self._folder) and output_dir._holds_finished(self._folder, self._args)
+    def _is_finished(self, total_steps: int) -> bool:
+        """From a last checkpoint, the export is simply written again. Without one, training would be redone."""
+        return not (self._folder / f"checkpoint-{total_steps}").exists() and output_dir._holds_finished(
+            self._folder, self._args, _content_checksum(self._settings)
+        )
 
     def _find(self) -> tuple[Path | None, dict[str, Any]]:
         wanted = self._args.resume_from_checkpoint
@@ -189,17 +201,3 @@ class Checkpoints:
                 print(f"warning: {damage} Falling back to the one before.", flush=True)
         output_dir._require_free(self._folder, self._args)
         return None, {}
-
-    def _resume_command(self) -> str:
-        processes = self._accelerator.num_processes
-        launcher = [
-            "accelerate",
-            "launch",
-            *(["--multi_gpu"] if processes > 1 else []),
-            "--num_processes",
-            str(processes),
-        ]
-        config = self._folder / "run_config.yaml"
-        return shlex.join(
-            [*launcher, inspect.getfile(type(self._args)), "--config", str(config), "--resume_from_checkpoint", "auto"]
-        )

@@ -6,6 +6,7 @@ import difflib
 import json
 import math
 import os
+import re
 import sys
 import types
 import typing
@@ -33,11 +34,13 @@ def flag(
     at_most: float | None = None,
     below: float | None = None,
     may_change: bool = False,
+    replaces: str | None = None,
 ) -> Any:
     """Declare a dataclass field as a flag.
 
     `shorthands` are switches that stand for one value, as `--bf16` does for `--mixed_precision bf16`.
     `may_change` marks a flag that a resumed run may set differently.
+    `replaces` names a key of the config file that is dropped when the command line changes this flag.
     """
     bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
     metadata = {
@@ -47,6 +50,7 @@ def flag(
         "shorthands": shorthands or {},
         "bounds": {words: limit for words, limit in bounds.items() if limit is not None},
         "may_change": may_change,
+        "replaces": replaces,
     }
     return dataclasses.field(default=default, metadata=metadata)
 
@@ -63,8 +67,26 @@ def parse_args(cls: type[_T], argv: list[str] | None = None, environment: dict[s
     config = given.pop("config", None)
     values = {name: os.environ[variable] for name, variable in (environment or {}).items() if variable in os.environ}
     values |= _by_field(_read_config(config), fields, f"key {{}} in {config}", "") if config else {}
-    values |= _by_field(given, fields, "flag {}", "--")
-    return cls(**{name: _convert(value, hints[name], fields[name]) for name, value in values.items()})
+    typed = _by_field(given, fields, "flag {}", "--")
+    for name, value in typed.items():
+        if value != values.get(name):
+            values.pop(fields[name].metadata.get("replaces", ""), None)
+        if value == "none" and _without_none(hints[name]) is not hints[name]:
+            typed[name] = None
+    switched_off = [
+        (shorthand, name, value)
+        for name, field in fields.items()
+        for shorthand, value in field.metadata.get("shorthands", {}).items()
+        if shorthand in given and not _boolean(given[shorthand], shorthand)
+    ]
+    for _, name, value in switched_off:
+        if values.get(name) == value:
+            del values[name]
+    args = cls(**{name: _convert(value, hints[name], fields[name]) for name, value in (values | typed).items()})
+    for shorthand, name, value in switched_off:
+        if getattr(args, name) == value:
+            raise UsageError(f"--{shorthand} is false, yet the launcher or another flag implies it. Set --{name}.")
+    return args
 
 
 def refuse_unused(args: Any, names: Iterable[str], reason: str) -> None:
@@ -84,7 +106,8 @@ def _build_parser(cls: type, fields: dict[str, dataclasses.Field], hints: dict[s
     parser = _Parser(
         usage="%(prog)s --model_name_or_path MODEL --dataset DATA --output_dir DIR [flags]",
         description=cls.__doc__,
-        epilog="--flag-name equals --flag_name. A switch takes --x, --x true or --x false.",
+        epilog="--flag-name equals --flag_name. A switch takes --x, --x true or --x false. "
+        "`none` unsets an optional value of --config.",
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
@@ -198,7 +221,12 @@ def _convert(value: Any, hint: Any, field: dataclasses.Field) -> Any:
         raise UsageError(f"--{name} takes JSON: {error}.") from error
     if not isinstance(value, container):
         raise UsageError(f"--{name} takes a {container.__name__}, not {value!r}.")
-    return value
+    return {key: _float_if_exponent(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _float_if_exponent(value: Any) -> Any:
+    """YAML reads 1e-5 as text."""
+    return float(value) if isinstance(value, str) and re.fullmatch(r"[-+]?\d+\.?\d*[eE][-+]?\d+", value) else value
 
 
 def _number(value: Any, kind: type, field: dataclasses.Field) -> float:

@@ -13,7 +13,7 @@ _SIDE = 64
 _DRAWINGS = 20  # of each shape in each colour
 
 
-def demo_image_rows(task: str) -> list[dict[str, Any]]:
+def _demo_image_rows(task: str) -> list[dict[str, Any]]:
     """The same rows at every call, with images as PNG content."""
     generator = random.Random(0)
     subjects = list(itertools.product(_COLOURS, _CORNERS)) * _DRAWINGS

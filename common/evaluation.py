@@ -127,6 +127,7 @@ def _generate(
                 eos_token_id=stops,
                 pad_token_id=padding,
                 use_cache=True,
+                disable_compile=True,
                 synced_gpus=args.fsdp,
                 **no_auxiliary_loss,
             )

@@ -1,4 +1,4 @@
-"""How a run ends: messages, exit codes and signals."""
+"""How a run ends: messages and exit codes."""
 
 import contextlib
 import errno
@@ -6,11 +6,9 @@ import os
 import re
 import signal
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -48,39 +46,18 @@ def exit_codes() -> Iterator[None]:
         raise SystemExit(code) from None
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    said = re.search("can't allocate memory|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED", str(error))
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(said)
+
+
 def _explain(error: Exception) -> str | None:
     if isinstance(error, UsageError | RunError):
         return str(error)
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+    if _is_out_of_memory(error):
         return f"{_OUT_OF_MEMORY}\n{str(error)[:200]}".strip()
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"The disk is full ({error}). Free some space, or lower --save_total_limit."
-    if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer", str(error)):
+    if isinstance(error, RuntimeError) and re.search("(closed|reset) by peer|remote process exited", str(error)):
         return "Another process ended. Its output gives the cause."
     return None
-
-
-class _StopSignal:
-    """Notes SIGTERM and Ctrl-C instead of dying of them, so that the step can end and be saved."""
-
-    def __init__(self) -> None:
-        self._number = 0
-        self._previous: dict[signal.Signals, Any] = {}
-        launched = "TORCHELASTIC_RUN_ID" in os.environ or "ACCELERATE_MIXED_PRECISION" in os.environ
-        self._launcher = os.getppid() if launched else None
-
-    def listen(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
-
-    def close(self) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
-
-    def received(self) -> int:
-        # With one process, `accelerate launch` dies of SIGTERM without passing it on.
-        orphaned = self._launcher is not None and os.getppid() != self._launcher
-        return self._number or (signal.SIGTERM if orphaned else 0)
-
-    def _note(self, number: int, frame: object) -> None:
-        self._number = number

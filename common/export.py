@@ -1,5 +1,6 @@
 """Writes the trained weights as an ordinary transformers model."""
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from .errors import RunError
 from .files import _move_files, _staging
 from .freezing import Weights
 from .lora import _adapter_scale, _merged
+from .models import _own_class
 from .storage import _is_finite
 
 
@@ -63,9 +65,20 @@ def _saved_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 def _save_model(model: Any, state: dict[str, torch.Tensor], processor: Any, folder: Path) -> None:
     buffers = dict(model.named_buffers())  # these may hold infinite bounds on purpose
     _refuse_non_finite({name: tensor for name, tensor in state.items() if name not in buffers})
-    model.save_pretrained(folder, state_dict=state, max_shard_size="5GB")
+    with _as_own_class(model):
+        model.save_pretrained(folder, state_dict=state, max_shard_size="5GB")
     if processor is not None:
         processor.save_pretrained(folder)
+
+
+@contextlib.contextmanager
+def _as_own_class(model: Any) -> Iterator[None]:
+    """FSDP gives a model a subclass, whose name and source file would be saved as the model's own code."""
+    present, model.__class__ = type(model), _own_class(model)
+    try:
+        yield
+    finally:
+        model.__class__ = present
 
 
 def _refuse_non_finite(tensors: dict[str, torch.Tensor]) -> None:

@@ -43,6 +43,8 @@ def _staging(folder: Path, name: str) -> Iterator[Path]:
 
 def _move_files(scratch: Path, folder: Path) -> None:
     """Move a staged model into `folder`. Its config goes last, so that half a model never loads."""
+    if (scratch / "config.json").exists():
+        (folder / "config.json").unlink(missing_ok=True)  # nor a mix of this model's shards and an earlier one's
     for path in sorted(scratch.iterdir(), key=lambda path: path.name == "config.json"):
         _sync(path)
         if path.is_dir():

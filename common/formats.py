@@ -10,9 +10,9 @@ from typing import Any
 from .args import TrainingArguments
 from .errors import UsageError
 from .json_rows import _parse_json
-from .rows import MAX_MESSAGES, MAX_ROW_CHARACTERS, BadRow, Row, _column_name
+from .rows import _MAX_MESSAGES, _MAX_ROW_CHARACTERS, _BadRow, _column_name, _Row
 
-ImageSource = Path | bytes  # a file, not yet known to exist, or the content of one
+_ImageSource = Path | bytes  # a file, not yet known to exist, or the content of one
 
 _CONVERSATIONS = ("messages", "conversations", "conversation", "dialog", "dialogue", "chat")
 _PROMPTS = ("instruction", "prompt", "question", "query", "problem", "input", "source", "user", "human")
@@ -45,30 +45,30 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(slots=True)
-class Conversation:
+class _Conversation:
     """Messages as chat templates take them. Each {"type": "image"} part stands for the next of `images`."""
 
     messages: list[dict[str, Any]]
     answers: list[int]  # indices of the assistant's messages to learn; may be empty
     tools: list[Any] | None = None
-    images: list[ImageSource] = field(default_factory=list)
+    images: list[_ImageSource] = field(default_factory=list)
     is_pair: bool = False  # a prompt and a response, which need no template
     is_stream: bool = False  # a flat list of messages, which may be cut into several rows
 
 
 @dataclass(slots=True)
-class Text:
+class _Text:
     text: str
     continues: bool = False  # the same document as the previous text
 
 
 @dataclass(slots=True)
-class Caption:
-    image: ImageSource
+class _Caption:
+    image: _ImageSource
     captions: list[str]  # at least one
 
 
-Example = Conversation | Text | Caption
+_Example = _Conversation | _Text | _Caption
 
 
 @dataclass(frozen=True)
@@ -96,23 +96,23 @@ class _RowParser:
             [*_CONVERSATIONS, *_PROMPTS, *_RESPONSES, *_CONTEXTS, *_SYSTEMS, *_TEXTS, *_CAPTIONS, *_IMAGES]
         ) | {"role", "from", "value", *self._chosen.values()}
 
-    def parse(self, row: Row) -> Example:
-        """Raises `BadRow`."""
+    def parse(self, row: _Row) -> _Example:
+        """Raises `_BadRow`."""
         value = row.value
-        if isinstance(value, BadRow):
+        if isinstance(value, _BadRow):
             raise value
         if isinstance(value, str | list) and self._chosen:
-            raise BadRow(f"--{next(iter(self._chosen))}_column has no effect, as the row has no columns. Remove it")
+            raise _BadRow(f"--{next(iter(self._chosen))}_column has no effect, as the row has no columns. Remove it")
         if isinstance(value, str):
             self.shapes_seen["plain text"] = None
-            return Text(_text(value, "the text"), row.continues)
+            return _Text(_text(value, "the text"), row.continues)
         if isinstance(value, list):
             self.shapes_seen["lists of messages"] = None
             conversation = self._conversation({"messages": value}, row.image_folder)
             conversation.is_stream = isinstance(value, _MessageStream)
             return conversation
         if not isinstance(value, dict):
-            raise BadRow(f"the row is {_excerpt(value)}, not an object with columns. Remove it")
+            raise _BadRow(f"the row is {_excerpt(value)}, not an object with columns. Remove it")
         layout = (tuple(value), tuple(key for key, cell in value.items() if cell is None))
         if layout not in self._shapes:
             if len(self._shapes) > 1000:  # every row may have keys of its own
@@ -123,7 +123,7 @@ class _RowParser:
             self.shapes_seen[shape.name] = None
         cells = {part: value[key] for part, key in shape.parts.items()}
         if "text" in cells:
-            return Text(_text(cells["text"], shape.parts["text"]))
+            return _Text(_text(cells["text"], shape.parts["text"]))
         if "caption" in cells:
             return _caption(cells, row.image_folder)
         return self._conversation(cells, row.image_folder)
@@ -133,13 +133,13 @@ class _RowParser:
         columns = {_column_name(key): key for key in keys}
         for key in keys:
             if columns[_column_name(key)] != key and _column_name(key) in self.known_columns:
-                raise BadRow(f"the columns {key!r} and {columns[_column_name(key)]!r} have one meaning. Remove one")
+                raise _BadRow(f"the columns {key!r} and {columns[_column_name(key)]!r} have one meaning. Remove one")
         found = f"The row has the columns {', '.join(repr(key[:40]) for key in keys[:30])}"
         lacking = [key for key in null_keys if _column_name(key) in (*_CONVERSATIONS, *_PROMPTS, *_RESPONSES)]
         found += f", and null for {', '.join(map(repr, lacking))}" if lacking else ""
         for part, name in self._chosen.items():
             if name not in columns:
-                raise BadRow(f"there is no value for --{part}_column {name}. {found}")
+                raise _BadRow(f"there is no value for --{part}_column {name}. {found}")
 
         def first(part: str, names: tuple[str, ...]) -> dict[str, str]:
             return next(({part: name} for name in names if name in columns and name not in parts.values()), {})
@@ -162,12 +162,12 @@ class _RowParser:
             parts |= first("history", ("history",))
         elif image and (caption := first("caption", _CAPTIONS)):
             if not self._images:
-                raise BadRow(f"{_NO_IMAGES}, or name the text alone with --text_column")
+                raise _BadRow(f"{_NO_IMAGES}, or name the text alone with --text_column")
             parts = caption | image
         elif first("text", _TEXTS) and not (lacking or responses or "role" in columns or set(prompts) - {"source"}):
             parts = first("text", _TEXTS)
         else:
-            raise BadRow(
+            raise _BadRow(
                 f"the shape of the row is not known. {found}. Fill in what is missing, "
                 "or name the columns with --prompt_column and --response_column, or with --text_column"
             )
@@ -179,7 +179,7 @@ class _RowParser:
         name = f"{kind} ({', '.join(parts.values())}{'; not used: ' + unused if unused else ''})"
         return _Shape(name, {part: columns[name] for part, name in parts.items()})
 
-    def _conversation(self, cells: dict[str, Any], folder: Path) -> Conversation:
+    def _conversation(self, cells: dict[str, Any], folder: Path) -> _Conversation:
         prompt, response = cells.get("prompt"), cells.get("response")
         is_pair = "prompt" in cells and not _is_list_of_objects(prompt)
         if is_pair:
@@ -188,8 +188,8 @@ class _RowParser:
             turns = [*_history(cells.get("history")), {"role": "user", "content": prompt}]
         else:
             turns = _list(prompt if "prompt" in cells else cells["messages"], "the conversation")
-        if len(turns) > MAX_MESSAGES:
-            raise BadRow(f"the conversation has more than the limit of {MAX_MESSAGES:,} messages. Split it")
+        if len(turns) > _MAX_MESSAGES:
+            raise _BadRow(f"the conversation has more than the limit of {_MAX_MESSAGES:,} messages. Split it")
         messages = [_message(turn) for turn in turns]
         # A prompt made of messages is context only; the answers of a history are learnt.
         first_answer = len(messages) if "prompt" in cells and not is_pair else 0
@@ -203,28 +203,28 @@ class _RowParser:
             messages.insert(0, {"role": "system", "content": system})
             first_answer += 1
         if not any(message["role"] == "assistant" for message in messages):
-            raise BadRow("the conversation has no message of the assistant. Add one")
+            raise _BadRow("the conversation has no message of the assistant. Add one")
         images = self._place_images(messages, _list_of_images(cells.get("images")), folder)
-        if sum(len(message_text(message)) for message in messages) > MAX_ROW_CHARACTERS:
-            raise BadRow(f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it")
-        if is_pair and not images and not any(message_text(message).strip() for message in messages[:-1]):
-            raise BadRow("the prompt is empty. Fill it in")
+        if sum(len(_message_text(message)) for message in messages) > _MAX_ROW_CHARACTERS:
+            raise _BadRow(f"the row is longer than the limit of {_MAX_ROW_CHARACTERS:,} characters. Split it")
+        if is_pair and not images and not any(_message_text(message).strip() for message in messages[:-1]):
+            raise _BadRow("the prompt is empty. Fill it in")
         answers = [
             index
             for index, message in enumerate(messages)
             if message.pop("weight", 1) and message["role"] == "assistant" and index >= first_answer
-            if message_text(message).strip() or message.get("tool_calls")
+            if _message_text(message).strip() or message.get("tool_calls")
         ]
         tools = [_tool(tool) for tool in _list(cells.get("tools"), "`tools`")] or None
-        return Conversation(messages, answers, tools, images, is_pair and len(messages) == 2 and not tools)
+        return _Conversation(messages, answers, tools, images, is_pair and len(messages) == 2 and not tools)
 
-    def _place_images(self, messages: list[dict[str, Any]], listed: list[Any], folder: Path) -> list[ImageSource]:
+    def _place_images(self, messages: list[dict[str, Any]], listed: list[Any], folder: Path) -> list[_ImageSource]:
         """Give the content of each message its final form, and return the images in the order of their places."""
         if not self._images:
             for message in messages:
                 if listed or (isinstance(message["content"], list) and any("image" in p for p in message["content"])):
-                    raise BadRow(_NO_IMAGES)
-                message["content"] = message_text(message)
+                    raise _BadRow(_NO_IMAGES)
+                message["content"] = _message_text(message)
             return []
         for message in messages:
             content = message["content"]
@@ -236,10 +236,10 @@ class _RowParser:
             empty = places = [{"type": "image"} for _ in listed]
             asker = next((message for message in messages if message["role"] == "user"), None)
             if asker is None:
-                raise BadRow("the row has an image but no message of the user to show it in. Add one")
+                raise _BadRow("the row has an image but no message of the user to show it in. Add one")
             asker["content"][:0] = places
         if len(empty) != len(listed) and (empty or len(places) != len(listed)):
-            raise BadRow(f"the row has {len(listed)} image(s) but {len(empty)} <image> marker(s). Give each image one")
+            raise _BadRow(f"the row has {len(listed)} image(s) but {len(empty)} <image> marker(s). Give each image one")
         for part, image in zip(empty, listed, strict=False):
             part["image"] = image
         return [_image(part.pop("image"), folder) for part in places]
@@ -264,7 +264,7 @@ def _role_of(message: dict[str, Any]) -> str | None:
     return _ROLES.get(_column_name(next((fields[key] for key in _SPEAKERS if key in fields), "")))
 
 
-def message_text(message: dict[str, Any]) -> str:
+def _message_text(message: dict[str, Any]) -> str:
     content = message["content"]
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
@@ -284,7 +284,7 @@ def _pair(chosen: dict[str, str], prompts: list[str], responses: list[str], foun
         problem = "several columns could be" if pairs else "no column is known as"
         missing = [part for part, names in (("prompt", prompts), ("response", responses)) if len(names) != 1]
         flags = " and ".join(f"--{part}_column" for part in missing)
-        raise BadRow(f"{problem} the {' or the '.join(missing)}. {found}. Choose with {flags}")
+        raise _BadRow(f"{problem} the {' or the '.join(missing)}. {found}. Choose with {flags}")
     return dict(zip(("prompt", "response"), pairs[0], strict=True))
 
 
@@ -299,20 +299,20 @@ def _excerpt(value: Any) -> str:
 
 def _text(value: Any, what: str) -> str:
     if isinstance(value, str):
-        if len(value) > MAX_ROW_CHARACTERS:
-            raise BadRow(f"{what} is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it")
+        if len(value) > _MAX_ROW_CHARACTERS:
+            raise _BadRow(f"{what} is longer than the limit of {_MAX_ROW_CHARACTERS:,} characters. Split it")
         if not value.isascii() and (broken := _SURROGATE.search(value)):
             near = value[max(0, broken.start() - 20) : broken.end() + 20]
-            raise BadRow(f"{what} has a broken character, in {near!r}. Correct it, or name the file's --encoding")
+            raise _BadRow(f"{what} has a broken character, in {near!r}. Correct it, or name the file's --encoding")
         return value
     if isinstance(value, bool):
         return str(value).lower()
     if value is None or (isinstance(value, float) and math.isnan(value)):
-        raise BadRow(f"{what} is missing. Fill it in")
+        raise _BadRow(f"{what} is missing. Fill it in")
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
         return _text(value[0], what)
     if isinstance(value, list | dict | bytes):
-        raise BadRow(f"{what} is {_excerpt(value)}, not text. Make it one string")
+        raise _BadRow(f"{what} is {_excerpt(value)}, not text. Make it one string")
     return str(value)
 
 
@@ -322,8 +322,8 @@ def _structure(value: Any, what: str) -> Any:
         return value
     try:
         return _parse_json(_text(value, what)) if value.strip() else None
-    except BadRow as problem:
-        raise BadRow(f"in {what}: {problem}") from None
+    except _BadRow as problem:
+        raise _BadRow(f"in {what}: {problem}") from None
 
 
 def _list(value: Any, what: str) -> list[Any]:
@@ -333,7 +333,7 @@ def _list(value: Any, what: str) -> list[Any]:
         # How `datasets` stores a sequence of objects.
         return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
     if value is not None and not isinstance(value, list):
-        raise BadRow(f"{what} is {_excerpt(value)}, not a list. Make it one")
+        raise _BadRow(f"{what} is {_excerpt(value)}, not a list. Make it one")
     return value or []
 
 
@@ -345,7 +345,7 @@ def _history(value: Any) -> list[Any]:
         elif isinstance(item, dict):
             turns.append(item)
         else:
-            raise BadRow(f"`history` holds {_excerpt(item)}. Make each entry [prompt, response]")
+            raise _BadRow(f"`history` holds {_excerpt(item)}. Make each entry [prompt, response]")
     return turns
 
 
@@ -353,12 +353,12 @@ def _message(turn: Any) -> dict[str, Any]:
     if isinstance(turn, str) and turn.lstrip().startswith("{"):
         turn = _structure(turn, "a message")
     if not isinstance(turn, dict):
-        raise BadRow(f'a message is {_excerpt(turn)}. Write it as {{"role": …, "content": …}}')
+        raise _BadRow(f'a message is {_excerpt(turn)}. Write it as {{"role": …, "content": …}}')
     fields = {_column_name(key): value for key, value in turn.items() if value is not None}
     speaker = _column_name(next((fields[key] for key in _SPEAKERS if key in fields), ""))
     if speaker not in _ROLES:
         problem = f"the role {speaker[:40]!r} is not known" if speaker else f"a message has no role: {_excerpt(turn)}"
-        raise BadRow(f"{problem}. Use system, user, assistant or tool")
+        raise _BadRow(f"{problem}. Use system, user, assistant or tool")
     content = next((fields[key] for key in _SPEECH if key in fields), None)
     calls = _list(fields.get("tool_calls"), "`tool_calls`")
     if speaker == "function_call" or fields.get("function_call"):
@@ -390,14 +390,14 @@ def _part(part: Any) -> dict[str, Any]:
     if kind in ("image", "image_url", "input_image"):
         sources = (fields[key] for key in ("image", "image_url", "url", "path") if fields.get(key))
         return {"type": "image", "image": next(sources, None)}
-    raise BadRow(f"a content part is {_excerpt(part)}. Only text and image parts can be read")
+    raise _BadRow(f"a content part is {_excerpt(part)}. Only text and image parts can be read")
 
 
 def _tool_call(call: Any) -> dict[str, Any]:
     call = _structure(call, "a tool call")
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRow(f"a tool call has no name: {_excerpt(call)}. Give it `name` and `arguments`")
+        raise _BadRow(f"a tool call has no name: {_excerpt(call)}. Give it `name` and `arguments`")
     # OpenAI stores the arguments as JSON text, and templates expect an object.
     arguments = _structure(function.get("arguments"), "the arguments of a tool call") or {}
     identifier = {"id": call["id"]} if call.get("id") else {}
@@ -408,7 +408,7 @@ def _tool(tool: Any) -> dict[str, Any]:
     if isinstance(tool, str):  # LMFlow describes a tool in JSON text, or in words
         tool = _structure(tool, "`tools`") if tool.lstrip().startswith("{") else {"description": tool}
     if not isinstance(tool, dict):
-        raise BadRow(f"`tools` holds {_excerpt(tool)}. Describe each tool by a JSON schema")
+        raise _BadRow(f"`tools` holds {_excerpt(tool)}. Describe each tool by a JSON schema")
     return tool if "function" in tool else {"type": "function", "function": tool}
 
 
@@ -428,31 +428,31 @@ def _list_of_images(value: Any) -> list[Any]:
     return [image for image in images if image is not None and not (isinstance(image, str) and not image.strip())]
 
 
-def _image(value: Any, folder: Path) -> ImageSource:
+def _image(value: Any, folder: Path) -> _ImageSource:
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path") or value.get("url")
     if isinstance(value, bytes):
         return value
     if not isinstance(value, str) or "\0" in value:
-        raise BadRow(f"an image is {_excerpt(value)}. Give the path of a file")
+        raise _BadRow(f"an image is {_excerpt(value)}. Give the path of a file")
     value = value.strip()
     if value.startswith("data:"):
         try:
             return base64.b64decode(value.partition(",")[2])
         except ValueError:
-            raise BadRow("an image's data URL is not valid base64. Correct it") from None
+            raise _BadRow("an image's data URL is not valid base64. Correct it") from None
     if re.match("https?://", value, re.IGNORECASE):
-        raise BadRow(f"the image {_excerpt(value)} is a web address. Download it and give its path")
+        raise _BadRow(f"the image {_excerpt(value)} is a web address. Download it and give its path")
     path = folder / value.removeprefix("file://")
     return folder / value.replace("\\", "/") if "\\" in value and not path.exists() else path
 
 
-def _caption(cells: dict[str, Any], folder: Path) -> Caption:
+def _caption(cells: dict[str, Any], folder: Path) -> _Caption:
     images = _list_of_images(cells["images"])
     if len(images) != 1:
-        raise BadRow(f"a caption needs one image, and the row has {len(images)}. Give it one")
+        raise _BadRow(f"a caption needs one image, and the row has {len(images)}. Give it one")
     listed = cells["caption"] if isinstance(cells["caption"], list) else [cells["caption"]]
     texts = [_text(item.get("raw") if isinstance(item, dict) else item, "the caption") for item in listed]
     if not any(text.strip() for text in texts):
-        raise BadRow("the caption is empty. Fill it in")
-    return Caption(_image(images[0], folder), [text for text in texts if text.strip()])
+        raise _BadRow("the caption is empty. Fill it in")
+    return _Caption(_image(images[0], folder), [text for text in texts if text.strip()])

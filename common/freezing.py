@@ -1,8 +1,6 @@
 """Moves a model's weights between their frozen form and the form in which they train."""
 
 import contextlib
-import ctypes
-import gc
 import zlib
 from collections.abc import Iterable, Iterator
 
@@ -11,6 +9,7 @@ from accelerate import Accelerator
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from .allocator import _flush_allocator, _keep_heap
 from .args import TrainingArguments
 from .distributed import sum_over_ranks
 from .errors import RunError
@@ -39,7 +38,8 @@ class Weights:
     ) -> None:
         self.model = model
         self.masters: dict[str, torch.Tensor] = {}
-        self._args, self._device, self._processes = args, accelerator.device, accelerator.num_processes
+        self._args, self._processes = args, accelerator.num_processes
+        self._device = torch.empty(0, device=accelerator.device).device  # with its index, as tensors report it
         self._dtype = _parameter_dtype(args)
         self._master_device = _named_device(getattr(args, "secondary_device", None), "secondary_device", self._device)
         self._gradients: dict[str, torch.Tensor] = {}  # fp32, on the compute device, until they are reduced
@@ -64,6 +64,9 @@ class Weights:
             self._aliases[first_names[id(parameter)]].append(alias)
         if not args.fsdp:
             self._place()
+        _flush_allocator(self._device)  # what loading left behind
+        if self._device.type == "cpu":
+            _keep_heap()
 
     def activate(self, names: Iterable[str]) -> None:
         """Train exactly the parameters `names`. Those that are active already keep their masters."""
@@ -174,11 +177,3 @@ class Weights:
         checksum = zlib.crc32(" ".join(sorted(names)).encode())
         if sum_over_ranks(checksum) != [checksum * self._processes]:
             raise RunError("The processes chose different parameters to train. Draw from the seed and the step alone.")
-
-
-def _flush_allocator(device: torch.device) -> None:
-    gc.collect()
-    if device.type != "cpu":
-        torch.get_device_module(device).empty_cache()
-    with contextlib.suppress(AttributeError, OSError, TypeError):  # glibc only
-        ctypes.CDLL(None).malloc_trim(0)

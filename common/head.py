@@ -90,7 +90,8 @@ class _ChunkedLoss(torch.autograd.Function):
             if weight_gradient is not None and dtype == torch.float32:
                 weight_gradient.addmm_(gradient.T, hidden[rows])
             elif weight_gradient is not None:
-                weight_gradient += gradient.T @ hidden[rows]
+                # No loss scale protects this sum over rows, so it gets room to spare in fp16.
+                weight_gradient.add_(gradient.T @ (hidden[rows] / 64), alpha=64)
             if bias_gradient is not None:
                 bias_gradient += gradient.sum(dim=0, dtype=torch.float32)
         return total

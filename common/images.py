@@ -8,21 +8,21 @@ import warnings
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from .rows import BadRow
+from .rows import _BadRow
 
 _MAX_PIXELS = 120_000_000  # admits a 108-megapixel photo, which takes 0.4 GB decoded
 _MAX_ASPECT = 1000  # processors scale the short side up, so a thinner strip would pass the pixel limit there
 
 
-def decode_image(source: str | bytes) -> Image.Image:
+def _decode_image(source: str | bytes) -> Image.Image:
     """A file's path or content as upright 8-bit sRGB, on white. An animation gives its first frame.
 
-    Raises `BadRow`.
+    Raises `_BadRow`.
     """
     label = f"The image {source}" if isinstance(source, str) else "The embedded image"
     if isinstance(source, str) and not os.path.isfile(source):
-        raise BadRow(f"{label} does not exist. Paths start from the data file's folder, or from --image_folder.")
-    too_large = BadRow(
+        raise _BadRow(f"{label} does not exist. Paths start from the data file's folder, or from --image_folder.")
+    too_large = _BadRow(
         f"{label} has more than {_MAX_PIXELS:,} pixels, or a side over {_MAX_ASPECT:,} times the other. Resize it."
     )
     try:
@@ -36,11 +36,11 @@ def decode_image(source: str | bytes) -> Image.Image:
     except Image.DecompressionBombError:
         raise too_large from None
     except UnidentifiedImageError:
-        raise BadRow(f"{label} is in no format that Pillow reads. Save it as PNG or JPEG.") from None
+        raise _BadRow(f"{label} is in no format that Pillow reads. Save it as PNG or JPEG.") from None
     except MemoryError:
         raise
     except Exception as error:  # the decoders raise many kinds
-        raise BadRow(f"{label} cannot be decoded ({error}). Replace it.") from error
+        raise _BadRow(f"{label} cannot be decoded ({error}). Replace it.") from error
     raise too_large
 
 

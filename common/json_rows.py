@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from .errors import UsageError
-from .rows import MAX_NESTING, MAX_ROW_CHARACTERS, BadRow, _column_name
+from .rows import _MAX_NESTING, _MAX_ROW_CHARACTERS, _BadRow, _column_name
 
 _WRAPPERS = {"instances", "data", "rows", "records", "examples", "items"}  # keys under which a file lists its rows
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined have byte-order marks in the middle
-_TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it"
-_TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels. Flatten it"
+_TOO_LONG = f"the row is longer than the limit of {_MAX_ROW_CHARACTERS:,} characters. Split it"
+_TOO_DEEP = f"the row is nested deeper than the limit of {_MAX_NESTING} levels. Flatten it"
 
 
 class _TypedNumber(float):
@@ -49,20 +49,20 @@ _DECODER = json.JSONDecoder(
 
 def _parse_json(text: str) -> Any:
     """One JSON value, within the limits on a row."""
-    if len(text) > MAX_ROW_CHARACTERS:
-        raise BadRow(_TOO_LONG)
+    if len(text) > _MAX_ROW_CHARACTERS:
+        raise _BadRow(_TOO_LONG)
     try:
         value = _DECODER.decode(text)
     except RecursionError:
-        raise BadRow(_TOO_DEEP) from None
+        raise _BadRow(_TOO_DEEP) from None
     except ValueError as error:
-        raise BadRow(_syntax_problem(error)) from None
+        raise _BadRow(_syntax_problem(error)) from None
     _check_structure(value)
     return value
 
 
 def _json_rows(file: TextIO, name: str) -> Iterator[tuple[int, Any]]:
-    """(line, value) for each row. The value is a `BadRow` where the rows after it can still be read."""
+    """(line, value) for each row. The value is a `_BadRow` where the rows after it can still be read."""
     one_a_line = _is_json_lines(file)
     file.seek(0)
     return _line_rows(file) if one_a_line else _Document(file, name).rows()
@@ -70,12 +70,12 @@ def _json_rows(file: TextIO, name: str) -> Iterator[tuple[int, Any]]:
 
 def _check_structure(value: Any) -> None:
     level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_NESTING):
+    for _ in range(_MAX_NESTING):
         if not level:
             return
         for item in level:
             if isinstance(item, _RepeatedKeys):
-                raise BadRow(f"the key {item.key!r} has two values. Keep one")
+                raise _BadRow(f"the key {item.key!r} has two values. Keep one")
         level = [
             child
             for item in level
@@ -83,7 +83,7 @@ def _check_structure(value: Any) -> None:
             if isinstance(child, (dict, list))
         ]
     if level:
-        raise BadRow(_TOO_DEEP)
+        raise _BadRow(_TOO_DEEP)
 
 
 def _is_pandas_column(value: Any) -> bool:
@@ -101,17 +101,17 @@ def _syntax_problem(error: ValueError) -> str:
 def _parse_line(line: str) -> Any:
     try:
         return _parse_json(line.strip().lstrip("\ufeff").removesuffix(","))
-    except BadRow as problem:
+    except _BadRow as problem:
         return problem
 
 
 def _is_json_lines(file: TextIO) -> bool:
-    lines = (line.strip() for line in iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""))
+    lines = (line.strip() for line in iter(lambda: file.readline(_MAX_ROW_CHARACTERS + 1), ""))
     filled = (line for line in lines if line)
     first, second = next(filled, ""), next(filled, "")
     if not second:
         return False
-    if len(first) >= MAX_ROW_CHARACTERS:  # a whole document on one line, unless a row starts on the next
+    if len(first) >= _MAX_ROW_CHARACTERS:  # a whole document on one line, unless a row starts on the next
         return first[0] == "{" and not re.match(r'\{.{0,200}?"\s*:\s*\[', first)
     if isinstance(_parse_line(first), dict | list):
         return True
@@ -120,9 +120,9 @@ def _is_json_lines(file: TextIO) -> bool:
 
 
 def _line_rows(file: TextIO) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
-            yield number, BadRow(_TOO_LONG)
+    for number, line in enumerate(iter(lambda: file.readline(_MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > _MAX_ROW_CHARACTERS and not line.endswith("\n"):
+            yield number, _BadRow(_TOO_LONG)
             while line and not line.endswith("\n"):
                 line = file.readline(2**20)
         elif line.strip("\ufeff\x1a \t\n"):
@@ -166,12 +166,12 @@ class _Document:
             else:
                 pairs.append((key, self._value()))
                 size += len(key) + self._last_size
-                if size > MAX_ROW_CHARACTERS:
+                if size > _MAX_ROW_CHARACTERS:
                     raise self._error(_TOO_LONG)
         if wraps_rows:
             return
         value = self._checked(_object(pairs))
-        if not isinstance(value, BadRow) and pairs and all(_is_pandas_column(cells) for _, cells in pairs):
+        if not isinstance(value, _BadRow) and pairs and all(_is_pandas_column(cells) for _, cells in pairs):
             yield from ((line, {key: cells.get(index) for key, cells in pairs}) for index in pairs[0][1])
         else:
             yield line, value
@@ -201,14 +201,14 @@ class _Document:
             except ValueError as error:
                 at = getattr(error, "pos", self._position)
                 cut_short = at > len(self._text) - 16 or "Unterminated" in str(error)
-                if cut_short and len(self._text) - self._position > MAX_ROW_CHARACTERS:
+                if cut_short and len(self._text) - self._position > _MAX_ROW_CHARACTERS:
                     raise self._error(_TOO_LONG) from None
                 if not (cut_short and self._read_more()):
                     self._advance(at)
                     raise self._error(_syntax_problem(error)) from None
             else:
                 self._last_size = end - self._position
-                if self._last_size > MAX_ROW_CHARACTERS:
+                if self._last_size > _MAX_ROW_CHARACTERS:
                     raise self._error(_TOO_LONG)
                 if end < len(self._text) - 16 or not self._read_more():  # a number may go on
                     self._advance(end)
@@ -218,7 +218,7 @@ class _Document:
     def _checked(value: Any) -> Any:
         try:
             _check_structure(value)
-        except BadRow as problem:
+        except _BadRow as problem:
             return problem
         return value
 

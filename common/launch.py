@@ -3,7 +3,9 @@
 import atexit
 import contextlib
 import datetime
+import inspect
 import os
+import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -74,6 +76,8 @@ def launched(accelerator: Accelerator, args: TrainingArguments) -> Iterator[None
         if args.mixed_precision == "fp16" and accelerator.scaler is None:
             # Accelerate leaves fp16 without autocast and loss scaling on a CPU.
             accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler(accelerator.device.type), True
+        # On Hopper and later, cuDNN's attention would build a new plan for each new row length.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         if not accelerator.is_main_process:
             transformers.logging.set_verbosity_error()
         if not (accelerator.is_main_process and sys.stderr.isatty()):
@@ -90,6 +94,19 @@ def launched(accelerator: Accelerator, args: TrainingArguments) -> Iterator[None
 def _leave_group() -> None:
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
+
+
+def _resume_command(args: TrainingArguments, accelerator: Accelerator) -> str:
+    processes = accelerator.num_processes
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", processes))
+    launcher = "accelerate launch --num_processes 1" if processes == 1 else f"torchrun --nproc_per_node {local}"
+    if processes > local:
+        launcher += f" --nnodes {processes // local} --node_rank $NODE_RANK"
+        launcher += f" --master_addr {shlex.quote(os.environ['MASTER_ADDR'])} --master_port {os.environ['MASTER_PORT']}"
+    if _is_set("ACCELERATE_USE_CPU"):
+        launcher = f"ACCELERATE_USE_CPU=true {launcher}"
+    script, config = inspect.getfile(type(args)), str(Path(args.output_dir, "run_config.yaml"))
+    return f"{launcher} {shlex.join([script, '--config', config, '--resume_from_checkpoint', 'auto'])}"
 
 
 def _named_device(name: str | None, flag: str, compute: torch.device) -> torch.device:

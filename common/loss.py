@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from . import attention
 from .args import TrainingArguments
 from .batches import Batch
+from .exits import _is_out_of_memory
 from .head import _changes_logits, _chunked_loss, _finish_logits, _TokenLoss
 
 
@@ -205,6 +206,6 @@ def _require_gradient(module: nn.Module, args: Any, output: torch.Tensor) -> tor
 
 
 def _failure(error: Exception) -> str:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+    if _is_out_of_memory(error):
         raise error
     return f"the model does not allow it ({type(error).__name__}: {str(error).partition(chr(10))[0][:80]})"

@@ -27,6 +27,7 @@ from .freezing import Weights
 from .memory import _held_bytes, _memory_in_use, _peak_memory
 from .optim import _state_bytes
 from .output_dir import _run_config
+from .progress import _progress_bar
 from .report import _group_title, _model_card, _turns_picture
 from .splits import Splits
 
@@ -151,6 +152,7 @@ class RunLog:
             **({"coverage": self._coverage()} if self._modules else {}),
             **self._history["before"],
             **self._scores,
+            "fingerprint": self._fingerprint,
             "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES},
         }
         defaults = {field.name: field.default for field in dataclasses.fields(self._args)}
@@ -175,7 +177,8 @@ class RunLog:
             f"The model is in {self._folder}"
         )
 
-    def _open(self, done: int, resumed: Path | None, optimizer: torch.optim.Optimizer) -> None:
+    def _open(self, done: int, resumed: Path | None, optimizer: torch.optim.Optimizer, fingerprint: str) -> None:
+        self._fingerprint = fingerprint
         if self._accelerator.is_main_process:
             for name in _JOURNALS:
                 # The checkpoint's copy ends at its step, whatever a killed run wrote afterwards.
@@ -209,8 +212,7 @@ class RunLog:
             *([f"Resuming from {resumed}, after step {done}"] if resumed else []),
         ]
         self._say("\n".join(lines))
-        shown = self._accelerator.is_main_process and sys.stderr.isatty()
-        self._bar = tqdm(total=self._total, initial=done, unit="step", dynamic_ncols=True, disable=not shown)
+        self._bar = _progress_bar(total=self._total, initial=done, unit="step", shown=self._accelerator.is_main_process)
         self._restart_clock()
 
     def _close(self) -> None:

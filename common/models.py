@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from accelerate.utils import set_seed
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from .args import TrainingArguments
-from .chat import stop_token_ids
+from .chat import _stop_token_ids
 from .errors import UsageError
 from .storage import _parameter_dtype, _require_finite
 
@@ -82,19 +83,25 @@ def _settle_generation(model: PreTrainedModel, processor: Any) -> None:
         return
     config = model.generation_config
     own = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    if added := [token for token in stop_token_ids(processor) if token not in own]:
+    if added := [token for token in _stop_token_ids(processor) if token not in own]:
         config.eos_token_id = [token for token in own + added if token is not None]
     try:
         config.validate(strict=True)
-    except ValueError:  # transformers loads sampling options without sampling, yet refuses to save them
-        config.do_sample = True
+    except ValueError as error:  # transformers loads options that have no effect, yet refuses to save them
+        for option in re.findall(r"^- `(\w+)`:", str(error), re.MULTILINE):
+            setattr(config, option, None)
+        config.validate(strict=True)  # now, and not at the first save
+
+
+def _own_class(model: PreTrainedModel) -> Any:
+    return next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
 
 
 def _read_model(
     empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path | None, dtype: Any
 ) -> PreTrainedModel:
     # The class and config are the base model's, so that no code comes from a checkpoint.
-    model_class: Any = next(cls for cls in type(empty).__mro__ if not cls.__name__.startswith("FSDP"))
+    model_class = _own_class(empty)
     config = copy.deepcopy(empty.config)
     config.dtype = config._attn_implementation = None
     try:

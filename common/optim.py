@@ -67,6 +67,7 @@ def lr_schedule(args: TrainingArguments, total_steps: int) -> Callable[[int], fl
     carrier = torch.optim.SGD([torch.zeros(())], lr=args.learning_rate)
     try:
         scheduler = get_scheduler(args.lr_scheduler_type, carrier, warmup, total_steps, args.lr_scheduler_kwargs)
+        scheduler.lr_lambdas[0](total_steps - 1)  # some options are first used after the warm-up
     except (TypeError, ValueError, ZeroDivisionError) as error:
         raise UsageError(
             f"--lr_scheduler_type {args.lr_scheduler_type} needs other --lr_scheduler_kwargs: {error}"

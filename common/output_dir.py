@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -66,27 +67,43 @@ def _step_of(checkpoint: Path) -> int:
 
 def _require_free(folder: Path, args: TrainingArguments) -> None:
     """For a run that does not continue the one in `folder`."""
-    found = [*_checkpoint_folders(folder), *_matching(folder, ["run_config.yaml", *_LOGS, *_MODEL])]
-    if args.overwrite_output_dir:
-        for flag in ("model_name_or_path", "tokenizer"):
-            source = Path(getattr(args, flag) or os.devnull).resolve()
-            if source == folder.resolve() or source in [path.resolve() for path in found]:
-                raise UsageError(f"--overwrite_output_dir would delete --{flag} {source}. Choose another --output_dir.")
+    found = [*_checkpoint_folders(folder), *_matching(folder, ["run_config.yaml", *_LOGS, *_MODEL, *_MODEL_EXTRAS])]
+    if not found:
         return
-    unfinished = (folder / "run_config.yaml").exists() and not (folder / "summary.json").exists()
-    if found and not (args.resume_from_checkpoint == "auto" and unfinished):
+    # A run that was killed before its first checkpoint starts again, but no other run may replace its export.
+    restarts = (
+        args.resume_from_checkpoint == "auto"
+        and (folder / "run_config.yaml").exists()
+        and not (folder / "summary.json").exists()
+        and (not (folder / "config.json").exists() or _has_same_flags(folder, args))
+    )
+    if args.overwrite_output_dir or restarts:
+        for flag in ("model_name_or_path", "tokenizer", "chat_template", "dataset", "eval_dataset"):
+            source = Path(os.path.realpath(getattr(args, flag) or os.devnull))
+            holds_model = flag in ("model_name_or_path", "tokenizer") and source == folder.resolve()
+            if holds_model or any(source.is_relative_to(path.resolve()) for path in found):
+                raise UsageError(f"Replacing {folder} would delete --{flag} {source}. Choose another --output_dir.")
+    elif _matching(folder, ["run_config.yaml", "checkpoint-*", "*.safetensors"]):
         resume = "--resume_from_checkpoint auto to continue it, " if _checkpoint_folders(folder) else ""
         raise UsageError(
             f"--output_dir {folder} already holds a run or a model ({found[0].name}). "
             f"Pass {resume}--overwrite_output_dir to replace it, or choose another folder."
         )
+    else:
+        raise UsageError(f"--output_dir {folder} holds {found[0].name}, which a run would replace. Choose another.")
 
 
-def _holds_finished(folder: Path, args: TrainingArguments) -> bool:
-    """Whether `folder` holds this very run, complete."""
+def _has_same_flags(folder: Path, args: TrainingArguments) -> bool:
     with contextlib.suppress(OSError, yaml.YAMLError):
-        saved = yaml.safe_load((folder / "run_config.yaml").read_bytes())
-        return (folder / "summary.json").exists() and saved == _run_config(args)
+        return yaml.safe_load((folder / "run_config.yaml").read_bytes()) == _run_config(args)
+    return False
+
+
+def _holds_finished(folder: Path, args: TrainingArguments, fingerprint: str) -> bool:
+    """Whether `folder` holds this very run, complete."""
+    with contextlib.suppress(OSError, ValueError):
+        summary = json.loads((folder / "summary.json").read_bytes())
+        return summary.get("fingerprint") == fingerprint and _has_same_flags(folder, args)
     return False
 
 

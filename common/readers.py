@@ -14,13 +14,13 @@ import charset_normalizer
 
 from .errors import UsageError
 from .json_rows import _json_rows, _parse_json
-from .rows import MAX_ROW_CHARACTERS, BadRow, Row
+from .rows import _MAX_ROW_CHARACTERS, _BadRow, _Row
 from .table_rows import _find_layout, _table_rows, _TableLayout
 
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
 _TEXT_SUFFIXES = {".txt", ".text", ".md"}
-_MAX_PARQUET_ROW_BYTES = 4 * MAX_ROW_CHARACTERS  # known from the metadata, before anything is unpacked
+_MAX_PARQUET_ROW_BYTES = 4 * _MAX_ROW_CHARACTERS  # known from the metadata, before anything is unpacked
 _JSON_START = re.compile(r'\s*(\[\s*){0,2}\{\s*"')
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _CODE_PAGES = ["cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"]
@@ -43,7 +43,7 @@ def _is_data_file(path: Path) -> bool:
     return _suffix(path) in {*_JSON_SUFFIXES, *_TABLE_SUFFIXES, *_TEXT_SUFFIXES, ".parquet", ".arrow"}
 
 
-def _read_file(path: Path, known: Collection[str], encoding: str | None, notes: dict[str, None]) -> Iterator[Row]:
+def _read_file(path: Path, known: Collection[str], encoding: str | None, notes: dict[str, None]) -> Iterator[_Row]:
     """The rows of a file. `known` column names find a table's header. `notes` gains what had to be guessed."""
     try:
         with path.open("rb") as stored:
@@ -69,7 +69,7 @@ def _read_file(path: Path, known: Collection[str], encoding: str | None, notes: 
         raise UsageError(f"{path} cannot be read: {error}. Check that it is complete and readable.") from None
 
 
-def _read_arrow(batches: Iterable[Any], name: str, image_folder: Path) -> Iterator[Row]:
+def _read_arrow(batches: Iterable[Any], name: str, image_folder: Path) -> Iterator[_Row]:
     """The rows of Arrow tables or record batches. Images stay as they are stored: {"bytes": …, "path": …}."""
     number = 0
     for batch in batches:
@@ -77,7 +77,7 @@ def _read_arrow(batches: Iterable[Any], name: str, image_folder: Path) -> Iterat
         for cells in batch.to_pylist():
             number += 1
             value = {key: None if cells[key] is None else read(cells[key]) for key, read in columns}
-            yield Row(value, f"{name}, row {number}", image_folder)
+            yield _Row(value, f"{name}, row {number}", image_folder)
 
 
 def _cell_reader(kind: Any) -> Callable[[Any], Any]:
@@ -100,7 +100,7 @@ def _cell_reader(kind: Any) -> Callable[[Any], Any]:
 def _json_or_text(cell: str) -> Any:
     try:
         return _parse_json(cell)
-    except BadRow:
+    except _BadRow:
         return cell
 
 
@@ -108,7 +108,7 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _arrow_file_rows(file: IO[bytes], path: Path, start: bytes) -> Iterator[Row]:
+def _arrow_file_rows(file: IO[bytes], path: Path, start: bytes) -> Iterator[_Row]:
     import pyarrow
     import pyarrow.parquet
 
@@ -169,7 +169,7 @@ def _looks_western(sample: bytes) -> bool:
 
 def _text_file_rows(
     file: io.TextIOWrapper, path: Path, known: Collection[str], notes: dict[str, None]
-) -> Iterator[Row]:
+) -> Iterator[_Row]:
     head, suffix, name, folder = file.read(2**16), _suffix(path), str(path), path.parent
     file.seek(0)
     if not head.strip() and len(head) < 2**16:
@@ -197,7 +197,7 @@ def _text_file_rows(
                 "To read it as plain text, name it .txt; as a table, .csv."
             )
     for line, value in rows:
-        yield Row(value, f"{name}, line {line}", folder)
+        yield _Row(value, f"{name}, line {line}", folder)
 
 
 def _is_json(head: str, suffix: str) -> bool:
@@ -219,12 +219,12 @@ def _is_table(layout: _TableLayout, suffix: str) -> bool:
     return layout.known_columns == 1 and layout.header_line == 1 and only_names and not layout.padded
 
 
-def _plain_text_rows(file: io.TextIOWrapper, path: Path) -> Iterator[Row]:
+def _plain_text_rows(file: io.TextIOWrapper, path: Path) -> Iterator[_Row]:
     """The file is one document, in pieces. A line with a stray byte is a bad row of its own."""
     line, started = 1, False
     while piece := file.read(2**16) + file.readline(2**16):
         for part in io.StringIO(piece) if _UNDECODED.search(piece) else [piece]:
-            problem = BadRow(f"a byte is not valid {file.encoding}. Pass --encoding, or save the file as UTF-8")
+            problem = _BadRow(f"a byte is not valid {file.encoding}. Pass --encoding, or save the file as UTF-8")
             value = problem if _UNDECODED.search(part) else part
-            yield Row(value, f"{path}, line {line}", continues=started)
+            yield _Row(value, f"{path}, line {line}", continues=started)
             line, started = line + part.count("\n"), started or value is not problem

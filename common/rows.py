@@ -6,18 +6,18 @@ from typing import Any
 
 from .errors import UsageError
 
-MAX_ROW_CHARACTERS = 2**24
-MAX_NESTING = 64
-MAX_MESSAGES = 2000
+_MAX_ROW_CHARACTERS = 2**24
+_MAX_NESTING = 64
+_MAX_MESSAGES = 2000
 
 
-class BadRow(UsageError):
+class _BadRow(UsageError):
     """What is wrong with one row. Whoever knows the row's place adds it, or skips the row."""
 
 
 @dataclass(slots=True)
-class Row:
-    value: Any  # usually a dict of columns; a `BadRow` if the row could not be read
+class _Row:
+    value: Any  # usually a dict of columns; a `_BadRow` if the row could not be read
     place: str  # for messages: "data.jsonl, line 7"
     image_folder: Path = Path()  # where the row's image paths start
     repeat: int = 1  # times to train on it

@@ -7,16 +7,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from tqdm import tqdm
-
 from .args import TrainingArguments
 from .errors import UsageError
-from .formats import Example, _RowParser
-from .rows import BadRow, Row
+from .formats import _Example, _RowParser
+from .progress import _progress_bar
+from .rows import _BadRow, _Row
 from .sources import _open_sources, _Source
 
 
-class Selection:
+class _Selection:
     """The training rows or the evaluation rows. Nothing is read until `examples` is."""
 
     def __init__(self, args: TrainingArguments, source: _Source, images: bool, label: str, key: Any = None) -> None:
@@ -26,21 +25,21 @@ class Selection:
         self.key = [source.signature, columns, args.encoding, args.skip_bad_rows, images, label, key]
         self._args, self._images = args, images
         self._parser = _RowParser(args, images)
-        self._rows: Callable[[], Iterator[Row]] = self._unsplit_rows
+        self._rows: Callable[[], Iterator[_Row]] = self._unsplit_rows
         self._total: Callable[[], int | None] = lambda: None  # for the progress bar, where it is known
         self._first_problem = ""
 
-    def examples(self) -> Iterator[tuple[str, Example]]:
+    def examples(self) -> Iterator[tuple[str, _Example]]:
         """(place, example) for each good row, under a progress bar."""
         with _progress(self._rows(), f"Preparing {self.label} data", self._total()) as rows:
             yield from self._parsed(rows)
 
-    def first_example(self) -> Example:
+    def first_example(self) -> _Example:
         """A row from the start of the whole source, which tells what kind of data it is."""
-        probe = Selection(self._args, self.source, self._images, self.label)
+        probe = _Selection(self._args, self.source, self._images, self.label)
         # A stray first row must not turn all the others into bad ones.
         sample = itertools.islice(probe._parsed(self.source.read()), 25 if self._args.skip_bad_rows else 1)
-        kinds, firsts = Counter[type](), dict[type, Example]()
+        kinds, firsts = Counter[type](), dict[type, _Example]()
         for _, example in sample:
             kinds[type(example)] += 1
             firsts.setdefault(type(example), example)
@@ -48,7 +47,7 @@ class Selection:
             raise probe.nothing_left()
         return firsts[kinds.most_common(1)[0][0]]
 
-    def reject(self, place: str, problem: BadRow | str) -> None:
+    def reject(self, place: str, problem: _BadRow | str) -> None:
         """Stop at a bad row, or with --skip_bad_rows count it."""
         message = f"{place}: {str(problem).rstrip('.')}."
         if not self._args.skip_bad_rows:
@@ -69,18 +68,18 @@ class Selection:
             lines.append(f"Skipped {self.skipped:,} bad {self.label} row(s). The first: {self._first_problem}")
         return lines
 
-    def _unsplit_rows(self) -> Iterator[Row]:
-        """For data whose rows exist only once it is cut to length, so that `split_rows` cannot repeat them."""
+    def _unsplit_rows(self) -> Iterator[_Row]:
+        """For data whose rows exist only once it is cut to length, so that `_split_rows` cannot repeat them."""
         for row in self.source.read():
             if row.repeat > 1 and self.label == "training":
                 raise UsageError(f"{row.place}: plain text and flat message lists take no `repeat_time` above 1.")
             yield row
 
-    def _parsed(self, rows: Iterable[Row]) -> Iterator[tuple[str, Example]]:
+    def _parsed(self, rows: Iterable[_Row]) -> Iterator[tuple[str, _Example]]:
         for row in rows:
             try:
                 example = self._parser.parse(row)
-            except BadRow as problem:
+            except _BadRow as problem:
                 self.reject(row.place, problem)
             else:
                 yield row.place, example
@@ -92,26 +91,26 @@ class Selection:
             return sum(1 for _ in (self._parsed(rows) if checks else rows))
 
     def _narrowed(
-        self, label: str, key: Any, rows: Callable[[], Iterator[Row]], total: Callable[[], int | None]
-    ) -> "Selection":
-        narrowed = Selection(self._args, self.source, self._images, label, key)
+        self, label: str, key: Any, rows: Callable[[], Iterator[_Row]], total: Callable[[], int | None]
+    ) -> "_Selection":
+        narrowed = _Selection(self._args, self.source, self._images, label, key)
         narrowed._rows, narrowed._total = rows, total
         return narrowed
 
 
-def open_data(
+def _open_data(
     args: TrainingArguments, demo: Callable[[], list[dict[str, Any]]], images: bool = False
-) -> tuple[Selection, Selection | None]:
+) -> tuple[_Selection, _Selection | None]:
     """All rows of --dataset, and all of the evaluation data if a flag names it. `demo` gives the demo's rows."""
     train, held_out = _open_sources(args, _RowParser(args, images).known_columns, demo)
-    evaluation = Selection(args, held_out, images, "evaluation") if held_out else None
-    return Selection(args, train, images, "training"), evaluation
+    evaluation = _Selection(args, held_out, images, "evaluation") if held_out else None
+    return _Selection(args, train, images, "training"), evaluation
 
 
-def split_rows(
-    args: TrainingArguments, train: Selection, held_out: Selection | None
-) -> tuple[Selection, Selection | None]:
-    """Apply --eval_dataset_size, repeats and --max_*_samples to what `open_data` gave.
+def _split_rows(
+    args: TrainingArguments, train: _Selection, held_out: _Selection | None
+) -> tuple[_Selection, _Selection | None]:
+    """Apply --eval_dataset_size, repeats and --max_*_samples to what `_open_data` gave.
 
     Rows held out from a tiny data set may turn out to be none.
     """
@@ -127,11 +126,11 @@ def split_rows(
     def train_total() -> int | None:
         return min(total() - len(chosen()), args.max_train_samples or total()) if holds_out else args.max_train_samples
 
-    def train_rows() -> Iterator[Row]:
+    def train_rows() -> Iterator[_Row]:
         kept = (row for index, row in enumerate(train.source.read()) if index not in chosen())
         return itertools.islice((row for row in kept for _ in range(row.repeat)), args.max_train_samples)
 
-    def eval_rows() -> Iterator[Row]:
+    def eval_rows() -> Iterator[_Row]:
         if held_out:
             return itertools.islice(held_out.source.read(), args.max_eval_samples)
         rows = (row for index, row in enumerate(train.source.read()) if index in chosen())
@@ -157,5 +156,5 @@ def _held_out_indices(args: TrainingArguments, total: int) -> list[int]:
     return sorted(random.Random(0).sample(range(total), count))
 
 
-def _progress(rows: Iterator[Row], description: str, total: int | None) -> Any:
-    return tqdm(rows, description, total, leave=False, unit=" rows", disable=None)  # None: only on a terminal
+def _progress(rows: Iterator[_Row], description: str, total: int | None) -> Any:
+    return _progress_bar(rows, description, total, leave=False, unit=" rows")

@@ -16,7 +16,7 @@ from .cli import refuse_unused
 from .errors import UsageError
 from .formats import _is_message, _MessageStream, _role_of
 from .readers import _is_data_file, _read_arrow, _read_file
-from .rows import MAX_MESSAGES, MAX_ROW_CHARACTERS, Row, _column_name
+from .rows import _MAX_MESSAGES, _MAX_ROW_CHARACTERS, _column_name, _Row
 
 _EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|changelog|notice)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
@@ -31,7 +31,7 @@ class _Source:
 
     name: str
     signature: Any  # JSON that changes when the rows do
-    read: Callable[[], Iterator[Row]]
+    read: Callable[[], Iterator[_Row]]
     notes: dict[str, None] = field(default_factory=dict)  # lines for the summary; reading adds to them
 
 
@@ -70,7 +70,7 @@ class _Opener:
             refuse_unused(self._args, [f"{flag}_split"], "on the demo data")
             values = self._demo()
             signature = hashlib.sha256(repr(values).encode()).hexdigest()
-            return _Source(name, signature, lambda: (Row(v, f"demo, row {n}") for n, v in enumerate(values, 1)))
+            return _Source(name, signature, lambda: (_Row(v, f"demo, row {n}") for n, v in enumerate(values, 1)))
         if os.path.isfile(path / "dataset_dict.json") or os.path.isfile(path / "state.json"):
             return self._saved(flag, path, split)
         if os.path.isdir(path):
@@ -95,7 +95,7 @@ class _Opener:
             shown = ", ".join(path.name for path, _, _ in entries[:5])
             notes[f"{name}: {len(entries)} files ({shown}{', …' if len(entries) > 5 else ''})"] = None
 
-        def read() -> Iterator[Row]:
+        def read() -> Iterator[_Row]:
             for path, folder, repeat in entries:
                 rows = _tidy(_read_file(path, self._known, self._encoding, notes))
                 if repeat < 1:
@@ -239,7 +239,7 @@ def _is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def _tidy(rows: Iterable[Row]) -> Iterator[Row]:
+def _tidy(rows: Iterable[_Row]) -> Iterator[_Row]:
     """Leave out empty rows, and gather rows that are single messages into conversations."""
     filled = (row for row in rows if not _is_empty(row.value))
     for key, group in itertools.groupby(filled, key=_conversation_key):
@@ -253,28 +253,28 @@ def _is_empty(value: Any) -> bool:
     return all(map(_is_blank, value.values())) if isinstance(value, dict) else value is None or value == []
 
 
-def _conversation_key(row: Row) -> list[Any] | None:
+def _conversation_key(row: _Row) -> list[Any] | None:
     """None for a row that is not a single message. Else its conversation's id, if a column gives one."""
     if not _is_message(row.value):
         return None
     return [value for key, value in row.value.items() if _CONVERSATION_ID.fullmatch(_column_name(key))]
 
 
-def _streams(rows: Iterable[Row]) -> Iterator[Row]:
+def _streams(rows: Iterable[_Row]) -> Iterator[_Row]:
     """A system message starts a conversation. A long one is cut before a user's turn, to bound memory."""
-    stream: Row | None = None
+    stream: _Row | None = None
     size = 0
     for row in rows:
         role = _role_of(row.value)
         if stream is None:
-            stream = Row(_MessageStream(), row.place)
+            stream = _Row(_MessageStream(), row.place)
         elif (role == "system" and _role_of(stream.value[-1]) != "system") or (
-            len(stream.value) > (MAX_MESSAGES // 2 if role == "user" else MAX_MESSAGES)
-            or size > (MAX_ROW_CHARACTERS // 16 if role == "user" else MAX_ROW_CHARACTERS)
+            len(stream.value) > (_MAX_MESSAGES // 2 if role == "user" else _MAX_MESSAGES)
+            or size > (_MAX_ROW_CHARACTERS // 16 if role == "user" else _MAX_ROW_CHARACTERS)
         ):
             yield stream
             system = [first for first in stream.value[:1] if _role_of(first) == "system" and role != "system"]
-            stream, size = Row(_MessageStream(system), row.place), 0
+            stream, size = _Row(_MessageStream(system), row.place), 0
         stream.image_folder = row.image_folder
         stream.value.append(row.value)
         size += len(str(row.value))

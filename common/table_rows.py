@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TextIO
 
 from .errors import UsageError
-from .rows import MAX_ROW_CHARACTERS, BadRow, _column_name
+from .rows import _MAX_ROW_CHARACTERS, _BadRow, _column_name
 
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 30
@@ -48,7 +48,7 @@ def _find_layout(head: str, known: Collection[str]) -> _TableLayout:
 
 
 def _table_rows(file: TextIO, name: str, layout: _TableLayout, known: Collection[str]) -> Iterator[tuple[int, Any]]:
-    """(line, columns or a `BadRow`) for each row below the header."""
+    """(line, columns or a `_BadRow`) for each row below the header."""
     names = [_column_name(cell) for cell in layout.header]
     while names and not names[-1]:
         names.pop()
@@ -66,7 +66,7 @@ def _table_rows(file: TextIO, name: str, layout: _TableLayout, known: Collection
         if cells is None and (open_ended or layout.separator == "\t") and len(as_typed) == len(names):
             cells = as_typed  # such files rarely quote, so a quotation mark is just text
         if cells is None:
-            yield line, BadRow("a quotation mark is not closed, or is not doubled inside a quoted cell. Correct it")
+            yield line, _BadRow("a quotation mark is not closed, or is not doubled inside a quoted cell. Correct it")
             continue
         if not any(cell.strip("\x1a\ufeff").strip() for cell in cells):
             continue
@@ -76,7 +76,7 @@ def _table_rows(file: TextIO, name: str, layout: _TableLayout, known: Collection
             cells[0] = cells[0].rpartition("#")[0]
         if len(cells) < needed or any(cell.strip() for cell in cells[len(names) :]):
             problem = f"{len(cells)} cell(s) under {len(names)} columns ({', '.join(names)})"
-            yield line, BadRow(f"{problem}. Fill in each, with quotes around any that contains {layout.separator!r}")
+            yield line, _BadRow(f"{problem}. Fill in each, with quotes around any that contains {layout.separator!r}")
             continue
         # Files that were joined repeat the header.
         as_names = [_column_name(cell) for cell in cells[: len(names)]] if len(names) > 1 and len(raw) < 1000 else []
@@ -98,20 +98,20 @@ def _records(file: TextIO, name: str, layout: _TableLayout) -> Iterator[tuple[in
 
     def next_line() -> str:
         nonlocal size
-        text = unread.popleft() if unread else file.readline(MAX_ROW_CHARACTERS + 1)
+        text = unread.popleft() if unread else file.readline(_MAX_ROW_CHARACTERS + 1)
         size += len(text)
-        if size > MAX_ROW_CHARACTERS:
+        if size > _MAX_ROW_CHARACTERS:
             raise UsageError(
-                f"{name}, line {line}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. "
+                f"{name}, line {line}: the row is longer than the limit of {_MAX_ROW_CHARACTERS:,} characters. "
                 "Split it, or close its quotation mark."
             )
         if text:
             taken.append(text)
         return text
 
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), _MAX_ROW_CHARACTERS))
     for _ in range(layout.header_line):
-        file.readline(MAX_ROW_CHARACTERS)
+        file.readline(_MAX_ROW_CHARACTERS)
     while True:
         lines = iter(next_line, "")
         try:

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,38 +12,41 @@ import numpy as np
 import torch
 
 from .args import TrainingArguments
-from .cache import Records, cached_records
-from .chat import ChatRenderer, set_chat_template
+from .cache import _cached_records, _Records
+from .chat import _ChatRenderer, _set_chat_template
 from .cli import refuse_unused
 from .demo_text import _demo_conversations
 from .errors import UsageError
-from .formats import Conversation, Text, message_text
-from .rows import BadRow
-from .selection import Selection, _held_out_indices, open_data, split_rows
+from .formats import _Conversation, _message_text, _Text
+from .rows import _BadRow
+from .selection import _held_out_indices, _open_data, _Selection, _split_rows
 from .splits import Splits
-from .tokens import Encoded, TokenRow, _encode_chats, _encode_pairs, _in_batches, _text_blocks, tokenizer_signature
+from .tokens import _encode_chats, _encode_pairs, _Encoded, _in_batches, _text_blocks, _tokenizer_signature, _TokenRow
 
 
-def load_text_data(args: TrainingArguments, tokenizer: Any) -> Splits:
-    """Call on every rank. Gives the tokenizer the template in use, if it is --chat_template or the default."""
-    train, held_out = open_data(args, _demo_conversations)
+def load_text_data(args: TrainingArguments, tokenizer: Any, model: Any = None) -> Splits:
+    """Call on every rank. Gives the tokenizer the template in use, if it is --chat_template or the default.
+
+    With a `model`, which needs no weights, tokens that it has no embedding for are refused.
+    """
+    train, held_out = _open_data(args, _demo_conversations)
     first = train.first_example()
-    is_text = isinstance(first, Text)
-    eval_is_text = isinstance(held_out.first_example(), Text) if held_out else is_text
+    is_text = isinstance(first, _Text)
+    eval_is_text = isinstance(held_out.first_example(), _Text) if held_out else is_text
     if is_text and eval_is_text:
         refuse_unused(args, ["train_on_prompt", "chat_template"], "on plain text")
     if eval_is_text:
         refuse_unused(args, ["eval_generate"], "on plain text, which has no answers")
     if args.chat_template:
-        set_chat_template(tokenizer, args.chat_template)
+        _set_chat_template(tokenizer, args.chat_template)
     # The rows of a text, or of a flat list of messages, exist only once it is cut to length.
-    cut_first = is_text or (isinstance(first, Conversation) and first.is_stream)
+    cut_first = is_text or (isinstance(first, _Conversation) and first.is_stream)
     if not cut_first:
-        train, part = split_rows(args, train, held_out)
+        train, part = _split_rows(args, train, held_out)
         held_out = held_out if eval_is_text else part  # --max_eval_samples counts a text's blocks
     holds_out_later = cut_first and held_out is None and args.eval_dataset_size != 0
 
-    def prepare() -> tuple[Records, Records | None]:
+    def prepare() -> tuple[_Records, _Records | None]:
         limit = None if holds_out_later or not cut_first else args.max_train_samples
         records = _prepare(args, tokenizer, train, is_text, limit)
         return records, _prepare(args, tokenizer, held_out, eval_is_text, args.max_eval_samples) if held_out else None
@@ -51,11 +55,18 @@ def load_text_data(args: TrainingArguments, tokenizer: Any) -> Splits:
     try:
         train_records, eval_records = prepare()
     except _NeedsTemplate:
-        set_chat_template(tokenizer, "default")
+        _set_chat_template(tokenizer, "default")
         report.append("The tokenizer has no chat template, so the default one is used, and saved with the model.")
         train_records, eval_records = prepare()
 
-    pad_id = next((i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id) if i is not None), 0)
+    largest = max(records.info["largest_token"] for records in (train_records, eval_records) if records is not None)
+    embeddings = math.inf if model is None else len(model.get_input_embeddings().weight)
+    if largest >= embeddings:
+        raise UsageError(
+            f"The data holds the token {tokenizer.decode([largest])!r}, number {largest:,}, but the model has only "
+            f"{embeddings:,} embeddings. Use the model's own --tokenizer, or resize its embeddings first."
+        )
+    pad_id = next((i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id) if i is not None and i < embeddings), 0)
     held = _held_out_indices(args, len(train_records)) if holds_out_later else []
     train_rows = _TextRows(train_records, pad_id, range(len(train_records) - len(held))[: args.max_train_samples], held)
     if eval_records is None:
@@ -83,7 +94,7 @@ def load_text_data(args: TrainingArguments, tokenizer: Any) -> Splits:
         shared = _shared_rows(args, train_rows, eval_rows)
     if shared:
         report.append(f"Warning: {shared:,} evaluation row(s) also occur in training, so the scores will be too good.")
-    report.append(f"Example, with targets in ⟦ ⟧: {_marked(tokenizer, TokenRow.unpack(train_rows.record(0)))}")
+    report.append(f"Example, with targets in ⟦ ⟧: {_marked(tokenizer, _TokenRow.unpack(train_rows.record(0)))}")
     dropped = train_records.info["skipped"] + train_records.info["dropped"]
     return Splits(train_rows, eval_rows or None, dropped, train_rows.fingerprint(), list(dict.fromkeys(report)))
 
@@ -91,7 +102,7 @@ def load_text_data(args: TrainingArguments, tokenizer: Any) -> Splits:
 class _TextRows:
     """The records at `indices`, counted as if those in `left_out` were not there."""
 
-    def __init__(self, records: Records, pad_id: int, indices: Sequence[int], left_out: Sequence[int] = ()) -> None:
+    def __init__(self, records: _Records, pad_id: int, indices: Sequence[int], left_out: Sequence[int] = ()) -> None:
         self._records, self._pad_id, self._indices = records, pad_id, indices
         self._gaps = np.array(left_out, dtype=np.int64) - np.arange(len(left_out))
 
@@ -99,7 +110,7 @@ class _TextRows:
         return len(self._indices)
 
     def batch(self, indices: list[int]) -> dict[str, Any]:
-        rows = [TokenRow.unpack(self.record(index)) for index in indices]
+        rows = [_TokenRow.unpack(self.record(index)) for index in indices]
         inputs = self._padded([row.ids for row in rows], left=False)
         labels = torch.full_like(inputs["input_ids"], -100)
         for line, row in zip(labels.numpy(), rows, strict=True):
@@ -107,7 +118,7 @@ class _TextRows:
         return inputs | {"labels": labels}
 
     def prompts(self, indices: list[int]) -> tuple[dict[str, Any], list[str]]:
-        rows = [TokenRow.unpack(self.record(index)) for index in indices]
+        rows = [_TokenRow.unpack(self.record(index)) for index in indices]
         return self._padded([row.ids[: row.prompt_length] for row in rows], left=True), [row.reference for row in rows]
 
     def record(self, index: int) -> bytes:
@@ -136,6 +147,7 @@ class _Counts:
     truncated: int = 0
     dropped: int = 0
     first_dropped: str = ""
+    largest_token: int = 0
 
     def report(self, label: str, max_length: int | None) -> list[str]:
         truncated = f"Truncated {self.truncated:,} {label} row(s) to --max_length {max_length}"
@@ -144,13 +156,13 @@ class _Counts:
 
 
 def _prepare(
-    args: TrainingArguments, tokenizer: Any, selection: Selection, is_text: bool, limit: int | None
-) -> Records:
+    args: TrainingArguments, tokenizer: Any, selection: _Selection, is_text: bool, limit: int | None
+) -> _Records:
     assert args.max_length is not None
     length, template = args.max_length, None if is_text else tokenizer.chat_template
 
     def build(append: Callable[[bytes], None]) -> dict[str, Any]:
-        counts, renderer = _Counts(), ChatRenderer(tokenizer) if template else None
+        counts, renderer = _Counts(), _ChatRenderer(tokenizer) if template else None
         if is_text:
             rows = _text_blocks(tokenizer, _texts(selection, counts), length)
         else:
@@ -158,21 +170,22 @@ def _prepare(
         try:
             for row in itertools.islice(rows, limit):
                 append(row.pack())
+                counts.largest_token = max(counts.largest_token, int(row.ids.max()))
         except _NeedsTemplate:
             return {"needs_template": True}  # kept, so that the next start need not search again
         report = selection.report() + list(renderer.notes if renderer else ()) + counts.report(selection.label, length)
         return dataclasses.asdict(counts) | {"skipped": selection.skipped, "report": report}
 
-    key = ["text", selection.key, tokenizer_signature(tokenizer), template, length, args.train_on_prompt, limit]
-    records = cached_records(args.cache_dir, key, build)
+    key = ["text", selection.key, _tokenizer_signature(tokenizer), template, length, args.train_on_prompt, limit]
+    records = _cached_records(args.cache_dir, key, build)
     if records.info.get("needs_template"):
         raise _NeedsTemplate
     return records
 
 
-def _texts(selection: Selection, counts: _Counts) -> Iterator[Text]:
+def _texts(selection: _Selection, counts: _Counts) -> Iterator[_Text]:
     for place, example in selection.examples():
-        if isinstance(example, Text):
+        if isinstance(example, _Text):
             counts.texts += 1
             yield example
         else:
@@ -180,29 +193,29 @@ def _texts(selection: Selection, counts: _Counts) -> Iterator[Text]:
 
 
 def _conversation_rows(
-    args: TrainingArguments, tokenizer: Any, renderer: ChatRenderer | None, selection: Selection, counts: _Counts
-) -> Iterator[TokenRow]:
+    args: TrainingArguments, tokenizer: Any, renderer: _ChatRenderer | None, selection: _Selection, counts: _Counts
+) -> Iterator[_TokenRow]:
     length = args.max_length
     assert length is not None
 
     def sized() -> Iterator[tuple[int, Any]]:
         for place, example in selection.examples():
-            if not isinstance(example, Conversation):
+            if not isinstance(example, _Conversation):
                 selection.reject(place, "the row is plain text, and the first row has an answer. Keep one kind")
             elif renderer is None:
                 if not example.is_pair:
                     raise _NeedsTemplate
-                yield sum(len(message_text(message)) for message in example.messages), (place, example)
+                yield sum(len(_message_text(message)) for message in example.messages), (place, example)
             else:
                 try:
                     parts = _cut_to_fit(example, tokenizer, renderer, length) if example.is_stream else [example]
                     rendered = [renderer.render(part) for part in parts]
-                except BadRow as problem:
+                except _BadRow as problem:
                     selection.reject(place, problem)
                 else:
                     yield from ((len(one.text), (place, one)) for one in rendered)
 
-    encode: Callable[..., list[Encoded]] = _encode_chats if renderer else _encode_pairs
+    encode: Callable[..., list[_Encoded]] = _encode_chats if renderer else _encode_pairs
     for batch in _in_batches(sized()):
         for (place, _), encoded in zip(batch, encode(tokenizer, [item for _, item in batch], length), strict=True):
             row = encoded.row(length, args.train_on_prompt)
@@ -214,7 +227,7 @@ def _conversation_rows(
                 yield row
 
 
-def _cut_to_fit(stream: Conversation, tokenizer: Any, renderer: ChatRenderer, length: int) -> list[Conversation]:
+def _cut_to_fit(stream: _Conversation, tokenizer: Any, renderer: _ChatRenderer, length: int) -> list[_Conversation]:
     """Halve a flat list of messages, before a user's turn, until the parts fit. Each keeps the system message."""
     messages = stream.messages
     cuts = [
@@ -225,13 +238,13 @@ def _cut_to_fit(stream: Conversation, tokenizer: Any, renderer: ChatRenderer, le
         return [stream]
     cut, system = cuts[len(cuts) // 2], messages[:1] if messages[0]["role"] == "system" else []
     halves = [
-        Conversation(messages[:cut], [index for index in stream.answers if index < cut]),
-        Conversation(system + messages[cut:], [index - cut + len(system) for index in stream.answers if index >= cut]),
+        _Conversation(messages[:cut], [index for index in stream.answers if index < cut]),
+        _Conversation(system + messages[cut:], [index - cut + len(system) for index in stream.answers if index >= cut]),
     ]
     return [part for half in halves for part in _cut_to_fit(half, tokenizer, renderer, length)]
 
 
-def _nothing_left(selection: Selection, info: dict[str, Any]) -> UsageError:
+def _nothing_left(selection: _Selection, info: dict[str, Any]) -> UsageError:
     details = [line for line in info["report"] if line.startswith(("Skipped", "Dropped"))]
     if not details:
         return selection.nothing_left()
@@ -246,13 +259,13 @@ def _shared_rows(args: TrainingArguments, train: _TextRows, held_out: _TextRows)
         return {"shared": sum(one in found for one in hashes)}
 
     key = ["shared", train.fingerprint(), held_out.fingerprint()]
-    return cached_records(args.cache_dir, key, count).info["shared"] if len(held_out) else 0
+    return _cached_records(args.cache_dir, key, count).info["shared"] if len(held_out) else 0
 
 
-def _shared_texts(args: TrainingArguments, train: Selection, held_out: Selection, texts_used: int) -> int:
+def _shared_texts(args: TrainingArguments, train: _Selection, held_out: _Selection, texts_used: int) -> int:
     """Blocks of the same document need not line up, so documents are compared."""
 
-    def hashes(selection: Selection, limit: int | None) -> Iterator[int]:
+    def hashes(selection: _Selection, limit: int | None) -> Iterator[int]:
         texts = itertools.islice(_texts(selection, _Counts()), limit)
         return (hash(text.text) for text in texts if text.text.strip())
 
@@ -261,10 +274,10 @@ def _shared_texts(args: TrainingArguments, train: Selection, held_out: Selection
         found = set(wanted).intersection(hashes(train, texts_used))
         return {"shared": sum(one in found for one in wanted)}
 
-    return cached_records(args.cache_dir, ["shared", train.key, held_out.key, texts_used], count).info["shared"]
+    return _cached_records(args.cache_dir, ["shared", train.key, held_out.key, texts_used], count).info["shared"]
 
 
-def _marked(tokenizer: Any, row: TokenRow) -> str:
+def _marked(tokenizer: Any, row: _TokenRow) -> str:
     pieces = []
     for is_target, run in itertools.groupby(
         zip(row.is_target, row.ids.tolist(), strict=True), key=lambda pair: pair[0]

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from .chat import Rendered, encode_rendered
+from .chat import _encode_rendered, _Rendered
 from .errors import UsageError
-from .formats import Conversation, Text
+from .formats import _Conversation, _Text
 
 _HEADER = struct.Struct("<II")
 _PIECE = 2**14  # characters of plain text in one call of the tokenizer, whose memory grows with it
@@ -23,7 +23,7 @@ _LAST_WORD_BREAK = re.compile(r".*[^\W\d_](?= [^\W\d_])|.*\w(?=\s)|.*\S(?=\s)|.*
 
 
 @dataclass(slots=True)
-class TokenRow:
+class _TokenRow:
     ids: np.ndarray
     is_target: np.ndarray
     prompt_length: int = 0  # tokens before the last answer
@@ -34,7 +34,7 @@ class TokenRow:
         return _HEADER.pack(len(self.ids), self.prompt_length) + arrays + self.reference.encode()
 
     @classmethod
-    def unpack(cls, record: bytes) -> "TokenRow":
+    def unpack(cls, record: bytes) -> "_TokenRow":
         length, prompt_length = _HEADER.unpack_from(record)
         bits, text = _HEADER.size + 4 * length, _HEADER.size + 4 * length + (length + 7) // 8
         is_target = np.unpackbits(np.frombuffer(record[bits:text], np.uint8), count=length).astype(bool)
@@ -42,14 +42,14 @@ class TokenRow:
 
 
 @dataclass(slots=True)
-class Encoded:
+class _Encoded:
     """A conversation's tokens, before they are cut to length."""
 
     ids: list[int]
     ranges: list[tuple[int, int]]
     answers: list[str]
 
-    def row(self, max_length: int, train_on_prompt: bool) -> TokenRow | None:
+    def row(self, max_length: int, train_on_prompt: bool) -> _TokenRow | None:
         """None if no target is left."""
         ids = np.array(self.ids[:max_length])
         is_target = np.full(len(ids), train_on_prompt)
@@ -58,10 +58,10 @@ class Encoded:
         if not self.ranges or not is_target[1:].any():  # nothing predicts the first token
             return None
         last = max((index for index, (start, _) in enumerate(self.ranges) if start < len(ids)), default=0)
-        return TokenRow(ids, is_target, min(self.ranges[last][0], len(ids)), self.answers[last])
+        return _TokenRow(ids, is_target, min(self.ranges[last][0], len(ids)), self.answers[last])
 
 
-def tokenizer_signature(tokenizer: Any) -> str:
+def _tokenizer_signature(tokenizer: Any) -> str:
     """Changes when the tokenizer would give other tokens."""
     probe = tokenizer("A probe,  é 12\n")["input_ids"]  # a call also resets the stored truncation and padding
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
@@ -69,17 +69,17 @@ def tokenizer_signature(tokenizer: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def _encode_chats(tokenizer: Any, rendered: list[Rendered], max_length: int) -> list[Encoded]:
+def _encode_chats(tokenizer: Any, rendered: list[_Rendered], max_length: int) -> list[_Encoded]:
     """Of a very long row, only enough is tokenised to pass `max_length`."""
     limit = _character_limit(max_length)
-    results = encode_rendered(tokenizer, [dataclasses.replace(one, text=one.text[:limit]) for one in rendered])
+    results = _encode_rendered(tokenizer, [dataclasses.replace(one, text=one.text[:limit]) for one in rendered])
     for index, one in enumerate(rendered):
         if len(one.text) > limit and len(results[index][0]) < 2 * max_length:
-            results[index] = encode_rendered(tokenizer, [one])[0]
-    return [Encoded(ids, ranges, one.answers) for one, (ids, ranges) in zip(rendered, results, strict=True)]
+            results[index] = _encode_rendered(tokenizer, [one])[0]
+    return [_Encoded(ids, ranges, one.answers) for one, (ids, ranges) in zip(rendered, results, strict=True)]
 
 
-def _encode_pairs(tokenizer: Any, pairs: list[Conversation], max_length: int) -> list[Encoded]:
+def _encode_pairs(tokenizer: Any, pairs: list[_Conversation], max_length: int) -> list[_Encoded]:
     """Without a template: the prompt and a line break, the response, and EOS."""
     eos, limit = _eos_id(tokenizer), _character_limit(max_length)
 
@@ -96,21 +96,21 @@ def _encode_pairs(tokenizer: Any, pairs: list[Conversation], max_length: int) ->
     for pair, prompt, response, answer in zip(pairs, prompts, encode(answers, False), answers, strict=True):
         prompt = _one_bos(tokenizer, prompt[:-1] if prompt[-1:] == [eos] else prompt)
         ids = prompt + response + [eos] * (response[-1:] != [eos])
-        results.append(Encoded(ids, [(len(prompt), len(ids))] if pair.answers else [], [answer]))
+        results.append(_Encoded(ids, [(len(prompt), len(ids))] if pair.answers else [], [answer]))
     return results
 
 
-def _text_blocks(tokenizer: Any, texts: Iterable[Text], length: int) -> Iterator[TokenRow]:
+def _text_blocks(tokenizer: Any, texts: Iterable[_Text], length: int) -> Iterator[_TokenRow]:
     """Documents, each followed by EOS, cut into blocks. The last block may be short."""
     pending: list[int] = []
     for ids in _document_tokens(tokenizer, texts):
         pending += ids
         whole = len(pending) - len(pending) % length
         for start in range(0, whole, length):
-            yield TokenRow(np.array(pending[start : start + length]), np.ones(length, bool))
+            yield _TokenRow(np.array(pending[start : start + length]), np.ones(length, bool))
         del pending[:whole]
     if len(pending) > 1:
-        yield TokenRow(np.array(pending), np.ones(len(pending), bool))
+        yield _TokenRow(np.array(pending), np.ones(len(pending), bool))
 
 
 def _in_batches(sized: Iterable[tuple[int, Any]]) -> Iterator[list[Any]]:
@@ -145,7 +145,7 @@ def _one_bos(tokenizer: Any, ids: list[int]) -> list[int]:
     return ids[1:] if len(ids) > 1 and ids[0] == ids[1] == tokenizer.bos_token_id else ids
 
 
-def _document_tokens(tokenizer: Any, texts: Iterable[Text]) -> Iterator[list[int]]:
+def _document_tokens(tokenizer: Any, texts: Iterable[_Text]) -> Iterator[list[int]]:
     eos, (anchor,), (marked,) = _eos_id(tokenizer), _encode(tokenizer, ["a"], False), _encode(tokenizer, ["a"], True)
     opening = marked[: marked.index(anchor[0])]  # BOS, if the tokenizer adds one
     for batch in _in_batches((len(piece[0]), piece) for piece in _pieces(texts)):
@@ -159,7 +159,7 @@ def _document_tokens(tokenizer: Any, texts: Iterable[Text]) -> Iterator[list[int
             yield [*ids, eos] if last and ids[-1:] != [eos] else ids
 
 
-def _pieces(texts: Iterable[Text]) -> Iterator[tuple[str, bool, bool]]:
+def _pieces(texts: Iterable[_Text]) -> Iterator[tuple[str, bool, bool]]:
     """(text, starts a document, ends one). Cuts fall between words, where they change no token."""
     rest, first = "", True
     for text in texts:

@@ -14,17 +14,17 @@ import transformers
 from PIL import Image
 
 from .args import VisionArguments
-from .cache import Records, cached_records
-from .chat import Rendered
+from .cache import _cached_records, _Records
+from .chat import _Rendered
 from .cli import refuse_unused
-from .demo_images import demo_image_rows
-from .formats import Caption, Example, ImageSource, Text
-from .images import decode_image
-from .rows import BadRow
-from .selection import Selection, open_data, split_rows
+from .demo_images import _demo_image_rows
+from .formats import _Caption, _Example, _ImageSource, _Text
+from .images import _decode_image
+from .rows import _BadRow
+from .selection import _open_data, _Selection, _split_rows
 from .splits import Splits
 from .text_data import _nothing_left
-from .tokens import tokenizer_signature
+from .tokens import _tokenizer_signature
 from .vision_tasks import _Chat, _Checked, _digest, _Retrieval, _Tally
 
 
@@ -34,8 +34,8 @@ def load_vision_data(args: VisionArguments, processor: Any) -> Splits:
     A retrieval batch also has `image_id` and `caption_id`: 63-bit hashes, equal where the content is.
     """
     task: _Chat | _Retrieval = _Retrieval(args, processor) if args.task == "retrieval" else _Chat(args, processor)
-    demo = functools.partial(demo_image_rows, args.task or "chat")
-    train, held_out = split_rows(args, *open_data(args, demo, images=True))
+    demo = functools.partial(_demo_image_rows, args.task or "chat")
+    train, held_out = _split_rows(args, *_open_data(args, demo, images=True))
     train_rows = _VisionRows(task, _prepare(args, task, train))
     eval_rows = _VisionRows(task, _prepare(args, task, held_out)) if held_out else None
     infos = [rows.records.info for rows in (train_rows, eval_rows) if rows is not None]
@@ -62,7 +62,7 @@ def load_vision_data(args: VisionArguments, processor: Any) -> Splits:
 @dataclass
 class _VisionRows:
     task: "_Chat | _Retrieval"
-    records: Records
+    records: _Records
 
     def __len__(self) -> int:
         return len(self.records)
@@ -73,7 +73,7 @@ class _VisionRows:
     def prompts(self, indices: list[int]) -> tuple[dict[str, Any], list[str]]:
         assert isinstance(self.task, _Chat)
         texts, images = self.read(indices)
-        return self.task.encoder.prompts([Rendered(*text) for text in texts], images)
+        return self.task.encoder.prompts([_Rendered(*text) for text in texts], images)
 
     def read(self, indices: list[int]) -> tuple[list[Any], list[list[Image.Image]]]:
         texts, images = [], []
@@ -82,11 +82,11 @@ class _VisionRows:
             if sources and isinstance(sources[0], int):
                 _, _, sources = marshal.loads(self.records[index - sources[0]])
             texts.append(text)
-            images.append([decode_image(source) for source in sources])
+            images.append([_decode_image(source) for source in sources])
         return texts, images
 
 
-def _prepare(args: VisionArguments, task: _Chat | _Retrieval, selection: Selection) -> Records:
+def _prepare(args: VisionArguments, task: _Chat | _Retrieval, selection: _Selection) -> _Records:
     def build(append: Callable[[bytes], None]) -> dict[str, Any]:
         counts, content = _Tally(), hashlib.sha256()
         check = functools.lru_cache(2**14)(_check)  # rows often share a file
@@ -94,7 +94,7 @@ def _prepare(args: VisionArguments, task: _Chat | _Retrieval, selection: Selecti
             try:
                 images = [check(one) if isinstance(one, Path) else _check(one) for one in _sources(example)]
                 records = task.records(example, images, counts)
-            except BadRow as problem:
+            except _BadRow as problem:
                 selection.reject(counts.place, problem)
                 continue
             for back, record in enumerate(records):
@@ -108,23 +108,23 @@ def _prepare(args: VisionArguments, task: _Chat | _Retrieval, selection: Selecti
 
     files, processor = _image_files(args, selection), task.processor
     settings = [processor.to_json_string(), processor.image_processor.to_json_string(), transformers.__version__]
-    tokens = [tokenizer_signature(processor.tokenizer), processor.tokenizer.model_max_length, args.max_length]
+    tokens = [_tokenizer_signature(processor.tokenizer), processor.tokenizer.model_max_length, args.max_length]
     flags = [args.task, getattr(processor, "chat_template", None), args.train_on_prompt]
     key = ["vision", selection.key, _file_states(files), settings, tokens, flags]
-    return cached_records(args.cache_dir, key, build)
+    return _cached_records(args.cache_dir, key, build)
 
 
-def _sources(example: Example) -> list[ImageSource]:
-    return [] if isinstance(example, Text) else [example.image] if isinstance(example, Caption) else example.images
+def _sources(example: _Example) -> list[_ImageSource]:
+    return [] if isinstance(example, _Text) else [example.image] if isinstance(example, _Caption) else example.images
 
 
-def _check(image: ImageSource) -> _Checked:
+def _check(image: _ImageSource) -> _Checked:
     source = str(image.absolute()) if isinstance(image, Path) else image
-    size = decode_image(source).size
+    size = _decode_image(source).size
     return _Checked(source, size, _digest(image.read_bytes() if isinstance(image, Path) else image))
 
 
-def _image_files(args: VisionArguments, selection: Selection) -> Records:
+def _image_files(args: VisionArguments, selection: _Selection) -> _Records:
     """The files that the rows name. Kept apart, so that each start can see quickly whether one has changed."""
 
     def build(append: Callable[[bytes], None]) -> dict[str, Any]:
@@ -134,10 +134,10 @@ def _image_files(args: VisionArguments, selection: Selection) -> Records:
                     append(os.fsencode(source.absolute()))
         return {}
 
-    return cached_records(args.cache_dir, ["image files", selection.key], build)
+    return _cached_records(args.cache_dir, ["image files", selection.key], build)
 
 
-def _file_states(files: Records) -> str:
+def _file_states(files: _Records) -> str:
     states = hashlib.sha256()
     for path in files:
         try:
@@ -148,11 +148,11 @@ def _file_states(files: Records) -> str:
     return states.hexdigest()
 
 
-def _shared_rows(args: VisionArguments, train: Records, held_out: Records) -> int:
+def _shared_rows(args: VisionArguments, train: _Records, held_out: _Records) -> int:
     def count(_: Any) -> dict[str, int]:
         wanted = [marshal.loads(record)[0] for record in held_out]
         found = set(wanted).intersection(marshal.loads(record)[0] for record in train)
         return {"shared": sum(one in found for one in wanted)}
 
     key = ["shared", train.info["fingerprint"], held_out.info["fingerprint"]]
-    return cached_records(args.cache_dir, key, count).info["shared"]
+    return _cached_records(args.cache_dir, key, count).info["shared"]

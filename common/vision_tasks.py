@@ -10,11 +10,11 @@ import torch
 from PIL import Image
 
 from .args import VisionArguments
-from .chat import Rendered
+from .chat import _Rendered
 from .cli import refuse_unused
-from .formats import Caption, Conversation, Example, Text
+from .formats import _Caption, _Conversation, _Example, _Text
 from .image_chat import _chat_encoder
-from .rows import BadRow
+from .rows import _BadRow
 from .text_data import _Counts, _marked
 from .tokens import _character_limit
 
@@ -49,13 +49,13 @@ class _Chat:
         self.processor = processor
         self.encoder, self.report = _chat_encoder(args, processor)
 
-    def records(self, example: Example, images: list[_Checked], counts: _Tally) -> list[_Record]:
-        if isinstance(example, Text):
-            raise BadRow("the row is plain text. Give it an image, or name --prompt_column and --response_column")
-        if isinstance(example, Caption):
+    def records(self, example: _Example, images: list[_Checked], counts: _Tally) -> list[_Record]:
+        if isinstance(example, _Text):
+            raise _BadRow("the row is plain text. Give it an image, or name --prompt_column and --response_column")
+        if isinstance(example, _Caption):
             counts.notes[f"Captions are learnt as answers to {_CAPTION_PROMPT!r}"] = None
         records = []
-        for conversation in _described(example) if isinstance(example, Caption) else [example]:
+        for conversation in _described(example) if isinstance(example, _Caption) else [example]:
             if not conversation.answers:
                 counts.drop("it has no answer to learn")
                 continue
@@ -67,7 +67,7 @@ class _Chat:
         counts.notes |= dict.fromkeys(self.encoder.notes())
         return records
 
-    def _has_targets(self, rendered: Rendered, images: list[_Checked], counts: _Tally) -> bool:
+    def _has_targets(self, rendered: _Rendered, images: list[_Checked], counts: _Tally) -> bool:
         if self.encoder.surely_fits(rendered, [image.size for image in images]):
             return True
         processed = self.encoder.process([rendered], [[Image.new("RGB", image.size) for image in images]])
@@ -78,19 +78,19 @@ class _Chat:
         return True
 
     def batch(self, texts: list[Any], images: list[list[Image.Image]]) -> dict[str, Any]:
-        return self.encoder.batch([Rendered(*text) for text in texts], images)
+        return self.encoder.batch([_Rendered(*text) for text in texts], images)
 
     def example(self, texts: list[Any], images: list[list[Image.Image]]) -> str:
-        (row,) = self.encoder.cut(self.encoder.process([Rendered(*texts[0])], images))
+        (row,) = self.encoder.cut(self.encoder.process([_Rendered(*texts[0])], images))
         assert row is not None
         return f"Example, with targets in ⟦ ⟧: {_marked(self.processor.tokenizer, row)}"
 
 
-def _described(example: Caption) -> Iterator[Conversation]:
+def _described(example: _Caption) -> Iterator[_Conversation]:
     question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": _CAPTION_PROMPT}]}
     for caption in example.captions:
         answer = {"role": "assistant", "content": [{"type": "text", "text": caption}]}
-        yield Conversation([question, answer], [1], images=[example.image])
+        yield _Conversation([question, answer], [1], images=[example.image])
 
 
 class _Retrieval:
@@ -103,9 +103,9 @@ class _Retrieval:
         # SigLIP reads the last position, and was trained to attend to the padding before it.
         self._attends_to_padding = type(processor).__name__.startswith("Siglip")
 
-    def records(self, example: Example, images: list[_Checked], counts: _Tally) -> list[_Record]:
-        if not isinstance(example, Caption):
-            raise BadRow("retrieval needs an image and a caption. Name the caption's column with --text_column")
+    def records(self, example: _Example, images: list[_Checked], counts: _Tally) -> list[_Record]:
+        if not isinstance(example, _Caption):
+            raise _BadRow("retrieval needs an image and a caption. Name the caption's column with --text_column")
         (image,), tokenizer = images, self.processor.tokenizer
         records = []
         for caption in map(str.strip, example.captions):

@@ -1,13 +1,15 @@
-# The recipe that reached the lowest loss for its time in docs/benchmarks.md. All values are ours.
-# For another model keep about a fifth of the blocks active; larger models want lower rates.
+# The recipe of the loss comparison in docs/benchmarks.md. All values are ours.
+#   accelerate launch train_lisa.py --config configs/lisa_recommended.yaml --output_dir outputs/recommended
+# The memory that frozen embeddings free goes into more blocks. For another model, raise lisa_n_layers as far as
+# --dry_run allows; larger models want lower rates.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 dataset: openai/gsm8k
 dataset_config: main
-max_steps: 96
+max_steps: 90
 per_device_train_batch_size: 4
 freeze_embeddings: true
 sampler: shuffle
-lisa_n_layers: 6
-lisa_step_interval: 4
-learning_rate: 5e-4
+lisa_n_layers: 10
+lisa_step_interval: 6
+learning_rate: 3e-4
 lr_scheduler_type: linear

@@ -7,7 +7,7 @@ from runs import assert_same_weights, metrics, run_ranks, summary
 from common import attention
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-ON_GPU = {"ACCELERATE_USE_CPU": "false"}
+ON_GPU = {"ACCELERATE_USE_CPU": "false", "NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}  # as RTX 40 cards need
 STEADY = {"lisa_step_interval": 2, "adam_epsilon": 1e-4, "ema_decay": 0.5}
 
 
