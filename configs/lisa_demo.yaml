@@ -1,4 +1,6 @@
-# `make demo`: teach a small chat model ten facts about an invented island. All values are ours.
+# `make demo`: teach a small chat model ten facts about an invented island.
+#   accelerate launch train_lisa.py --config configs/lisa_demo.yaml --output_dir outputs/demo
+# Ours: every value.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset: demo
 max_steps: 40

@@ -6,10 +6,12 @@ import pathlib
 import resource
 import shlex
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
-from runs import Job, assert_same_run, metrics, run, run_ranks, saved_weights
+from runs import ROOT, Job, assert_same_run, metrics, run, run_ranks, saved_weights, words
 
 import train_lisa
 from common import output_dir
@@ -68,6 +70,35 @@ def test_a_signal_to_one_rank_stops_all_with_a_checkpoint(job, tmp_path):
     stopped = Job("train_lisa", job | {"output_dir": tmp_path / "out", "fsdp": True}, ranks=2, prepare=prepare)
     assert stopped.wait() == [143, 143]
     assert len(list(tmp_path.glob("out/checkpoint-3/training_state/*"))) == 2
+    assert "torchrun --nproc_per_node 2" in stopped.output().splitlines()[-1]
+
+
+SLOW_STEP = """
+import os, signal, time
+import train_lisa
+from common.ema import Ema
+
+update = Ema.update
+
+def slow_update(ema, step):
+    update(ema, step)
+    if step == 3:
+        os.killpg(0, signal.SIGINT)  # as Ctrl-C does
+        time.sleep(6)
+
+Ema.update = slow_update
+train_lisa.main()
+"""
+
+
+def test_accelerate_launch_waits_for_a_slow_step_after_ctrl_c(job, tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW_STEP)
+    launch = [sys.executable, "-m", "accelerate.commands.launch", "--cpu", "--num_processes", "1"]
+    command = [*launch, tmp_path / "slow.py", *words(job), "--output_dir", tmp_path / "out"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    stopped = subprocess.run(command, env=environment, start_new_session=True, capture_output=True, timeout=300)
+    assert b"Stopped after step 3" in stopped.stdout, stopped.stderr
+    assert (tmp_path / "out/checkpoint-3").is_dir()
 
 
 def kill_before(method, target):

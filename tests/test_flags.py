@@ -112,6 +112,13 @@ def test_the_command_line_wins_over_the_config(tmp_path, text, encoding):
     assert (args.learning_rate, args.mixed_precision, args.seed) == (1e-5, "no", 2)
 
 
+def test_the_command_line_can_undo_a_config(tmp_path):
+    (tmp_path / "config").write_text("{dataset: a/b, dataset_config: main, max_steps: 9, bf16: true, tokenizer: t}")
+    undo = ["--epochs", "2", "--bf16", "false", "--tokenizer", "none"]
+    args = parse_args(train_lisa.Arguments, [*REQUIRED, *undo, "--config", str(tmp_path / "config")])
+    assert (args.dataset_config, args.max_steps, args.mixed_precision, args.tokenizer) == (None, None, "no", None)
+
+
 @pytest.mark.parametrize(
     ("text", "message"), [("sampeler: shuffle", "Did you mean sampler?"), ("seed: 1\nseed: 2", "seed twice")]
 )

@@ -13,7 +13,7 @@ EDITS = dict(re.findall(r"```diff\n--- (\w+)\.py\n(.*?)```", (ROOT / "docs/forki
 
 @pytest.fixture
 def run_fork(tmp_path, monkeypatch):
-    """Runs the fork in one process, and checks that resuming it, also on two, gives the same."""
+    """Runs the fork in one process, and checks that resuming it, also on two, replicated or sharded, gives the same."""
     monkeypatch.syspath_prepend(tmp_path)
 
     def run_fork(script, flags):
@@ -28,10 +28,14 @@ def run_fork(tmp_path, monkeypatch):
 
         flags = flags | {"save_steps": 3, "save_total_limit": 0, "adam_epsilon": 1e-4}
         whole = run(fork, **flags, output_dir=tmp_path / "whole")
+        plan = run(fork, **flags, dry_run=True, output_dir=tmp_path / "plan") / "plan.json"
+        assert json.loads(plan.read_text())["active_params"] >= metrics(whole)[0]["active_params"]
         flags["resume_from_checkpoint"] = whole / "checkpoint-3"
         assert_same_run(whole, run(fork, **flags, output_dir=tmp_path / "resumed"))
         flags["per_device_train_batch_size"] //= 2
         assert_same_weights(whole, run_ranks(fork, **flags, output_dir=tmp_path / "two"), tolerance=2e-5)
+        sharded = run_ranks(fork, **flags, fsdp=True, output_dir=tmp_path / "sharded")
+        assert_same_weights(whole, sharded, tolerance=2e-5)
         return whole
 
     return run_fork

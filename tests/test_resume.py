@@ -149,3 +149,25 @@ def test_auto_leaves_a_finished_run_without_checkpoints_alone(flags, tmp_path, r
     assert "nothing to do" in capsys.readouterr().out
     assert "already holds" in refusal("train_lisa", **flags, seed=1)
     assert (tmp_path / "model.safetensors").stat().st_mtime_ns == written
+
+
+def test_auto_does_not_take_a_run_on_other_rows_for_finished(flags, tmp_path, refusal):
+    rows = write_rows(tmp_path / "rows.jsonl", TRAIN_ROWS)
+    flags = flags | {"dataset": rows, "save_steps": 0, "resume_from_checkpoint": "auto", "output_dir": tmp_path / "out"}
+    run("train_lisa", **flags)
+    write_rows(rows, TRAIN_ROWS[::-1])
+    assert "already holds" in refusal("train_lisa", **flags)
+
+
+def test_an_export_without_its_summary_is_kept_from_another_run(flags, tmp_path, refusal):
+    flags = flags | {"save_steps": 0, "resume_from_checkpoint": "auto", "output_dir": tmp_path}
+    (run("train_lisa", **flags) / "summary.json").unlink()
+    assert "already holds" in refusal("train_lisa", **flags, seed=1)
+    assert (run("train_lisa", **flags) / "summary.json").exists()
+
+
+@pytest.mark.parametrize("name", ["README.md", "tokenizer.json", "chat_template.jinja"])
+def test_a_users_own_file_is_not_replaced(flags, tmp_path, refusal, name):
+    (tmp_path / name).write_text("mine")
+    assert name in refusal("train_lisa", **flags, resume_from_checkpoint="auto", output_dir=tmp_path)
+    assert (tmp_path / name).read_text() == "mine"
