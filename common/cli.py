@@ -180,8 +180,9 @@ def _by_field(given: dict[str, Any], fields: dict[str, dataclasses.Field], place
             if not _boolean(value, spelling):
                 continue
             value = field.metadata["shorthands"][spelling]
-        if values.setdefault(field.name, value) != value:
+        if field.name in values and values[field.name] != value:
             raise UsageError(f"--{field.name} is set to both {values[field.name]} and {value}. Keep one.")
+        values[field.name] = value
     return values
 
 

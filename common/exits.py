@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import os
 import re
 import signal
@@ -23,6 +24,8 @@ _OUT_OF_MEMORY = (
 @contextlib.contextmanager
 def exit_codes() -> Iterator[None]:
     """Turn the failures that a user can act on into a message and an exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a log in a narrow encoding must not end the run
     try:
         yield
     except KeyboardInterrupt:

@@ -5,7 +5,7 @@
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 dataset: openai/gsm8k
 dataset_config: main
-max_steps: 90
+max_steps: 88
 per_device_train_batch_size: 4
 freeze_embeddings: true
 sampler: shuffle

@@ -1,5 +1,8 @@
 """Bad input ends with exit code 2 and a message that names the cause, before any weights load."""
 
+import contextlib
+import io
+
 import pytest
 from runs import metrics, run
 
@@ -120,7 +123,12 @@ def test_the_command_line_can_undo_a_config(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("sampeler: shuffle", "Did you mean sampler?"), ("seed: 1\nseed: 2", "seed twice")]
+    ("text", "message"),
+    [
+        ("sampeler: shuffle", "Did you mean sampler?"),
+        ("seed: 1\nseed: 2", "seed twice"),
+        ("learning_rate: .nan", "takes a number"),
+    ],
 )
 def test_a_bad_config_key_is_named(tmp_path, refusal, text, message):
     (tmp_path / "config.yaml").write_text(text)
@@ -138,3 +146,9 @@ def test_help_is_grouped_and_gives_defaults(script, capsys):
     script.main(["--help"])
     text = " ".join(capsys.readouterr().out.split())
     assert "Method:" in text and "Optimizer:" in text and "peak learning rate (default: 5e-05)" in text
+
+
+def test_an_ascii_log_does_not_end_a_run(flags, tmp_path):
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)) as log:
+        run("train_lisa", **flags | {"max_steps": 1}, output_dir=tmp_path)
+    assert rb"\u27e6" in log.buffer.getvalue()
