@@ -37,6 +37,8 @@ class TargetLoss:
         self._joins = self._chunks = False
         self._checks_fp32 = args.mixed_precision == "no"
         self._aux_weight = getattr(self._config, "router_aux_loss_coef", 0.0)
+        if getattr(model, "loss_type", "") is None:  # as for GPT-2: transformers would take this one, with a warning
+            model.loss_type = "ForCausalLM"
         vocabulary = model.get_input_embeddings().weight.shape[0]
         row = torch.randint(
             vocabulary // 4,
