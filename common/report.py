@@ -1,7 +1,7 @@
 """Puts a run into words and pictures: start-up lines, the picture of turns, and the model card."""
 
 import json
-import math
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -73,13 +73,16 @@ def _count(number: int) -> str:
 
 def _turns_picture(modules: list[str], turns: list[list[Any]], steps: int) -> np.ndarray:
     """A row for each module, filled where it trained. `turns` holds each switch's first step and module numbers."""
-    row, width, top = (14 if len(modules) <= 48 else 4), 640, 6
-    left = 12 + 6 * max(map(len, modules))
-    picture = Image.new("RGB", (left + width + 12, top + row * len(modules) + 24), "white")
+    prefix = os.path.commonprefix(modules).rpartition(".")[0]
+    modules = [name.removeprefix(f"{prefix}.") for name in modules]
+    row, top, left = (12 if len(modules) <= 48 else 3), 18, 10 + 6 * max(map(len, modules))
+    width = max(330 - left, 160)  # TensorBoard shrinks a wider picture, and its labels with it
+    picture = Image.new("RGB", (left + width + 4, top + row * len(modules) + 20), "white")
     draw = ImageDraw.Draw(picture)
+    draw.text((2, 2), prefix, fill="black")
     bottom = top + row * len(modules)
     draw.rectangle((left, top, left + width, bottom), fill="#eeeeee")
-    for index in range(0, len(modules), math.ceil(14 / row)):
+    for index in range(0, len(modules), 12 // row):
         draw.text((left - 6, top + index * row), modules[index], fill="black", anchor="ra")
     for (first, active), following in zip(turns, [*(turn[0] for turn in turns[1:]), steps + 1], strict=True):
         start, end = (left + width * (step - 1) / steps for step in (first, following))
