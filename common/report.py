@@ -73,7 +73,7 @@ def _count(number: int) -> str:
 
 def _turns_picture(modules: list[str], turns: list[list[Any]], steps: int) -> np.ndarray:
     """A row for each module, filled where it trained. `turns` holds each switch's first step and module numbers."""
-    prefix = os.path.commonprefix(modules).rpartition(".")[0]
+    prefix = os.path.commonprefix(modules).rpartition(".")[0]  # noqa: RUF071 (these are not paths)
     modules = [name.removeprefix(f"{prefix}.") for name in modules]
     row, top, left = (12 if len(modules) <= 48 else 3), 18, 10 + 6 * max(map(len, modules))
     width = max(330 - left, 160)  # TensorBoard shrinks a wider picture, and its labels with it
