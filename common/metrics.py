@@ -220,9 +220,8 @@ class RunLog:
 
     def _say(self, text: str) -> None:
         if self._accelerator.is_main_process:
-            encoding = sys.stdout.encoding or "utf-8"
             with contextlib.suppress(BrokenPipeError):  # Ctrl-C ends a `| tee` first, and the step must still be saved
-                tqdm.write(text.encode(encoding, "replace").decode(encoding))
+                tqdm.write(text)
                 sys.stdout.flush()
 
     def _restart_clock(self) -> None:
