@@ -7,33 +7,25 @@ All flags go to the script. A switch is freezing, thawing and moving optimizer s
 """
 
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import torch
-
 import train_random_linear
 from common.cli import parse_args
 from common.freezing import Weights
 
+from .meter import _synchronized_clock
 from .rows import read_jsonl
 from .tables import MIB
 
 
-def _clock() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
 def _timed(function: Callable[..., None], seconds: list[float]) -> Callable[..., None]:
     def timed(*args: Any) -> None:
-        start = _clock()
+        start = _synchronized_clock()
         function(*args)
-        seconds.append(_clock() - start)
+        seconds.append(_synchronized_clock() - start)
 
     return timed
 

@@ -30,7 +30,7 @@ from .manifest import (
     _write_manifest,
 )
 from .metrics import _JOURNALS, RunLog
-from .models import _model_fingerprint, _settle_generation
+from .models import _model_fingerprint, _own_class, _settle_generation
 from .signals import _StopSignal
 from .splits import Splits
 from .state_files import _load_state, _save_state
@@ -156,7 +156,7 @@ class Checkpoints:
             "step": step,
             "settings": self._settings,
             "shards": self._accelerator.num_processes if self._args.fsdp else 1,
-            "model_class": type(model).__name__.removeprefix("FSDP"),
+            "model_class": _own_class(model).__name__,
             "adapter_scale": _adapter_scale(model),
             "ema": {"log_decay": self._ema._log_decay, "updated_at": self._ema._updated_at},
             "history": self._log._history,
