@@ -64,10 +64,10 @@ def _attend(
     )
     if not eager and query.is_cuda and key.shape[1] < query.shape[1] and not _has_flash(query):
         # Only the flash kernel takes grouped heads. Without it they would go to one that keeps all the scores.
-        key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in (key, value))
+        key, value = _ungroup(query, key, value)
         module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))  # type: ignore[assignment]
     outputs = []
-    for row in zip(*(states.split(row_lengths, dim=2) for states in (query, key, value)), strict=True):  # type: ignore[arg-type]
+    for row in zip(*(_split_rows(states, row_lengths) for states in (query, key, value)), strict=True):
         length, mask = row[0].shape[2], None
         if eager or (window and length > window):
             visible = (
@@ -78,6 +78,16 @@ def _attend(
             ]
         outputs.append(attention(module, *row, mask, **options)[0])
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)), None  # `cat` would copy a lone row
+
+
+def _split_rows(states: torch.Tensor, lengths: tuple[int, ...]) -> list[torch.Tensor]:
+    """Split with tokens before heads, so that the gradients are joined in the layout that the projections take."""
+    return [row.transpose(1, 2) for row in states.transpose(1, 2).split_with_sizes(lengths, dim=1)]
+
+
+def _ungroup(query: torch.Tensor, *grouped: torch.Tensor) -> list[torch.Tensor]:
+    """Keys and values with a head for each of the query's."""
+    return [states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in grouped]
 
 
 def _has_flash(query: torch.Tensor) -> bool:
@@ -92,7 +102,7 @@ def _varlen(
     from torch.nn.attention.varlen import varlen_attn
 
     bounds = _row_bounds(lengths, query.device)
-    key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in (key, value))
+    key, value = _ungroup(query, key, value)
     query, key, value = (states[0].transpose(0, 1).contiguous() for states in (query, key, value))
     output = varlen_attn(
         query, key, value, bounds, bounds, max(lengths), max(lengths), scale=scale, window_size=(-1, 0)

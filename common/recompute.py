@@ -8,10 +8,11 @@ from transformers import PreTrainedModel
 from .args import TrainingArguments
 from .errors import UsageError
 from .lean_ops import _use_lean_ops
+from .lean_rotary import _use_lean_rotary
 
 
 def tune_blocks(model: PreTrainedModel, blocks: Iterable[str], args: TrainingArguments) -> None:
-    """Apply --gradient_checkpointing and --torch_compile, or in its place, leaner norms and gates."""
+    """Apply --gradient_checkpointing and --torch_compile, or in its place, leaner norms, gates and rotations."""
     if args.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise UsageError(f"{type(model).__name__} does not support --gradient_checkpointing. Remove it.")
@@ -30,3 +31,5 @@ def tune_blocks(model: PreTrainedModel, blocks: Iterable[str], args: TrainingArg
     else:
         for block in blocks:
             _use_lean_ops(model.get_submodule(block))
+            for module in model.get_submodule(block).modules():
+                _use_lean_rotary(module)
