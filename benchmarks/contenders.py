@@ -54,6 +54,7 @@ def _peer_layouts(name: str, label: str, flags: dict[str, Any]) -> list[Contende
 
 _ALL = [
     Contender("lisa", "Our LISA", "train_lisa", _LISA),
+    Contender("lisa_1row", "Our LISA, 1 row a batch", "train_lisa", _LISA, one_row=True),
     Contender("lisa_frozen", "Our LISA, embeddings frozen", "train_lisa", _LISA | {"freeze_embeddings": True}),
     Contender("random_linear", "Our random linear layers", "train_random_linear", {"reshuffle_steps": _PERIOD}),
     Contender("lora", "Our LoRA", "train_lisa", {"method": "lora", "lora_r": LORA_RANK, "lora_alpha": LORA_RANK}),
@@ -89,12 +90,15 @@ def parse_contender(text: str) -> Contender:
 
 
 def _from_recipe(path: Path) -> Contender:
-    """Take the recipe's method. The model, rows and outputs are the benchmark's."""
+    """Take the recipe's method, and its one row a batch if it has that. The model and rows are the benchmark's."""
     replaced = {
         field.name
         for field in dataclasses.fields(RotationArguments)
         if field.metadata["group"] in ("Model", "Data", "Length", "Output")
     }
-    flags = {name: value for name, value in yaml.safe_load(path.read_text()).items() if name not in replaced}
+    recipe = yaml.safe_load(path.read_text())
+    flags = {name: value for name, value in recipe.items() if name not in replaced}
     module = "train_random_linear" if path.name.startswith("random_linear_") else "train_lisa"
-    return Contender(path.stem, f"Our {path.name}", module, flags)
+    return Contender(
+        path.stem, f"Our {path.name}", module, flags, one_row=recipe.get("per_device_train_batch_size") == 1
+    )

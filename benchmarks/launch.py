@@ -50,6 +50,8 @@ def training_flags(contender: Contender, flags: dict[str, Any], batch_size: int,
         "gradient_accumulation_steps": batch_size if contender.one_row else 1,
         "keep_heap": contender.keep_heap or None,
     }
+    if contender.module in ("train_lisa", "train_random_linear"):
+        flags = flags | {"log_layer_norms": False}  # it maps the model's files again, for work that no peer does
     given = contender.flags | flags | layout | (_ONLY_TRAINING if contender.ours else {}) | {"output_dir": folder}
     return {name: value for name, value in given.items() if value is not None}
 
