@@ -39,7 +39,7 @@ from common.plan import plan_run
 from common.processors import load_processor
 from common.recompute import tune_blocks
 from common.report import describe_groups
-from common.towers import Place, locate_parameters, tower_blocks
+from common.towers import Place, locate_parameters, placement_notes, tower_blocks
 from common.vision_data import load_vision_data
 
 _VARIABLES = {
@@ -129,6 +129,8 @@ def remarks(model: PreTrainedModel, args: Arguments) -> list[str]:
             f"warning: scales are capped at 1, which cancels --language_lr_scale {args.language_lr_scale} "
             "wherever it would pass 1"
         )
+    if not (hasattr(model, "get_optimizer_parameters") or args.layer_rules):
+        lines += placement_notes(model)
     for tower in ("vision", "language", "projector"):
         if getattr(args, f"freeze_{tower}"):
             idle = [name for name in (f"{tower}_layer_decay", f"{tower}_lr_scale") if getattr(args, name, 1) != 1]

@@ -17,6 +17,9 @@ _memory = partial(flag, group="Memory", may_change=True)
 _ema = partial(flag, group="EMA")
 _output = partial(flag, group="Output", may_change=True)
 
+# Refused when nothing is evaluated. The batch size is not: recipes set it to fit a card, whatever the data.
+_EVALUATION_FLAGS = ["eval_steps", "eval_generate", "max_eval_samples"]
+
 
 @dataclass
 class TrainingArguments:
@@ -135,7 +138,7 @@ class TrainingArguments:
         if self.eval_dataset or self.eval_dataset_split:
             refuse_unused(self, ["eval_dataset_size"], "when --eval_dataset or --eval_dataset_split names the rows")
         elif self.eval_dataset_size == 0:
-            refuse_unused(self, ["eval_steps", "eval_generate", "max_eval_samples"], "with --eval_dataset_size 0")
+            refuse_unused(self, _EVALUATION_FLAGS, "with --eval_dataset_size 0")
         if not self.dry_run:
             refuse_unused(self, ["dry_run_processes", "dry_run_device"], "without --dry_run")
         if not self.ema_decay:

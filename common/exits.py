@@ -50,7 +50,7 @@ def exit_codes() -> Iterator[None]:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    said = re.search("can't allocate memory|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED", str(error))
+    said = re.search("allocate memory|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED", str(error))
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(said)
 
 

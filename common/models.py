@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from .args import TrainingArguments
 from .chat import _stop_token_ids
 from .errors import UsageError
+from .exits import _is_out_of_memory
 from .storage import _parameter_dtype, _require_finite
 
 
@@ -114,7 +115,7 @@ def _read_model(
             use_safetensors=True if checkpoint else None,
         )
     except Exception as error:
-        if isinstance(error, MemoryError) or "allocate memory" in str(error):
+        if _is_out_of_memory(error):
             raise
         raise _not_loaded("model_name_or_path", args.model_name_or_path, error) from error
 

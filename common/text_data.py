@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .args import TrainingArguments
+from .args import _EVALUATION_FLAGS, TrainingArguments
 from .cache import _cached_records, _Records
 from .chat import _ChatRenderer, _set_chat_template
 from .cli import refuse_unused
@@ -82,8 +82,7 @@ def load_text_data(args: TrainingArguments, tokenizer: Any, model: Any = None) -
             and (args.eval_dataset or args.eval_dataset_split or args.eval_dataset_size)
         ):
             raise _nothing_left(held_out, eval_records.info)
-        flags = ["eval_steps", "eval_generate", "max_eval_samples"]
-        refuse_unused(args, flags, "with too few rows to hold any out (--eval_dataset_size sets how many)")
+        refuse_unused(args, _EVALUATION_FLAGS, "with too few rows to hold any out (--eval_dataset_size sets how many)")
 
     report += train_records.info["report"] + (eval_records.info["report"] if eval_records is not None else [])
     unit = f"blocks of up to {args.max_length:,} tokens" if is_text else "rows"

@@ -64,6 +64,21 @@ def tower_blocks(model: nn.Module) -> dict[str, list[nn.Module]]:
     return blocks
 
 
+def placement_notes(model: nn.Module) -> list[str]:
+    """Start-up lines on lists of blocks whose order the structure cannot show, such as interleaved cross-attention."""
+    towers = _find_towers(model)
+    notes = [
+        f"the {tower} tower has several lists of blocks, counted end to end: {', '.join(stacks)}"
+        for tower, (_, stacks) in towers.items()
+        if len(stacks) > 1
+    ]
+    roots = [root for root, _ in towers.values()]
+    outside = {path: module for path, module in model.named_modules() if not any(_inside(path, r) for r in roots)}
+    if strays := _find_stacks(outside, ""):
+        notes.append(f"blocks in neither tower count as the projector: {', '.join(strays)}")
+    return [f"Layers: {note}. If that is wrong, place them with --layer_rules." for note in notes]
+
+
 def _inside(name: str, path: str | None) -> bool:
     return path is not None and (path in ("", name) or name.startswith(f"{path}."))
 

@@ -13,7 +13,7 @@ from typing import Any
 import transformers
 from PIL import Image
 
-from .args import VisionArguments
+from .args import _EVALUATION_FLAGS, VisionArguments
 from .cache import _cached_records, _Records
 from .chat import _Rendered
 from .cli import refuse_unused
@@ -44,8 +44,7 @@ def load_vision_data(args: VisionArguments, processor: Any) -> Splits:
     if not eval_rows:
         if held_out and (args.eval_dataset or args.eval_dataset_split or args.eval_dataset_size):
             raise _nothing_left(held_out, infos[1])
-        flags = ["eval_steps", "eval_generate", "max_eval_samples"]
-        refuse_unused(args, flags, "with too few rows to hold any out (--eval_dataset_size sets how many)")
+        refuse_unused(args, _EVALUATION_FLAGS, "with too few rows to hold any out (--eval_dataset_size sets how many)")
     if not any(info["files"] for info in infos):
         refuse_unused(args, ["image_folder"], "on data that names no image file")
 

@@ -6,7 +6,7 @@
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 dataset: openai/gsm8k
 dataset_config: main
-max_steps: 76
+max_steps: 72
 per_device_train_batch_size: 1
 gradient_accumulation_steps: 4
 max_instant_params: 10%

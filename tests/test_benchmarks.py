@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks import tables
 from benchmarks.contenders import parse_contender
 from benchmarks.flops import Workload
+from benchmarks.launch import training_flags
 from benchmarks.ledger import Ledger
 from benchmarks.ranks import bytes_a_step
 
@@ -65,6 +66,15 @@ def test_a_run_is_finished_only_for_its_own_setup_and_flags(tmp_path):
     assert ledger.find(key)
     assert not ledger.find({"flags": parse_contender("lisa").flags})
     assert not Ledger(ledger.path, {"model": "b"}).find(key)
+
+
+def test_a_recipe_keeps_its_one_row_a_batch(tmp_path):
+    layouts = []
+    for rows in (1, 4):
+        (tmp_path / "lisa_mine.yaml").write_text(f"per_device_train_batch_size: {rows}\n")
+        flags = training_flags(parse_contender(str(tmp_path / "lisa_mine.yaml")), {}, 8, tmp_path)
+        layouts.append((flags["per_device_train_batch_size"], flags["gradient_accumulation_steps"]))
+    assert layouts == [(1, 8), (8, 1)]
 
 
 def test_bytes_a_step_leave_out_start_up():

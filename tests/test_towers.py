@@ -10,7 +10,7 @@ from tiny_vlms import LANGUAGE_BLOCKS, RETRIEVAL, TINY_VLMS, VISION_BLOCKS
 from torch import nn
 
 from common.errors import UsageError
-from common.towers import Place, locate_parameters, tower_blocks
+from common.towers import Place, locate_parameters, placement_notes, tower_blocks
 
 ROOT = Path(__file__).parent.parent
 INTERNVL_G_RULES = yaml.safe_load((ROOT / "configs/internvl_g_rules.yaml").read_text())["layer_rules"]
@@ -51,7 +51,7 @@ def test_each_architecture_is_placed(name):
         block = re.search(r"\.(?:layers?|blocks)\.(\d+)\.", key)
         depth = int(block[1]) + 1 if block else 0 if re.search("embed|pre_layrnorm", key) else blocks + 1
         assert place == Place(tower, depth, blocks), key
-    assert NEITHER in places.values()
+    assert NEITHER in places.values() and not placement_notes(model)
     names = {parameter: key for key, parameter in model.named_parameters()}
     for tower, blocks in tower_blocks(model).items():
         found = [{places[names[parameter]] for parameter in block.parameters()} for block in blocks]
@@ -125,6 +125,20 @@ def test_a_model_with_unknown_names(nested):
     language = [place_of(places, part) for part in ("wte", "llm.h.2", "ln_f", "lm_head")]
     assert language == [Place("language", depth, 3) for depth in (0, 3, 4, 4)]
     assert place_of(places, "mm_projector" if nested else "mlp1") == NEITHER
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        (tf.IdeficsConfig, "counted end to end: model.layers, model.gated_cross_attn_layers"),
+        (tf.T5Gemma2Config, "count as the projector: model.encoder.text_model.layers"),
+    ],
+)
+def test_blocks_of_uncertain_place_are_named(config, named):
+    with torch.device("meta"):
+        model = tf.AutoModelForImageTextToText.from_config(config())
+    (note,) = placement_notes(model)
+    assert named in note
 
 
 def test_a_tied_head_is_the_embedding_even_if_named_first():
