@@ -143,8 +143,8 @@ class Weights:
                 self._pack(name, parameter, seed=None)
                 _require_finite(name, self._packed[name].precise)
             else:
-                # A copy even on the CPU: a loaded weight may be a view of its file.
-                parameter.data = parameter.data.to(self._device, copy=True, memory_format=torch.contiguous_format)
+                copy = not _owns_its_memory(parameter)
+                parameter.data = parameter.data.to(self._device, copy=copy, memory_format=torch.contiguous_format)
         for module in self.model.modules():
             for key, buffer in module.named_buffers(recurse=False):
                 setattr(module, key, buffer.to(self._device, copy=True))
@@ -177,3 +177,9 @@ class Weights:
         checksum = zlib.crc32(" ".join(sorted(names)).encode())
         if sum_over_ranks(checksum) != [checksum * self._processes]:
             raise RunError("The processes chose different parameters to train. Draw from the seed and the step alone.")
+
+
+def _owns_its_memory(tensor: torch.Tensor) -> bool:
+    """False for a view of a mapped file, whose storage cannot be resized, and for a part of a fused weight."""
+    storage = tensor.untyped_storage()
+    return storage.resizable() and storage.nbytes() == tensor.nbytes and tensor.is_contiguous()

@@ -2,6 +2,7 @@
 
 import gc
 
+import psutil
 import pytest
 import torch
 import transformers as hf
@@ -103,6 +104,22 @@ def test_frozen_weights_stay_small_through_forward_and_backward(name, kind, limi
     expected = stock.get_parameter(embedding).grad
     if name != "mixture":  # there, a small change can send a token to another expert
         assert (weights._gradients[embedding] - expected).norm() < error * expected.norm()
+
+
+@pytest.mark.parametrize("file_dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("file_name", ["model.safetensors", "pytorch_model.bin"])
+def test_a_loaded_weight_is_copied_once_and_lets_go_of_its_file(tmp_path, file_name, file_dtype):
+    save(tiny_model("llama").to(file_dtype), tmp_path)
+    if file_name.endswith(".bin"):
+        torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / file_name)
+        (tmp_path / "model.safetensors").unlink()
+    model = hf.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    loaded = [parameter.data_ptr() for parameter in model.parameters()]
+    Weights(model, RotationArguments(model_name_or_path="tiny", dry_run=True), Accelerator(cpu=True), [])
+    AcceleratorState._reset_state(True)
+    assert str(tmp_path / file_name) not in [mapping.path for mapping in psutil.Process().memory_maps()]
+    if file_dtype != torch.float32:  # the conversion was the copy
+        assert [parameter.data_ptr() for parameter in model.parameters()] == loaded
 
 
 @pytest.mark.parametrize("storage", [{"frozen_dtype": "fp16"}, {"fp16": True}], ids=str)
