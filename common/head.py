@@ -6,15 +6,12 @@ from typing import Any
 import torch
 
 _TokenLoss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+_PIECES = 8  # of a chunk. Products want many rows, but a loss makes several fp32 copies of what it is given.
 
 
 def _chunk_rows(weight: torch.Tensor) -> int:
     logits = 1 << 24 if weight.device.type == "cpu" else 1 << 26  # a GPU needs larger products to be busy
     return max(128, logits // len(weight))
-
-
-def _changes_logits(config: Any) -> bool:
-    return any(getattr(config, key, None) for key in ("logit_scale", "logits_scaling", "final_logit_softcapping"))
 
 
 def _finish_logits(logits: torch.Tensor, config: Any) -> torch.Tensor:
@@ -29,28 +26,22 @@ def _finish_logits(logits: torch.Tensor, config: Any) -> torch.Tensor:
 
 
 def _chunked_loss(
-    hidden: torch.Tensor, head: torch.nn.Linear, targets: torch.Tensor, token_loss: _TokenLoss | None
+    hidden: torch.Tensor, head: torch.nn.Linear, targets: torch.Tensor, token_loss: _TokenLoss
 ) -> torch.Tensor:
     return _ChunkedLoss.apply(hidden, head.weight, head.bias, targets, token_loss, torch.is_grad_enabled())
 
 
-def _loss_and_gradient(
-    logits: torch.Tensor, targets: torch.Tensor, token_loss: _TokenLoss | None, training: bool
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Any loss goes through autograd. None means plain cross-entropy, whose gradient overwrites the logits."""
-    if token_loss is not None:
-        logits = logits.detach().requires_grad_(training)
+def _loss_in_place(logits: torch.Tensor, targets: torch.Tensor, token_loss: _TokenLoss, training: bool) -> torch.Tensor:
+    """The summed loss. In training, its gradient overwrites the logits."""
+    losses = []
+    for piece, piece_targets in zip(logits.chunk(_PIECES), targets.chunk(_PIECES), strict=True):
+        leaf = piece.detach().requires_grad_(training)
         with torch.set_grad_enabled(training):
-            loss = token_loss(logits, targets)
-        return loss.detach(), torch.autograd.grad(loss, logits)[0] if training else None
-    values, places = logits.float(), targets[:, None]
-    chosen = values.sub_(values.amax(dim=1, keepdim=True)).gather(1, places)
-    totals = values.exp_().sum(dim=1, keepdim=True)
-    loss = (totals.log() - chosen).sum()
-    if not training:
-        return loss, None
-    values.div_(totals).scatter_(1, places, values.gather(1, places) - 1)
-    return loss, logits.copy_(values)
+            loss = token_loss(leaf, piece_targets)
+        if training:
+            piece.copy_(torch.autograd.grad(loss, leaf)[0])
+        losses.append(loss.detach())
+    return torch.stack(losses).sum()
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -63,7 +54,7 @@ class _ChunkedLoss(torch.autograd.Function):
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         targets: torch.Tensor,
-        token_loss: _TokenLoss | None,
+        token_loss: _TokenLoss,
         training: bool,
     ) -> torch.Tensor:
         kind = hidden.device.type
@@ -81,10 +72,8 @@ class _ChunkedLoss(torch.autograd.Function):
             logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(targets[rows])])
             if bias is not None:
                 logits += bias
-            loss, gradient = _loss_and_gradient(logits, targets[rows], token_loss, training)
-            total += loss
-            if gradient is None:
-                continue
+            total += _loss_in_place(logits, targets[rows], token_loss, training)
+            gradient = logits  # overwritten just above
             if hidden_gradient is not None:
                 hidden_gradient[rows] = gradient @ weight
             if weight_gradient is not None and dtype == torch.float32:

@@ -14,7 +14,7 @@ from . import attention
 from .args import TrainingArguments
 from .batches import Batch
 from .exits import _is_out_of_memory
-from .head import _changes_logits, _chunked_loss, _finish_logits, _TokenLoss
+from .head import _chunked_loss, _finish_logits, _TokenLoss
 
 
 def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -93,7 +93,7 @@ class TargetLoss:
                     hidden.flatten(0, 1).index_select(0, positions),
                     self.model.get_output_embeddings(),
                     targets,
-                    None if token_loss is _cross_entropy and not _changes_logits(self._config) else finished_loss,
+                    finished_loss,
                 )
                 # FSDP begins its backward pass at the model's output, which must be so in every process alike.
                 auxiliary = self._auxiliary(output) + 0 * output.logits[0, 0, 0].float()

@@ -20,6 +20,7 @@ BATCH = Batch(padded_batch(TRAIN_ROWS[:5]), list(range(5)))
 @pytest.fixture
 def build(monkeypatch):
     monkeypatch.setattr(head, "_chunk_rows", lambda weight: 7)  # several chunks, and a short last one
+    monkeypatch.setattr(head, "_PIECES", 3)
 
     def build(model, **flags):
         args = TrainingArguments(model_name_or_path="tiny", dry_run=True, max_length=64, **flags)
@@ -62,6 +63,19 @@ def test_loss_and_gradients_are_the_models_own(build, name, chunks, joins, check
     assert ["falling back" not in line for line in target_loss.report] == [chunks, joins], target_loss.report
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(gradients(model), gradients(stock), rtol=1e-4, atol=1e-5)
+
+
+def test_the_loss_gets_each_target_once_and_a_piece_of_a_chunk_at_a_time(build):
+    given = []
+
+    def token_loss(logits, targets):
+        given.append(targets)
+        return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+
+    build(tiny_model("llama"))(BATCH, token_loss)
+    labels = BATCH.inputs["labels"][:, 1:]
+    assert torch.cat(given).equal(labels[labels != -100])
+    assert [len(targets) for targets in given[:3]] == [3, 3, 1]
 
 
 def test_lean_ops_replace_only_what_they_equal(build):

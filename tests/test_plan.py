@@ -1,5 +1,6 @@
 """--dry_run: against real runs, against the limits for LLaMA-2-7B, and against sums worked out by hand."""
 
+import importlib
 import json
 
 import pytest
@@ -23,6 +24,8 @@ TOTAL = 2 * EMBEDDINGS + 32 + 4 * BLOCK
 @pytest.mark.skipif(torch.cuda.is_available(), reason="cuBLAS's workspace is larger than these models")
 @pytest.mark.parametrize("name", ["lisa", "linear_int8_8bit", "retrieval"])
 def test_plan_is_within_a_tenth_of_a_real_run(name, tmp_path):
+    # Its import may log an exception, which pytest would keep with the frames and weights of the run.
+    importlib.import_module("bitsandbytes")
     planned, measured = planned_and_measured(CASES[name], width=64, steps=2, folder=tmp_path)
     assert planned == pytest.approx(measured, rel=0.1)
 
@@ -76,7 +79,7 @@ def test_models_that_route_tokens_or_take_images_run_on_fake_tensors():
 
 def test_a_model_that_reads_values_gets_a_labelled_estimate(monkeypatch):
     traced = plan(CONFIGS["llama"](), FULL)
-    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x / x.max().item())
+    monkeypatch.setattr(modeling_llama.LlamaRotaryEmbedding, "forward", lambda self, x, position_ids: x.max().item())
     estimated = plan(CONFIGS["llama"](), FULL)
     assert estimated["activations_from"].startswith("layer shapes")
     assert 0.9 < estimated["peak_memory_bytes"] / traced["peak_memory_bytes"] < 1.5  # rough, and rather too high
