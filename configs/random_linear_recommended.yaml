@@ -9,6 +9,8 @@ dataset_config: main
 max_steps: 72
 per_device_train_batch_size: 1
 gradient_accumulation_steps: 4
+# Leave this out if memory allows: the weights come out the same, and sooner.
+gradient_checkpointing: true
 max_instant_params: 10%
 sampler: shuffle
 reshuffle_steps: 4
