@@ -25,7 +25,7 @@ BATCH_SIZE = 4
 EVAL_ROWS = 64
 SEEDS = 3
 # Two trials each, placed for a model of some 100M parameters.
-_LEARNING_RATES = {"full": [2e-4, 4e-4], "lora": [5e-4, 1e-3], "lisa": [3e-4, 6e-4]}
+_LEARNING_RATES = {"full": [1e-4, 2e-4], "lora": [5e-4, 1e-3], "lisa": [3e-4, 6e-4]}
 _BLOCKS_ONLY_LEARNING_RATES = [1e-3, 2e-3]
 
 

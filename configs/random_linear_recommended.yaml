@@ -6,7 +6,7 @@
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 dataset: openai/gsm8k
 dataset_config: main
-max_steps: 72
+max_steps: 52
 per_device_train_batch_size: 1
 gradient_accumulation_steps: 4
 # Leave this out if memory allows: the weights come out the same, and sooner.
