@@ -2,6 +2,7 @@
 
 import contextlib
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -137,13 +138,14 @@ class Weights:
                 module.reshard()  # type: ignore[operator]
 
     def _place(self) -> None:
+        sharers = Counter(parameter.data_ptr() for parameter in self._parameters.values())  # untied, yet saved as one
         for name in self._parameters:
             parameter = self._parameters[name]
             if name in self._packable:
                 self._pack(name, parameter, seed=None)
                 _require_finite(name, self._packed[name].precise)
             else:
-                copy = not _owns_its_memory(parameter)
+                copy = sharers[parameter.data_ptr()] > 1 or not _owns_its_memory(parameter)
                 parameter.data = parameter.data.to(self._device, copy=copy, memory_format=torch.contiguous_format)
         for module in self.model.modules():
             for key, buffer in module.named_buffers(recurse=False):

@@ -122,6 +122,15 @@ def test_a_loaded_weight_is_copied_once_and_lets_go_of_its_file(tmp_path, file_n
         assert [parameter.data_ptr() for parameter in model.parameters()] == loaded
 
 
+def test_untied_weights_that_were_loaded_into_one_tensor_are_separated():
+    model = tiny_model("llama")
+    embeddings, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    head.data = embeddings.data
+    Weights(model, RotationArguments(model_name_or_path="tiny", dry_run=True), Accelerator(cpu=True), [])
+    AcceleratorState._reset_state(True)
+    assert head.equal(embeddings) and head.data_ptr() != embeddings.data_ptr()
+
+
 @pytest.mark.parametrize("storage", [{"frozen_dtype": "fp16"}, {"fp16": True}], ids=str)
 def test_weights_that_overflow_fp16_are_named(flags, tmp_path, refusal, storage):
     model = tiny_model("llama")
