@@ -99,6 +99,7 @@ def _from_recipe(path: Path) -> Contender:
     recipe = yaml.safe_load(path.read_text())
     flags = {name: value for name, value in recipe.items() if name not in replaced}
     module = "train_random_linear" if path.name.startswith("random_linear_") else "train_lisa"
-    return Contender(
-        path.stem, f"Our {path.name}", module, flags, one_row=recipe.get("per_device_train_batch_size") == 1
-    )
+    one_row = recipe.get("per_device_train_batch_size") == 1
+    if one_row:  # finished runs are found by their flags, and the layout changes their memory
+        flags["per_device_train_batch_size"] = 1
+    return Contender(path.stem, f"Our {path.name}", module, flags, one_row)

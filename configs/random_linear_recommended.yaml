@@ -1,6 +1,6 @@
 # The lowest loss for its memory in the comparison of docs/benchmarks.md.
 #   accelerate launch train_random_linear.py --config configs/random_linear_recommended.yaml \
-#       --output_dir outputs/recommended
+#       --output_dir outputs/random_linear_recommended
 # Ours: every value, tuned for this model. Larger models want lower rates; on a GPU, join as many rows in a batch as
 # --dry_run allows.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
