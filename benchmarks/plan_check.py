@@ -16,6 +16,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import transformers
@@ -81,7 +82,10 @@ def peak_tensor_bytes(script: str, flags: dict[str, Any]) -> int:
         before = torch.cuda.memory_allocated()
         run_quietly(script, flags)
         return torch.cuda.max_memory_allocated() - before
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+    with (
+        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # the profiler cannot see the loader's threads
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile,
+    ):
         run_quietly(script, flags)
     live: dict[int, int] = {}
     total = peak = 0

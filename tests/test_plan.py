@@ -22,7 +22,7 @@ TOTAL = 2 * EMBEDDINGS + 32 + 4 * BLOCK
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="cuBLAS's workspace is larger than these models")
-@pytest.mark.parametrize("name", ["lisa", "linear_int8_8bit", "retrieval"])
+@pytest.mark.parametrize("name", ["lisa", "lisa_24gb_recipe", "linear_int8_8bit", "retrieval"])
 def test_plan_is_within_a_tenth_of_a_real_run(name, tmp_path):
     # Its import may log an exception, which pytest would keep with the frames and weights of the run.
     importlib.import_module("bitsandbytes")
