@@ -1,0 +1,194 @@
+"""LISA: fine-tune a language model by training a few randomly drawn blocks at a time.
+
+Pan et al., "LISA: Layerwise Importance Sampling for Memory-Efficient Large Language Model Fine-Tuning",
+arXiv 2403.17919. Gradients, fp32 masters and Adam state exist only for what is active.
+
+    accelerate launch train_lisa.py --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct \\
+        --dataset demo --output_dir outputs/lisa
+"""
+
+import math
+import random
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from accelerate import Accelerator
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from common.args import RotationArguments
+from common.batches import count_steps, training_steps
+from common.checkpoint import Checkpoints
+from common.cli import flag, parse_args, refuse_unused
+from common.ema import Ema
+from common.errors import UsageError
+from common.evaluation import score_text, score_with_ema
+from common.exits import exit_codes
+from common.export import export_model
+from common.freezing import Weights
+from common.gradients import reduce_gradients
+from common.launch import launch_options, launched
+from common.layer_norms import layer_norms
+from common.layers import find_blocks, find_linear_layers, parameters_outside
+from common.loss import TargetLoss
+from common.metrics import RunLog
+from common.models import empty_model, load_config, load_model, load_tokenizer
+from common.optim import build_optimizer, decay_groups, follow_active, lr_schedule
+from common.plan import plan_run
+from common.recompute import tune_blocks
+from common.report import describe_rotation
+from common.text_data import load_text_data
+
+
+@dataclass
+class Arguments(RotationArguments):
+    """Fine-tune a causal language model by LISA, or by one of the paper's two baselines."""
+
+    method: Literal["lisa", "full", "lora"] = flag("lisa", "full and lora train every block in every step")
+    lisa_n_layers: int = flag(2, "blocks that train at once (γ)", aliases=["lisa_activated_layers"], at_least=1)
+    lisa_step_interval: int = flag(20, "steps between draws (K)", aliases=["lisa_interval_steps"], at_least=1)
+    lisa_layers_attribute: str | None = flag(None, "path of the list of blocks (default: found from the model)")
+    freeze_embeddings: bool = flag(False, "freeze all outside the blocks: embeddings, final norm and head")
+    embedding_lr_scale: float = flag(1.0, "multiplies the learning rate of all outside the blocks", above=0)
+    lora_r: int = flag(128, "rank of the adapters, on every linear layer of the blocks", at_least=1)
+    lora_alpha: float | None = flag(None, "adapters are scaled by alpha / r (default: r)", above=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        unused = {
+            "lisa": ["lora_r", "lora_alpha"],
+            "full": ["lora_r", "lora_alpha"],
+            "lora": ["freeze_embeddings", "embedding_lr_scale"],
+        }[self.method]
+        if self.method != "lisa":
+            unused += ["lisa_n_layers", "lisa_step_interval", "sampler", "optimizer_state", "flush_allocator"]
+        refuse_unused(self, unused, f"with --method {self.method}")
+        if self.freeze_embeddings:
+            refuse_unused(self, ["embedding_lr_scale"], "with --freeze_embeddings")
+        if self.method == "full" and self.frozen_dtype not in ("fp32", self.mixed_precision) and not self.fsdp:
+            raise UsageError(f"--frozen_dtype {self.frozen_dtype} has no effect: --method full freezes no block.")
+
+
+def draw_blocks(blocks: list[str], period: int, args: Arguments) -> list[str]:
+    """The blocks that train in a period. A function of the seed, so every process and every resume agrees."""
+    if args.method != "lisa":
+        return blocks
+    if args.sampler == "uniform":
+        return random.Random(f"{args.seed}/{period}").sample(blocks, args.lisa_n_layers)
+    cycle, turn = divmod(period, math.ceil(len(blocks) / args.lisa_n_layers))
+    order = random.Random(f"{args.seed}/{cycle}").sample(blocks, len(blocks))
+    # A cycle's last turn is filled up from its first, so that memory is the same in every period.
+    return (order + order)[turn * args.lisa_n_layers :][: args.lisa_n_layers]
+
+
+def prepare_method(model: PreTrainedModel, args: Arguments) -> tuple[dict[str, list[str]], list[str]]:
+    """The names of what trains in each block, and of what trains throughout. For LoRA, adds the adapters."""
+    blocks = find_blocks(model, args.lisa_layers_attribute)
+    if args.method == "lisa" and args.lisa_n_layers > len(blocks):
+        raise UsageError(f"--lisa_n_layers {args.lisa_n_layers} is more than the model's {len(blocks)} blocks.")
+    if args.method != "lora":
+        return blocks, [] if args.freeze_embeddings else parameters_outside(model, blocks)
+
+    from peft import LoraConfig, inject_adapter_in_model  # slow to import
+
+    modules = dict(model.named_modules())
+    targets = [name for name in find_linear_layers(model, blocks) if name in modules]  # not fused experts
+    transposed = isinstance(modules[targets[0]], Conv1D)
+    lora = LoraConfig(
+        r=args.lora_r, lora_alpha=args.lora_alpha or args.lora_r, target_modules=targets, fan_in_fan_out=transposed
+    )
+    blocks = find_blocks(inject_adapter_in_model(lora, model), args.lisa_layers_attribute)
+    return {block: [name for name in names if ".lora_" in name] for block, names in blocks.items()}, []
+
+
+def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -> None:
+    outline = empty_model(AutoModelForCausalLM, load_config(args), args)
+    blocks, always = prepare_method(outline, args)
+    linear_layers = {name: names for name, names in find_linear_layers(outline, blocks).items() if ".lora_" not in name}
+
+    def draws_for(steps: int) -> list[list[str]]:
+        return [draw_blocks(list(blocks), period, args) for period in range(math.ceil(steps / args.lisa_step_interval))]
+
+    def parameters_of(drawn: list[str]) -> list[str]:
+        return always + [name for block in drawn for name in blocks[block]]
+
+    if args.dry_run:
+        draws = draws_for(args.max_steps or 200 * args.lisa_step_interval)
+        report = describe_rotation(outline, blocks, always, draws, knows_length=bool(args.max_steps))
+        return plan_run(
+            outline, args, accelerator, report, list(blocks), list(map(parameters_of, draws)), linear_layers
+        )
+
+    tokenizer = load_tokenizer(args)
+    data = load_text_data(args, tokenizer, outline)
+    total_steps = count_steps(args, len(data.train), accelerator.num_processes)
+    schedule, draws = lr_schedule(args, total_steps), draws_for(total_steps)
+
+    model = load_model(outline, args, checkpoints.choose(data, total_steps))
+    prepare_method(model, args)
+    tune_blocks(model, blocks, args)
+    weights = Weights(model, args, accelerator, blocks, linear_layers)
+    groups = decay_groups(model, "blocks", [name for names in blocks.values() for name in names], 1, args.weight_decay)
+    groups += decay_groups(model, "embeddings", always, args.embedding_lr_scale, args.weight_decay)
+    optimizer = build_optimizer(groups, weights, args)
+    ema = Ema(weights, parameters_of(list(blocks)), args)
+    target_loss = TargetLoss(model, args, accelerator)
+    report = describe_rotation(outline, blocks, always, draws) + target_loss.report
+    log = RunLog(args, accelerator, data, total_steps, report, rotating=blocks)
+
+    def evaluate(step: int) -> None:
+        scores = score_with_ema(lambda: score_text(target_loss, weights, data.eval, tokenizer, args, accelerator), ema)
+        log.evaluation(step, scores, layer_norms(weights, blocks, args, step) if args.log_layer_norms else None)
+
+    done = checkpoints.start(weights, optimizer, ema, log, tokenizer)
+    if not done:
+        evaluate(0)
+    for step in training_steps(data.train, args, accelerator, done, total_steps):
+        period, steps_into_period = divmod(step.number - 1, args.lisa_step_interval)
+        if steps_into_period == 0:
+            weights.activate(parameters_of(draws[period]))
+            follow_active(optimizer, weights, args.optimizer_state)
+            ema.catch_up()
+
+        own_loss = torch.zeros((), device=accelerator.device)
+        for batch in step.batches:
+            # Over the whole step's targets, so that each token weighs the same however rows fall into batches.
+            batch_loss = target_loss(batch) / step.targets
+            accelerator.backward(batch_loss)
+            own_loss += batch_loss.detach()
+        loss, grad_norm = reduce_gradients(weights, accelerator, own_loss)
+
+        learning_rate = schedule(step.number - 1)
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate * group["lr_scale"]
+        if grad_norm.isfinite():  # fp16 skips a step whose loss scale was too high
+            if 0 < args.max_grad_norm < grad_norm:
+                torch.nn.utils.clip_grads_with_norm_(weights.masters.values(), args.max_grad_norm, grad_norm)
+            optimizer.step()
+        weights.write_back(step.number)
+        ema.update(step.number)
+
+        log.advance(step, loss, draws[period])
+        if step.is_due(args.logging_steps):
+            log.training(step.number, learning_rate, grad_norm, weights, optimizer)
+        if step.is_due(args.eval_steps) and not step.is_last:
+            evaluate(step.number)
+        if checkpoints.stop_requested() or step.is_due(args.save_steps):
+            checkpoints.save(step.number)
+
+    export_model(weights, ema, tokenizer, args)
+    evaluate(total_steps)
+    log.finish(weights, optimizer, ema)
+
+
+def main(argv: list[str] | None = None) -> None:
+    with exit_codes():
+        args = parse_args(Arguments, argv)
+        accelerator = Accelerator(mixed_precision=args.mixed_precision, **launch_options(args))
+        with launched(accelerator, args), Checkpoints(args, accelerator) as checkpoints:
+            train(args, accelerator, checkpoints)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,215 @@
+"""Random linear layers: train a whole language model within a budget of trainable parameters.
+
+After QRotaryTraining. Linear layers take turns at training, and wait in between in 16, 8 or 4 bits.
+
+    accelerate launch train_random_linear.py --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct \\
+        --dataset demo --output_dir outputs/random_linear --max_instant_params 10% --frozen_dtype nf4
+"""
+
+import math
+import random
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from accelerate import Accelerator
+from transformers import AutoModelForCausalLM
+
+from common.args import RotationArguments
+from common.batches import count_steps, training_steps
+from common.checkpoint import Checkpoints
+from common.cli import flag, parse_args, refuse_unused
+from common.ema import Ema
+from common.errors import UsageError
+from common.evaluation import score_text, score_with_ema
+from common.exits import exit_codes
+from common.export import export_model
+from common.freezing import Weights
+from common.gradients import reduce_gradients
+from common.launch import launch_options, launched
+from common.layer_norms import layer_norms
+from common.layers import find_blocks, find_linear_layers, parameters_outside
+from common.loss import TargetLoss
+from common.metrics import RunLog
+from common.models import empty_model, load_config, load_model, load_tokenizer
+from common.optim import build_optimizer, decay_groups, follow_active, lr_schedule
+from common.plan import plan_run
+from common.recompute import tune_blocks
+from common.report import describe_rotation
+from common.text_data import load_text_data
+
+
+@dataclass
+class Arguments(RotationArguments):
+    """Fine-tune a causal language model by rotating through its linear layers."""
+
+    max_instant_params: str = flag("10%", "most parameters that train at once, in millions or as a share; 0: no limit")
+    reshuffle_steps: int = flag(10, "steps between draws", at_least=1)
+    churn_percent: float = flag(
+        100.0, "share of the active layers that leaves at a draw, oldest first", above=0, at_most=100
+    )
+    train_non_linear_layers: bool = flag(False, "train embeddings, norms and head throughout, within the budget")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            number = float(self.max_instant_params.removesuffix("%"))
+        except ValueError:
+            number = math.nan
+        if not (0 < number <= 100 if self.max_instant_params.endswith("%") else 0 <= number < math.inf):
+            raise UsageError(
+                f"--max_instant_params takes millions, as in 350, or a share, as in 10%, "
+                f"not {self.max_instant_params!r}."
+            )
+        if number == 0:
+            unused = ["reshuffle_steps", "churn_percent", "sampler", "optimizer_state", "flush_allocator"]
+            refuse_unused(
+                self, unused + ["frozen_dtype"] * (self.frozen_dtype in ("int8", "nf4")), "when all layers train"
+            )
+
+
+def linear_budget(layer_sizes: dict[str, int], always_size: int, model_size: int, args: Arguments) -> int:
+    """The parameters that the linear layers may use, once what trains throughout has had its part."""
+    text = args.max_instant_params
+    number = float(text.removesuffix("%"))
+    if number == 0:
+        return sum(layer_sizes.values())
+    budget = math.floor(round(number * (model_size / 100 if text.endswith("%") else 1e6), 3))
+    largest = max(layer_sizes, key=layer_sizes.__getitem__)
+    if budget < always_size + layer_sizes[largest]:
+        besides = f", beside the {always_size:,} of --train_non_linear_layers" if always_size else ""
+        raise UsageError(
+            f"--max_instant_params {text} is {budget:,} parameters, "
+            f"too few for {largest} ({layer_sizes[largest]:,}){besides}. "
+            f"The smallest budget that works is --max_instant_params {(always_size + layer_sizes[largest]) / 1e6:.6f}"
+        )
+    return budget - always_size
+
+
+def draw_layers(sizes: dict[str, int], budget: int, steps: int, args: Arguments) -> list[list[str]]:
+    """The active layers of each period, oldest first. A function of the seed, so every process and resume agrees."""
+    draws: list[list[str]] = []
+    active: list[str] = []
+    queue: list[str] = []
+    for period in range(math.ceil(steps / args.reshuffle_steps)):
+        active = active[math.ceil(len(active) * args.churn_percent / 100) :]
+        stayed, room = len(active), budget - sum(sizes[name] for name in active)
+        # Under `shuffle`, the next cycle begins only when the rest of this one fits.
+        if args.sampler == "uniform" or sum(sizes[name] for name in queue) <= room:
+            queue += random.Random(f"{args.seed}/{period}").sample(list(sizes), len(sizes))
+        waiting = []
+        for name in list(queue):
+            if name in active:
+                continue
+            if sizes[name] <= room:
+                active.append(name)
+                queue.remove(name)
+                room -= sizes[name]
+            elif len(active) == stayed:
+                # First in line but too large for now. Keep the room free, or small layers would take it for ever.
+                waiting = [name]
+                break
+        if args.sampler == "uniform":
+            queue = waiting
+        draws.append(active)
+    return draws
+
+
+def token_loss(args: Arguments, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """The summed loss of some target tokens, from their fp32 logits of shape (tokens, vocabulary)."""
+    return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+
+
+def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -> None:
+    outline = empty_model(AutoModelForCausalLM, load_config(args), args)
+    blocks = find_blocks(outline)
+    layers = find_linear_layers(outline, blocks)
+    always = parameters_outside(outline, layers) if args.train_non_linear_layers else []
+    sizes = {name: parameter.numel() for name, parameter in outline.named_parameters()}
+    layer_sizes = {layer: sum(sizes[name] for name in names) for layer, names in layers.items()}
+    budget = linear_budget(layer_sizes, sum(sizes[name] for name in always), sum(sizes.values()), args)
+
+    def parameters_of(drawn: list[str]) -> list[str]:
+        return always + [name for layer in drawn for name in layers[layer]]
+
+    if args.dry_run:
+        draws = draw_layers(layer_sizes, budget, args.max_steps or 200 * args.reshuffle_steps, args)
+        report = describe_rotation(outline, layers, always, draws, knows_length=bool(args.max_steps))
+        active_sets = list(map(parameters_of, draws))
+        return plan_run(
+            outline, args, accelerator, report, list(blocks), active_sets, layers, partial(token_loss, args)
+        )
+
+    tokenizer = load_tokenizer(args)
+    data = load_text_data(args, tokenizer, outline)
+    total_steps = count_steps(args, len(data.train), accelerator.num_processes)
+    schedule, draws = lr_schedule(args, total_steps), draw_layers(layer_sizes, budget, total_steps, args)
+    # What trains throughout is updated this many times as often as a linear layer, so its rate is that much lower.
+    turnover = math.ceil(sum(layer_sizes.values()) / sum(layer_sizes[layer] for layer in draws[0]))
+
+    model = load_model(outline, args, checkpoints.choose(data, total_steps))
+    tune_blocks(model, blocks, args)
+    weights = Weights(model, args, accelerator, blocks, layers)
+    groups = decay_groups(model, "linear", [name for names in layers.values() for name in names], 1, args.weight_decay)
+    groups += decay_groups(model, "non_linear", always, 1 / turnover, args.weight_decay)
+    optimizer = build_optimizer(groups, weights, args)
+    ema = Ema(weights, parameters_of(list(layers)), args)
+    target_loss = TargetLoss(model, args, accelerator)
+    report = describe_rotation(outline, layers, always, draws) + target_loss.report
+    log = RunLog(args, accelerator, data, total_steps, report, rotating=layers)
+
+    def evaluate(step: int) -> None:
+        scores = score_with_ema(lambda: score_text(target_loss, weights, data.eval, tokenizer, args, accelerator), ema)
+        log.evaluation(step, scores, layer_norms(weights, blocks, args, step) if args.log_layer_norms else None)
+
+    done = checkpoints.start(weights, optimizer, ema, log, tokenizer)
+    if not done:
+        evaluate(0)
+    for step in training_steps(data.train, args, accelerator, done, total_steps):
+        period, steps_into_period = divmod(step.number - 1, args.reshuffle_steps)
+        if steps_into_period == 0:
+            weights.activate(parameters_of(draws[period]))
+            follow_active(optimizer, weights, args.optimizer_state)
+            ema.catch_up()
+
+        own_loss = torch.zeros((), device=accelerator.device)
+        for batch in step.batches:
+            # Over the whole step's targets, so that each token weighs the same however rows fall into batches.
+            batch_loss = target_loss(batch, partial(token_loss, args)) / step.targets
+            accelerator.backward(batch_loss)
+            own_loss += batch_loss.detach()
+        loss, grad_norm = reduce_gradients(weights, accelerator, own_loss)
+
+        learning_rate = schedule(step.number - 1)
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate * group["lr_scale"]
+        if grad_norm.isfinite():  # fp16 skips a step whose loss scale was too high
+            if 0 < args.max_grad_norm < grad_norm:
+                torch.nn.utils.clip_grads_with_norm_(weights.masters.values(), args.max_grad_norm, grad_norm)
+            optimizer.step()
+        weights.write_back(step.number)
+        ema.update(step.number)
+
+        log.advance(step, loss, draws[period])
+        if step.is_due(args.logging_steps):
+            log.training(step.number, learning_rate, grad_norm, weights, optimizer)
+        if step.is_due(args.eval_steps) and not step.is_last:
+            evaluate(step.number)
+        if checkpoints.stop_requested() or step.is_due(args.save_steps):
+            checkpoints.save(step.number)
+
+    export_model(weights, ema, tokenizer, args)
+    evaluate(total_steps)
+    log.finish(weights, optimizer, ema)
+
+
+def main(argv: list[str] | None = None) -> None:
+    with exit_codes():
+        args = parse_args(Arguments, argv)
+        accelerator = Accelerator(mixed_precision=args.mixed_precision, **launch_options(args))
+        with launched(accelerator, args), Checkpoints(args, accelerator) as checkpoints:
+            train(args, accelerator, checkpoints)
+
+
+if __name__ == "__main__":
+    main()
