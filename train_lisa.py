@@ -17,28 +17,33 @@ from accelerate import Accelerator
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from common.args import RotationArguments
-from common.batches import count_steps, training_steps
-from common.checkpoint import Checkpoints
-from common.cli import flag, parse_args, refuse_unused
+from common.args import RotationArguments, flag, parse_args, refuse_unused
+from common.base import UsageError
+from common.data import count_steps, load_text_data, training_steps
 from common.ema import Ema
-from common.errors import UsageError
-from common.evaluation import score_text, score_with_ema
-from common.exits import exit_codes
-from common.export import export_model
-from common.freezing import Weights
-from common.gradients import reduce_gradients
-from common.launch import launch_options, launched
-from common.layer_norms import layer_norms
-from common.layers import find_blocks, find_linear_layers, parameters_outside
-from common.loss import TargetLoss
-from common.metrics import RunLog
-from common.models import empty_model, load_config, load_model, load_tokenizer
+from common.freezing import Weights, find_blocks, find_linear_layers, parameters_outside, reduce_gradients
+from common.model import (
+    TargetLoss,
+    empty_model,
+    load_config,
+    load_model,
+    load_tokenizer,
+    score_text,
+    score_with_ema,
+    tune_blocks,
+)
 from common.optim import build_optimizer, decay_groups, follow_active, lr_schedule
-from common.plan import plan_run
-from common.recompute import tune_blocks
-from common.report import describe_rotation
-from common.text_data import load_text_data
+from common.run import (
+    Checkpoints,
+    RunLog,
+    describe_rotation,
+    exit_codes,
+    export_model,
+    launch_options,
+    launched,
+    layer_norms,
+    plan_run,
+)
 
 
 @dataclass

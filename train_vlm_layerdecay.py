@@ -18,29 +18,42 @@ from accelerate import Accelerator
 from accelerate.utils import send_to_device
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModel, AutoModelForImageTextToText, PreTrainedModel
 
-from common.args import VisionArguments
-from common.batches import Batch, count_steps, training_steps
-from common.checkpoint import Checkpoints
-from common.cli import flag, parse_args, refuse_unused
-from common.distributed import gather_rows
+from common.args import VisionArguments, flag, parse_args, refuse_unused
+from common.base import UsageError, gather_rows
+from common.data import Batch, count_steps, load_processor, load_vision_data, training_steps
 from common.ema import Ema
-from common.errors import UsageError
-from common.evaluation import score_retrieval, score_text, score_with_ema
-from common.exits import exit_codes
-from common.export import export_model
-from common.freezing import Weights
-from common.gradients import reduce_gradients
-from common.launch import launch_options, launched
-from common.loss import TargetLoss
-from common.metrics import RunLog
-from common.models import empty_model, load_config, load_model
-from common.optim import build_optimizer, decay_groups, follow_active, lr_schedule, model_supplied_groups
-from common.plan import plan_run
-from common.processors import load_processor
-from common.recompute import tune_blocks
-from common.report import describe_groups
-from common.towers import Place, locate_parameters, placement_notes, tower_blocks
-from common.vision_data import load_vision_data
+from common.freezing import Weights, reduce_gradients
+from common.model import (
+    TargetLoss,
+    empty_model,
+    load_config,
+    load_model,
+    score_retrieval,
+    score_text,
+    score_with_ema,
+    tune_blocks,
+)
+from common.optim import (
+    Place,
+    build_optimizer,
+    decay_groups,
+    follow_active,
+    locate_parameters,
+    lr_schedule,
+    model_supplied_groups,
+    placement_notes,
+    tower_blocks,
+)
+from common.run import (
+    Checkpoints,
+    RunLog,
+    describe_groups,
+    exit_codes,
+    export_model,
+    launch_options,
+    launched,
+    plan_run,
+)
 
 _VARIABLES = {
     "vision_layer_decay": "VIT_LAYER_DECAY_RATE",

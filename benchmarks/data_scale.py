@@ -51,7 +51,7 @@ def _measure(path: Path, tokenizer_name: str) -> dict[str, float]:
     from transformers import AutoTokenizer
 
     from common.args import TrainingArguments
-    from common.text_data import load_text_data
+    from common.data import load_text_data
 
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
     args = TrainingArguments(

@@ -16,10 +16,9 @@ from accelerate import Accelerator
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, MistralConfig, PreTrainedConfig
 
 from common.args import RotationArguments
-from common.launch import launched
-from common.layers import find_blocks, parameters_outside
-from common.models import empty_model
-from common.plan import plan_run
+from common.freezing import find_blocks, parameters_outside
+from common.model import empty_model
+from common.run import launched, plan_run
 
 
 def _shape(hidden: int, intermediate: int, layers: int, heads: int, key_value_heads: int) -> dict[str, int]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from common.allocator import _flush_allocator, _keep_heap
+from common.base.allocator import flush_allocator, keep_heap
 
 from .contenders import LORA_RANK
 from .flops import find_blocks
@@ -97,8 +97,8 @@ def main() -> None:
     rows = [tokenize(row, tokenizer) for row in read_jsonl(args.dataset)]
     model = _load_model(args)
     if args.keep_heap:
-        _flush_allocator(model.device)
-        _keep_heap()
+        flush_allocator(model.device)
+        keep_heap()
     blocks = find_blocks(model) if args.method in ("lisa", "badam") else {}
     meter = Meter(blocks)
     callbacks: list[Any] = [meter]

@@ -13,7 +13,7 @@ from typing import Any
 from unittest import mock
 
 import train_random_linear
-from common.cli import parse_args
+from common.args import parse_args
 from common.freezing import Weights
 
 from .meter import _synchronized_clock

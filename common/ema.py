@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from .args import TrainingArguments
-from .freezing import Weights
-from .launch import _named_device
+from common.args.flags import TrainingArguments
+from common.freezing.weights import Weights
+from common.run.launch import named_device
 
 
 class Ema:
@@ -22,7 +22,7 @@ class Ema:
     def __init__(self, weights: Weights, names: Iterable[str], args: TrainingArguments) -> None:
         self.enabled = args.ema_decay > 0
         self._weights, self._args = weights, args
-        device = _named_device(args.ema_device, "ema_device", weights._device)
+        device = named_device(args.ema_device, "ema_device", weights._device)
         # All at once, so that memory stays flat and a lack of it shows at start.
         self._shadows = {
             name: weights._stored(name).to(device, torch.float32, copy=True) for name in names if self.enabled

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from common.cache import _cached_records
-from common.errors import RunError, UsageError
+from common.base import RunError, UsageError
+from common.data.cache import cached_records
 
 RECORDS = [b"one", b"", b"three"]
 RANK = """
 import sys, time
-from common.cache import _cached_records
+from common.data.cache import cached_records
 
 def build(append):
     print("built")
@@ -22,7 +22,7 @@ def build(append):
     append(b"two")
     return {}
 
-assert list(_cached_records(sys.argv[1], "key", build)) == [b"one", b"two"]
+assert list(cached_records(sys.argv[1], "key", build)) == [b"one", b"two"]
 """
 
 
@@ -33,8 +33,8 @@ def build(append):
 
 
 def test_records_come_back_without_being_built_again(tmp_path):
-    _cached_records(str(tmp_path), "key", build)
-    records = pickle.loads(pickle.dumps(_cached_records(str(tmp_path), "key", None)))
+    cached_records(str(tmp_path), "key", build)
+    records = pickle.loads(pickle.dumps(cached_records(str(tmp_path), "key", None)))
     assert (list(records), records.info) == (RECORDS, {"note": 1})
 
 
@@ -51,13 +51,13 @@ def test_a_failed_or_damaged_build_is_done_again(tmp_path):
         raise OSError(28, "No space left on device")
 
     with pytest.raises(RunError, match=r"No space left.*--cache_dir"):
-        _cached_records(str(tmp_path), "key", full_disk)
-    assert list(_cached_records(str(tmp_path), "key", build)) == RECORDS
+        cached_records(str(tmp_path), "key", full_disk)
+    assert list(cached_records(str(tmp_path), "key", build)) == RECORDS
     next(tmp_path.rglob("records.bin")).write_bytes(b"on")
-    assert list(_cached_records(str(tmp_path), "key", build)) == RECORDS
+    assert list(cached_records(str(tmp_path), "key", build)) == RECORDS
 
 
 def test_an_unusable_folder_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UsageError, match="Pass another --cache_dir"):
-        _cached_records(str(tmp_path / "file"), "key", build)
+        cached_records(str(tmp_path / "file"), "key", build)

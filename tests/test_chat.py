@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from tiny_tokenizers import CHATML, GEMMA, LLAMA3, MISTRAL, REWRITING, tiny_tokenizer
 from transformers import ByT5Tokenizer
 
-from common.chat import _ChatRenderer, _encode_rendered, _set_chat_template, _stop_token_ids
-from common.errors import UsageError
-from common.formats import _Conversation
+from common.base import UsageError
+from common.data.read.formats import Conversation
+from common.data.text.chat import ChatRenderer, encode_rendered, set_chat_template, stop_token_ids
 
 CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Looks outside"}}]
@@ -28,14 +28,14 @@ ANSWERS = WORDS.map("".join).map(str.strip).filter(bool)
 
 def encoded(tokenizer, messages, tools=None):
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-    rendered = _ChatRenderer(tokenizer).render(_Conversation(messages, answers, tools))
-    ((ids, ranges),) = _encode_rendered(tokenizer, [rendered])
+    rendered = ChatRenderer(tokenizer).render(Conversation(messages, answers, tools))
+    ((ids, ranges),) = encode_rendered(tokenizer, [rendered])
     return ids, [tokenizer.decode(ids[start:end]) for start, end in ranges]
 
 
 def with_default_template():
     tokenizer = tiny_tokenizer()
-    _set_chat_template(tokenizer, "default")
+    set_chat_template(tokenizer, "default")
     return tokenizer
 
 
@@ -97,7 +97,7 @@ def test_a_template_of_plain_words_still_teaches_the_model_to_stop():
 
 def test_a_tokenizer_without_offsets():
     tokenizer = ByT5Tokenizer()
-    _set_chat_template(tokenizer, "default")
+    set_chat_template(tokenizer, "default")
     assert not tokenizer.is_fast
     assert encoded(tokenizer, chat("q", "é", "r", "two words"))[1] == ["é</s>", "two words</s>"]
 
@@ -114,7 +114,7 @@ def test_the_template_flag_takes_text_or_a_file(tmp_path):
     (tmp_path / "t.json").write_text(json.dumps({"chat_template": CHATML}))
     for given_as in (CHATML, tmp_path / "t.jinja", tmp_path / "t.json"):
         tokenizer = tiny_tokenizer(GEMMA)
-        _set_chat_template(tokenizer, str(given_as))
+        set_chat_template(tokenizer, str(given_as))
         assert tokenizer.chat_template == CHATML
 
 
@@ -125,11 +125,11 @@ def test_the_template_flag_takes_text_or_a_file(tmp_path):
 def test_a_wrong_template_is_named(template, message):
     tokenizer = tiny_tokenizer()
     with pytest.raises(UsageError, match=message):
-        _set_chat_template(tokenizer, template)
-        _ChatRenderer(tokenizer)
+        set_chat_template(tokenizer, template)
+        ChatRenderer(tokenizer)
 
 
 @pytest.mark.parametrize("template, stops", [(None, ["</s>"]), (MISTRAL, ["</s>"]), (CHATML, ["</s>", "<|im_end|>"])])
 def test_generation_stops_where_training_ends_an_answer(template, stops):
     tokenizer = tiny_tokenizer(template)
-    assert tokenizer.convert_ids_to_tokens(_stop_token_ids(tokenizer)) == stops
+    assert tokenizer.convert_ids_to_tokens(stop_token_ids(tokenizer)) == stops

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 
-from common.cli import parse_args
+from common.args import parse_args
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 SCRIPTS = dict.fromkeys(["lisa_", "lora_", "full_"], "train_lisa")

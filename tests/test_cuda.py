@@ -4,7 +4,7 @@ import pytest
 import torch
 from runs import assert_same_weights, metrics, run_ranks, summary
 
-from common import attention
+from common.model import attention
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 ON_GPU = {"ACCELERATE_USE_CPU": "false", "NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}  # as RTX 40 cards need

@@ -14,10 +14,10 @@ import torch
 from runs import ROOT, Job, assert_same_run, metrics, run, run_ranks, saved_weights, words
 
 import train_lisa
-from common import output_dir
 from common.ema import Ema
 from common.freezing import Weights
-from common.loss import TargetLoss
+from common.model import TargetLoss
+from common.run import output_dir
 
 
 @pytest.fixture(scope="module")
@@ -200,7 +200,7 @@ def test_non_finite_weights_are_never_saved(job, tmp_path, monkeypatch, refusal,
 
 
 def test_two_live_runs_cannot_share_a_folder(job, tmp_path):
-    with output_dir._locked(tmp_path / "out"):
+    with output_dir.locked(tmp_path / "out"):
         second = Job("train_lisa", job | {"output_dir": tmp_path / "out"})
         assert second.wait() == [2] and "in use by a live run" in second.output()
     assert (run_ranks("train_lisa", ranks=1, **job, output_dir=tmp_path / "out") / "summary.json").exists()

@@ -9,14 +9,14 @@ from runs import metrics, run
 import train_lisa
 import train_random_linear
 import train_vlm_layerdecay
-from common.cli import parse_args
+from common.args import parse_args
 
 REQUIRED = ["--model_name_or_path", "m", "--dataset", "d", "--output_dir", "o"]
 
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr("common.models._read_model", lambda *args: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr("common.model.loading.read_model", lambda *args: pytest.fail("the weights were loaded"))
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import json
 import pytest
 from data_files import chat, examples, pairs, selection, write_jsonl
 
-from common.errors import UsageError
-from common.formats import _Caption, _Text
+from common.base import UsageError
+from common.data.read.formats import Caption, PlainText
 
 CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
 TOOL = {"name": "weather", "parameters": {"type": "object"}}
@@ -79,7 +79,7 @@ def test_tool_calls_of_openai_and_llama_factory_agree(parse):
 def test_flags_name_the_columns(parse):
     row = {"English": "cat", "French": "chat", "text": "other"}
     assert parse(row, prompt_column="english", response_column="French").messages == chat("cat", "chat")
-    assert parse(row, text_column="French") == _Text("chat")
+    assert parse(row, text_column="French") == PlainText("chat")
     assert parse({"question": "q", "best": "a"}, response_column="best").messages == chat("q", "a")
 
 
@@ -160,5 +160,5 @@ def test_images_keep_their_order_and_folder(parse, tmp_path):
 )
 def test_flickr_lists(tmp_path, content):
     (tmp_path / "captions.txt").write_text(content)
-    expected = [_Caption(tmp_path / "a.jpg", ["A dog, wet"]), _Caption(tmp_path / "b.jpg", ['"Stop" sign'])]
+    expected = [Caption(tmp_path / "a.jpg", ["A dog, wet"]), Caption(tmp_path / "b.jpg", ['"Stop" sign'])]
     assert examples(tmp_path / "captions.txt", images=True) == expected

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from common.errors import UsageError
-from common.images import _decode_image
+from common.base import UsageError
+from common.data.vision.images import decode_image
 
 GREYS = np.array([[0, 60, 120], [180, 240, 255]])
 COLOURS = np.array([[[255, 0, 0], [0, 255, 0], [0, 0, 255]], [[10, 90, 200], [128, 128, 128], [0, 0, 0]]], np.uint8)
@@ -20,7 +20,7 @@ def saved(image, format="PNG", **options):
 
 
 def shown(image, format="PNG", **options):
-    result = _decode_image(saved(image, format, **options))
+    result = decode_image(saved(image, format, **options))
     assert result.mode == "RGB"
     return np.asarray(result).astype(int)
 
@@ -103,14 +103,14 @@ def test_half_a_file_is_named(tmp_path, format):
     content = saved(Image.effect_noise((64, 64), 50), format)
     (tmp_path / "half").write_bytes(content[: len(content) // 2])
     with pytest.raises(UsageError, match="half cannot be decoded"):
-        _decode_image(str(tmp_path / "half"))
+        decode_image(str(tmp_path / "half"))
 
 
 def test_what_is_no_image_is_named(tmp_path):
     with pytest.raises(UsageError, match=r"gone\.png does not exist.*--image_folder"):
-        _decode_image(str(tmp_path / "gone.png"))
+        decode_image(str(tmp_path / "gone.png"))
     with pytest.raises(UsageError, match="no format that Pillow reads"):
-        _decode_image(b"<html>404</html>")
+        decode_image(b"<html>404</html>")
 
 
 @pytest.mark.parametrize("size", [(11_000, 11_000), (100_000, 100_000), (1, 2000)])
@@ -118,4 +118,4 @@ def test_too_many_pixels_are_refused_from_the_header(size):
     content = saved(Image.new("L", (1, 1)))
     header = b"IHDR" + struct.pack(">II", *size) + content[24:29]
     with pytest.raises(UsageError, match="more than 120,000,000 pixels"):
-        _decode_image(content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:])
+        decode_image(content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:])

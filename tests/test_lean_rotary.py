@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 from tiny_models import SIZES, tiny_model
 
-from common import lean_rotary
+from common.model import lean_rotary
 
 TOKENS = torch.randint(288, (2, 9), generator=torch.Generator().manual_seed(0))
 
@@ -16,7 +16,7 @@ TOKENS = torch.randint(288, (2, 9), generator=torch.Generator().manual_seed(0))
 def with_lean_rotary(stock):
     model = copy.deepcopy(stock)
     for module in model.modules():
-        lean_rotary._use_lean_rotary(module)
+        lean_rotary.use_lean_rotary(module)
     return model
 
 

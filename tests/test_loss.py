@@ -7,12 +7,10 @@ from accelerate.state import AcceleratorState
 from runs import TRAIN_ROWS
 from tiny_models import padded_batch, tiny_model
 
-from common import head
 from common.args import TrainingArguments
-from common.batches import Batch
-from common.layers import find_blocks
-from common.loss import TargetLoss
-from common.recompute import tune_blocks
+from common.data import Batch
+from common.freezing import find_blocks
+from common.model import TargetLoss, head, tune_blocks
 
 BATCH = Batch(padded_batch(TRAIN_ROWS[:5]), list(range(5)))
 

@@ -7,8 +7,8 @@ from tiny_vlms import IMAGE_SIDE, RETRIEVAL, TINY_VLMS, tiny_processor
 from transformers.utils import is_torchvision_available
 
 from common.args import VisionArguments
-from common.errors import UsageError
-from common.processors import load_processor
+from common.base import UsageError
+from common.data import load_processor
 
 
 def load(name, folder, **flags):

@@ -8,7 +8,7 @@ import pytest
 from runs import metrics, run, saved_weights, summary
 from tiny_models import tiny_model
 
-from common.layers import find_blocks, find_linear_layers
+from common.freezing import find_blocks, find_linear_layers
 from train_random_linear import Arguments, draw_layers
 
 SCRIPT = "train_random_linear"

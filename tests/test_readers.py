@@ -14,8 +14,8 @@ from data_files import chat, examples, pairs, selection, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common.errors import UsageError
-from common.rows import _MAX_MESSAGES, _MAX_NESTING, _MAX_ROW_CHARACTERS
+from common.base import UsageError
+from common.data.read.rows import MAX_MESSAGES, MAX_NESTING, MAX_ROW_CHARACTERS
 
 PAIRS = [("Où est le café?", "À côté, près d’ici"), ('Say "hi"', "one\ntwo"), ("Agent?", "007"), ("None?", "NA")]
 ROWS = [{"prompt": prompt, "response": response} for prompt, response in PAIRS]
@@ -256,33 +256,33 @@ def test_an_endless_row_is_refused_quickly_in_bounded_memory(tmp_path, name, sta
     began = time.process_time()
     tracemalloc.start()
     try:
-        with pytest.raises(UsageError, match=f"longer than the limit of {_MAX_ROW_CHARACTERS:,}"):
+        with pytest.raises(UsageError, match=f"longer than the limit of {MAX_ROW_CHARACTERS:,}"):
             examples(path)
-        assert tracemalloc.get_traced_memory()[1] < 8 * _MAX_ROW_CHARACTERS
+        assert tracemalloc.get_traced_memory()[1] < 8 * MAX_ROW_CHARACTERS
     finally:
         tracemalloc.stop()
     assert time.process_time() - began < 10
 
 
-@pytest.mark.parametrize("depth", [_MAX_NESTING, 200_000])
+@pytest.mark.parametrize("depth", [MAX_NESTING, 200_000])
 @pytest.mark.parametrize("layout", [GOOD + "{}\n", "[{}]"])
 def test_nesting_has_a_limit(tmp_path, depth, layout):
     def file(depth):
         row = f'{{"prompt": "q", "response": "a", "meta": {"[" * depth}{"]" * depth}}}'
         return saved(tmp_path, "a.json", layout.replace("{}", row))
 
-    assert pairs(file(_MAX_NESTING - 1))[-1] == ("q", "a")
-    with pytest.raises(UsageError, match=f"nested deeper than the limit of {_MAX_NESTING}"):
+    assert pairs(file(MAX_NESTING - 1))[-1] == ("q", "a")
+    with pytest.raises(UsageError, match=f"nested deeper than the limit of {MAX_NESTING}"):
         examples(file(depth))
 
 
 def test_a_parquet_row_is_refused_before_it_is_unpacked(tmp_path):
-    huge = pyarrow.table({"text": ["x" * (4 * _MAX_ROW_CHARACTERS + 1)]})
+    huge = pyarrow.table({"text": ["x" * (4 * MAX_ROW_CHARACTERS + 1)]})
     pyarrow.parquet.write_table(huge, tmp_path / "a.parquet", use_dictionary=False, write_statistics=False)
     with pytest.raises(UsageError, match="has rows over the limit"):
         examples(tmp_path / "a.parquet")
 
 
 def test_messages_have_a_limit(tmp_path):
-    with pytest.raises(UsageError, match=f"limit of {_MAX_MESSAGES:,} messages"):
-        examples(write_jsonl(tmp_path / "a.jsonl", [{"messages": chat(*"x" * (_MAX_MESSAGES + 2))}]))
+    with pytest.raises(UsageError, match=f"limit of {MAX_MESSAGES:,} messages"):
+        examples(write_jsonl(tmp_path / "a.jsonl", [{"messages": chat(*"x" * (MAX_MESSAGES + 2))}]))

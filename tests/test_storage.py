@@ -14,16 +14,15 @@ from tiny_models import padded_batch, tiny_model
 from tiny_tokenizers import tiny_tokenizer
 
 from common.args import RotationArguments
-from common.freezing import Weights
-from common.layers import find_blocks, find_linear_layers
-from common.storage import _round_into
+from common.freezing import Weights, find_blocks, find_linear_layers
+from common.freezing.storage import round_into
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("value", [1.0001, -0.99999, 0.0312345, 3e-6, -777.7])
 def test_rounding_is_unbiased_and_goes_to_a_neighbour(dtype, value):
     exact = torch.full((100_000,), value)
-    rounded = _round_into(torch.empty_like(exact, dtype=dtype), exact, "seed")
+    rounded = round_into(torch.empty_like(exact, dtype=dtype), exact, "seed")
     low, high = rounded.unique()
     assert low.item() < value < high.item() and torch.nextafter(low, high) == high
     assert rounded.double().mean().item() == pytest.approx(value, abs=0.005 * (high.item() - low.item()))
@@ -32,7 +31,7 @@ def test_rounding_is_unbiased_and_goes_to_a_neighbour(dtype, value):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_rounding_leaves_representable_values_alone(dtype):
     values = torch.cat([torch.randn(100_000), torch.tensor([0, 1, -2, 1e-7, 60_000])]).to(dtype)
-    assert _round_into(torch.empty_like(values), values.float(), "seed").equal(values)
+    assert round_into(torch.empty_like(values), values.float(), "seed").equal(values)
 
 
 def save(model, folder):
@@ -73,7 +72,7 @@ def test_small_updates_survive_every_storage(gain, storage):
 
 
 def test_rounding_to_nearest_would_lose_most_of_them(gain, monkeypatch):
-    monkeypatch.setattr("common.storage._round_into", lambda target, source, seed: target.copy_(source))
+    monkeypatch.setattr("common.freezing.storage.round_into", lambda target, source, seed: target.copy_(source))
     assert gain(frozen_dtype="bf16") < 0.5 * gain.fp32
 
 
@@ -192,7 +191,7 @@ def test_live_tensors_do_not_grow_over_switches(flags, tmp_path, monkeypatch, st
 def use_lazy_device():
     import torch._lazy.ts_backend
 
-    from common import optim
+    from common.optim import optim
 
     torch._lazy.ts_backend.init()
     build = optim.follow_active

@@ -14,8 +14,8 @@ from tiny_tokenizers import CHATML, LLAMA3, tiny_tokenizer
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from common.errors import UsageError
-from common.text_data import load_text_data
+from common.base import UsageError
+from common.data import load_text_data
 
 BOS, EOS = 0, 1
 

@@ -9,8 +9,8 @@ import yaml
 from tiny_vlms import LANGUAGE_BLOCKS, RETRIEVAL, TINY_VLMS, VISION_BLOCKS
 from torch import nn
 
-from common.errors import UsageError
-from common.towers import Place, locate_parameters, placement_notes, tower_blocks
+from common.base import UsageError
+from common.optim import Place, locate_parameters, placement_notes, tower_blocks
 
 ROOT = Path(__file__).parent.parent
 INTERNVL_G_RULES = yaml.safe_load((ROOT / "configs/internvl_g_rules.yaml").read_text())["layer_rules"]

@@ -10,10 +10,10 @@ import torch
 from PIL import Image
 from tiny_vlms import RETRIEVAL, TINY_VLMS, tiny_processor
 
-from common import vision_data
 from common.args import VisionArguments
-from common.errors import UsageError
-from common.vision_data import load_vision_data
+from common.base import UsageError
+from common.data import load_vision_data
+from common.data.vision import vision_data
 
 CHAT = [name for name in TINY_VLMS if name not in RETRIEVAL]
 WITH_TEMPLATE = [name for name in CHAT if name != "paligemma"]
@@ -241,8 +241,8 @@ def test_only_text_is_truncated(folder, model):
 
 def test_the_cache_is_reused_until_an_image_changes(folder, monkeypatch):
     first = load(folder, [ONE, TWO])
-    decoded, decode = [], vision_data._decode_image
-    monkeypatch.setattr(vision_data, "_decode_image", lambda source: decoded.append(source) or decode(source))
+    decoded, decode = [], vision_data.decode_image
+    monkeypatch.setattr(vision_data, "decode_image", lambda source: decoded.append(source) or decode(source))
     assert load(folder, [ONE, TWO]).fingerprint == first.fingerprint
     assert decoded == [str(folder / "a.png")]  # for the summary's example
     shutil.copy(folder / "a.png", folder / "b.png")

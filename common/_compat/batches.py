@@ -1,0 +1,1 @@
+from common.data.batches import Batch, Step, count_steps, training_steps

@@ -1,0 +1,1 @@
+from common.run.checkpoint.checkpoints import Checkpoints

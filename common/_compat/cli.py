@@ -1,0 +1,1 @@
+from common.args.parsing import flag, parse_args, refuse_unused

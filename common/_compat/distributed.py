@@ -1,0 +1,1 @@
+from common.base.distributed import gather_rows, sum_over_ranks

@@ -1,0 +1,1 @@
+from common.base.errors import RunError, UsageError

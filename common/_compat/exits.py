@@ -1,0 +1,1 @@
+from common.run.exits import exit_codes

@@ -1,0 +1,1 @@
+from common.run.export import export_model

@@ -1,0 +1,1 @@
+from common.freezing.gradients import reduce_gradients

@@ -1,0 +1,1 @@
+from common.run.launch import launch_options, launched

@@ -1,0 +1,1 @@
+from common.run.log.layer_norms import layer_norms

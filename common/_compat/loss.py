@@ -1,0 +1,1 @@
+from common.model.loss import TargetLoss

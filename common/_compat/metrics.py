@@ -1,0 +1,1 @@
+from common.run.log.metrics import RunLog

@@ -1,0 +1,1 @@
+from common.run.plan.planner import plan_run

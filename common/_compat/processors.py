@@ -1,0 +1,1 @@
+from common.data.vision.processors import load_processor

@@ -1,0 +1,1 @@
+from common.model.recompute import tune_blocks

@@ -1,0 +1,1 @@
+from common.run.log.report import describe_groups, describe_rotation

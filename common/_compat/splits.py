@@ -1,0 +1,1 @@
+from common.data.splits import Rows, Splits

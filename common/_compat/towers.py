@@ -1,0 +1,1 @@
+from common.optim.towers import Place, locate_parameters, placement_notes, tower_blocks

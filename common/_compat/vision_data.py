@@ -1,0 +1,1 @@
+from common.data.vision.vision_data import load_vision_data

@@ -1,0 +1,6 @@
+"""The flags, and how they are read from the command line and a config file."""
+
+from .flags import RotationArguments, TrainingArguments, VisionArguments
+from .parsing import flag, parse_args, refuse_unused
+
+__all__ = ["RotationArguments", "TrainingArguments", "VisionArguments", "flag", "parse_args", "refuse_unused"]

@@ -1,0 +1,194 @@
+"""The flags that the scripts share. Each script adds its own in a subclass."""
+
+import os
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from common.base.errors import UsageError
+
+from .parsing import flag, refuse_unused
+
+# A resumed run compares the data and a local model by content, so the flags that locate them may change.
+_model = partial(flag, group="Model", may_change=True)
+_data = partial(flag, group="Data", may_change=True)
+_length = partial(flag, group="Length", may_change=True)
+_optimizer = partial(flag, group="Optimizer")
+_memory = partial(flag, group="Memory", may_change=True)
+_ema = partial(flag, group="EMA")
+_output = partial(flag, group="Output", may_change=True)
+
+# Refused when nothing is evaluated. The batch size is not: recipes set it to fit a card, whatever the data.
+EVALUATION_FLAGS = ["eval_steps", "eval_generate", "max_eval_samples"]
+
+
+@dataclass
+class TrainingArguments:
+    """Flags of all three scripts."""
+
+    seed: int = flag(42, "seeds the data order, the draws and dropout", group="Config", at_least=0, below=2**32)
+    dry_run: bool = flag(False, "plan memory from the model's config, and stop", group="Config", may_change=True)
+    dry_run_processes: int | None = flag(
+        None, "processes to plan for (default: those launched)", group="Config", at_least=1, may_change=True
+    )
+    dry_run_device: Literal["gpu", "cpu"] = flag("gpu", "kind of device to plan for", group="Config", may_change=True)
+
+    model_name_or_path: str = _model("", "Hub id or folder of the model to train (required)")
+    tokenizer: str | None = _model(None, "Hub id or folder of the tokenizer or processor (default: the model's)")
+    trust_remote_code: bool = _model(False, "run the code that comes with the model")
+    cache_dir: str | None = _model(None, "folder for downloads and prepared data (default: Hugging Face's)")
+    attn_implementation: str | None = _model(None, "sdpa, eager, flash_attention_2, … (default: the model's)")
+
+    dataset: str = _data(
+        "", "file, folder, glob, Hub id, or `demo` (required)", aliases=["dataset_path"], replaces="dataset_config"
+    )
+    dataset_config: str | None = _data(None, "configuration of a Hub data set")
+    dataset_split: str | None = _data(None, "split of --dataset to train on (default: train)")
+    eval_dataset: str | None = _data(None, "held-out data, given like --dataset")
+    eval_dataset_split: str | None = _data(None, "split to evaluate on, of --eval_dataset or else of --dataset")
+    eval_dataset_size: float | None = _data(
+        None, "rows, or below 1 a share, held out from --dataset; 0: none (default: 5%, at most 256 rows)", at_least=0
+    )
+    max_train_samples: int | None = _data(None, "train on the first N rows", at_least=1)
+    max_eval_samples: int | None = _data(None, "evaluate on the first N rows", at_least=1)
+    prompt_column: str | None = _data(None, "column that holds the prompt (default: recognised by name)")
+    response_column: str | None = _data(None, "column that holds the response (default: recognised by name)")
+    text_column: str | None = _data(None, "column that holds plain text or a caption (default: recognised by name)")
+    encoding: str | None = _data(None, "encoding of data files without a byte-order mark (default: recognised)")
+    chat_template: str | None = _data(None, "Jinja template, as a file or a string (default: the tokenizer's)")
+    max_length: int | None = _data(
+        None,
+        "most tokens in a row (default: the model's limit, at most 2048, or 8192 with images)",
+        aliases=["block_size"],
+        at_least=2,
+        may_change=False,
+    )
+    train_on_prompt: bool = _data(False, "make prompts targets too", aliases=["train_on_source"], may_change=False)
+    skip_bad_rows: bool = _data(False, "skip and count rows that cannot be read, instead of stopping")
+    dataloader_num_workers: int = _data(0, "processes that prepare batches", at_least=0)
+
+    num_train_epochs: float | None = _length(
+        None, "passes over the data (default: 1)", aliases=["epochs"], above=0, replaces="max_steps"
+    )
+    max_steps: int | None = _length(None, "optimizer updates; replaces --num_train_epochs", at_least=1)
+    per_device_train_batch_size: int = _length(8, "rows in one forward pass of one process", at_least=1)
+    per_device_eval_batch_size: int = _length(8, "the same, in evaluation", at_least=1)
+    gradient_accumulation_steps: int = _length(1, "forward passes in one step", at_least=1)
+
+    learning_rate: float = _optimizer(5e-5, "peak learning rate", at_least=0)
+    lr_scheduler_type: str = _optimizer("linear", "a transformers schedule: linear, cosine, constant_with_warmup, …")
+    lr_scheduler_kwargs: dict[str, Any] | None = _optimizer(None, 'its options, such as {"min_lr_rate": 0.1}')
+    warmup_steps: float = _optimizer(0.0, "steps of warm-up; below 1, a share of the run", at_least=0)
+    weight_decay: float = _optimizer(0.0, "decoupled weight decay; biases and norms get none", at_least=0)
+    adam_beta1: float = _optimizer(0.9, "decay of Adam's first moment", at_least=0, below=1)
+    adam_beta2: float = _optimizer(0.999, "decay of Adam's second moment", at_least=0, below=1)
+    adam_epsilon: float = _optimizer(1e-8, "added to Adam's denominator", above=0)
+    max_grad_norm: float = _optimizer(1.0, "clip the gradient to this norm; 0: never", at_least=0)
+    optim: Literal["adamw", "adamw_8bit"] = _optimizer(
+        "adamw", "8-bit state takes 2 bytes a parameter instead of 8", shorthands={"adam8bit": "adamw_8bit"}
+    )
+
+    mixed_precision: Literal["no", "bf16", "fp16"] | None = _memory(
+        None,
+        "precision of the forward pass (default: the launcher's)",
+        shorthands={"bf16": "bf16", "fp16": "fp16"},
+        may_change=False,
+    )
+    gradient_checkpointing: bool = _memory(
+        False, "recompute activations instead of keeping them", aliases=["activation_checkpointing"]
+    )
+    fsdp: bool = _memory(False, "shard weights, masters, optimizer state and EMA over the processes (FSDP2)")
+    torch_compile: bool = _memory(False, "compile the blocks' feed-forward parts and norms")
+
+    ema_decay: float = _ema(0.0, "decay a step of the weights' moving average; 0: off", at_least=0, below=1)
+    ema_device: str = _ema(
+        "cpu", "where the average is kept: cpu, cuda:1, …; `cuda` is each process's GPU", may_change=True
+    )
+    ema_warmup: bool = _ema(False, "limit the decay to (1 + step) / (10 + step)")
+
+    output_dir: str = _output("", "folder for the model, checkpoints and logs (required)")
+    overwrite_output_dir: bool = _output(False, "replace the run that the folder holds")
+    resume_from_checkpoint: str | None = _output(None, "a checkpoint folder, or `auto`: the newest, if there is one")
+    logging_steps: int = _output(10, "steps between log lines", at_least=1)
+    eval_steps: int = _output(0, "steps between evaluations; 0: only before and after training", at_least=0)
+    eval_generate: bool = _output(False, "also generate greedy answers, save them, and score exact match")
+    max_new_tokens: int = _output(256, "most tokens in a generated answer", at_least=1)
+    save_steps: int = _output(500, "steps between checkpoints, plus one at the end; 0: only on a signal", at_least=0)
+    save_total_limit: int = _output(2, "checkpoints to keep; 0: all", aliases=["max_checkpoints"], at_least=0)
+    report_to: str = _output("tensorboard", "Accelerate's trackers, separated by commas, or `none`")
+
+    def __post_init__(self) -> None:
+        for name in ["model_name_or_path"] if self.dry_run else ["model_name_or_path", "dataset", "output_dir"]:
+            if not getattr(self, name):
+                raise UsageError(f"--{name} is required. See --help.")
+        for name in ("model_name_or_path", "tokenizer", "output_dir", "resume_from_checkpoint"):
+            if getattr(self, name):
+                setattr(self, name, os.path.expanduser(getattr(self, name)))  # no shell does it for a config file
+        if self.mixed_precision is None:
+            launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+            if launcher not in ("no", "bf16", "fp16"):
+                raise UsageError(f"The launcher's mixed precision, {launcher}, is not supported. Pass --bf16.")
+            self.mixed_precision = launcher  # type: ignore[assignment]
+        if "flash" in (self.attn_implementation or "") and self.mixed_precision == "no":
+            raise UsageError(f"--attn_implementation {self.attn_implementation} needs --bf16 or --fp16.")
+        self.fsdp = self.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+        for name in ("warmup_steps", "eval_dataset_size"):
+            value = getattr(self, name)
+            if value is not None and value > 1 and value % 1:
+                raise UsageError(f"--{name} takes a whole number, or a share below 1, not {value}.")
+        if self.eval_dataset or self.eval_dataset_split:
+            refuse_unused(self, ["eval_dataset_size"], "when --eval_dataset or --eval_dataset_split names the rows")
+        elif self.eval_dataset_size == 0:
+            refuse_unused(self, EVALUATION_FLAGS, "with --eval_dataset_size 0")
+        if not self.dry_run:
+            refuse_unused(self, ["dry_run_processes", "dry_run_device"], "without --dry_run")
+        if not self.ema_decay:
+            refuse_unused(self, ["ema_device", "ema_warmup"], "without --ema_decay")
+        if not self.eval_generate:
+            refuse_unused(self, ["max_new_tokens"], "without --eval_generate")
+
+
+@dataclass
+class RotationArguments(TrainingArguments):
+    """Flags of the scripts that train a changing part of the model."""
+
+    sampler: Literal["uniform", "shuffle"] = flag(
+        "uniform", "uniform: independent draws; shuffle: everything gets a turn before anything gets a second"
+    )
+    optimizer_state: Literal["reset", "keep", "offload"] = flag(
+        "reset", "Adam state of what freezes: freed, kept on its device, or kept on the host"
+    )
+    log_layer_norms: bool = _output(True, "at each evaluation, log every layer's norm and distance from its start")
+    frozen_dtype: Literal["fp32", "bf16", "fp16", "int8", "nf4"] | None = _memory(
+        None,
+        "storage of frozen linear weights (default: fp32, or the mixed precision)",
+        shorthands={"storage_fp16": "fp16"},
+        may_change=False,
+    )
+    secondary_device: str | None = _memory(None, "holds the fp32 masters and optimizer state: cpu, cuda:1, …")
+    flush_allocator: bool = _memory(False, "return cached memory to the system at each switch")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.frozen_dtype is None:
+            self.frozen_dtype = "fp32" if self.mixed_precision == "no" else self.mixed_precision
+        if self.fsdp and self.frozen_dtype in ("int8", "nf4"):
+            raise UsageError(f"--fsdp cannot shard --frozen_dtype {self.frozen_dtype}. Use bf16, or remove --fsdp.")
+        if self.fsdp and self.frozen_dtype == "fp16" and self.mixed_precision != "fp16":
+            raise UsageError("With --fsdp, --frozen_dtype fp16 needs the loss scaling of --fp16. Add it, or use bf16.")
+        if self.torch_compile and self.frozen_dtype not in ("fp32", self.mixed_precision):
+            raise UsageError(
+                f"--torch_compile cannot trace --frozen_dtype {self.frozen_dtype} under --mixed_precision "
+                f"{self.mixed_precision}. Remove one of the two."
+            )
+
+
+@dataclass
+class VisionArguments(TrainingArguments):
+    """Flags for data with images."""
+
+    task: Literal["chat", "retrieval"] | None = flag(None, "chat or retrieval (default: from the model)")
+    image_folder: str | None = _data(None, "folder that image paths start from (default: the data file's)")
+    image_size: int | None = _data(
+        None, "side of the images in pixels (default: the processor's)", at_least=1, may_change=False
+    )

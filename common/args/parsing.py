@@ -1,0 +1,250 @@
+"""Turns a dataclass into command-line flags, with a config file underneath them."""
+
+import argparse
+import dataclasses
+import difflib
+import json
+import math
+import os
+import re
+import sys
+import types
+import typing
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal, NoReturn, TypeVar
+
+import yaml
+
+from common.base.errors import UsageError
+
+_T = TypeVar("_T")
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def flag(
+    default: Any,
+    help: str,
+    *,
+    group: str = "Method",
+    aliases: Iterable[str] = (),
+    shorthands: dict[str, str] | None = None,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+    may_change: bool = False,
+    replaces: str | None = None,
+) -> Any:
+    """Declare a dataclass field as a flag.
+
+    `shorthands` are switches that stand for one value, as `--bf16` does for `--mixed_precision bf16`.
+    `may_change` marks a flag that a resumed run may set differently.
+    `replaces` names a key of the config file that is dropped when the command line changes this flag.
+    """
+    bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
+    metadata = {
+        "help": help,
+        "group": group,
+        "aliases": tuple(aliases),
+        "shorthands": shorthands or {},
+        "bounds": {words: limit for words, limit in bounds.items() if limit is not None},
+        "may_change": may_change,
+        "replaces": replaces,
+    }
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def parse_args(cls: type[_T], argv: list[str] | None = None, environment: dict[str, str] | None = None) -> _T:
+    """Build `cls` from the command line, then `--config`, then the variable that `environment` names for a flag."""
+    fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    hints = typing.get_type_hints(cls)
+    words = [_with_underscores(word) for word in (sys.argv[1:] if argv is None else argv)]
+    namespace, unknown = _build_parser(cls, fields, hints).parse_known_args(words)
+    if unknown and not unknown[0].startswith("-"):
+        raise UsageError(f"{unknown[0]!r} belongs to no flag. Put quotes around a value with spaces or wildcards.")
+    given = {word.partition("=")[0].lstrip("-"): None for word in unknown[:1]} or vars(namespace)
+    config = given.pop("config", None)
+    values = {name: os.environ[variable] for name, variable in (environment or {}).items() if variable in os.environ}
+    values |= _by_field(_read_config(config), fields, f"key {{}} in {config}", "") if config else {}
+    typed = _by_field(given, fields, "flag {}", "--")
+    for name, value in typed.items():
+        if value != values.get(name):
+            values.pop(fields[name].metadata.get("replaces", ""), None)
+        if value == "none" and _without_none(hints[name]) is not hints[name]:
+            typed[name] = None
+    switched_off = [
+        (shorthand, name, value)
+        for name, field in fields.items()
+        for shorthand, value in field.metadata.get("shorthands", {}).items()
+        if shorthand in given and not _boolean(given[shorthand], shorthand)
+    ]
+    for _, name, value in switched_off:
+        if values.get(name) == value:
+            del values[name]
+    args = cls(**{name: _convert(value, hints[name], fields[name]) for name, value in (values | typed).items()})
+    for shorthand, name, value in switched_off:
+        if getattr(args, name) == value:
+            raise UsageError(f"--{shorthand} is false, yet the launcher or another flag implies it. Set --{name}.")
+    return args
+
+
+def refuse_unused(args: Any, names: Iterable[str], reason: str) -> None:
+    """Raise if one of the flags `names` was moved off its default, although it can have no effect."""
+    defaults = {field.name: field.default for field in dataclasses.fields(args)}
+    for name in names:
+        if getattr(args, name) != defaults[name]:
+            raise UsageError(f"--{name} has no effect {reason}. Remove it.")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See --help.")
+
+
+def _build_parser(cls: type, fields: dict[str, dataclasses.Field], hints: dict[str, Any]) -> argparse.ArgumentParser:
+    parser = _Parser(
+        usage="%(prog)s --model_name_or_path MODEL --dataset DATA --output_dir DIR [flags]",
+        description=cls.__doc__,
+        epilog="--flag-name equals --flag_name. A switch takes --x, --x true or --x false. "
+        "`none` unsets an optional value of --config.",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    titles = ["Config", "Method", *(field.metadata.get("group", "Method") for field in fields.values())]
+    groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(titles)}
+    groups["Config"].add_argument("--config", metavar="FILE", help="YAML or JSON file of flags; the command line wins")
+    for name, field in fields.items():
+        kind = _without_none(hints[name])
+        text = field.metadata.get("help", "") + ("" if field.default in (None, "") else f" (default: {field.default})")
+        group = groups[field.metadata.get("group", "Method")]
+        spellings = [f"--{spelling}" for spelling in (name, *field.metadata.get("aliases", ()))]
+        switch: dict[str, Any] = {"nargs": "?", "const": True, "metavar": "BOOL"}
+        metavar = {int: "N", float: "X", str: "TEXT"}.get(kind, "JSON")
+        if typing.get_origin(kind) is Literal:
+            metavar = "|".join(typing.get_args(kind))
+        group.add_argument(
+            *spellings, help=text.replace("%", "%%"), **(switch if kind is bool else {"metavar": metavar})
+        )
+        for shorthand, value in field.metadata.get("shorthands", {}).items():
+            group.add_argument(f"--{shorthand}", help=f"the same as --{name} {value}", **switch)
+    return parser
+
+
+def _with_underscores(word: str) -> str:
+    if not word.startswith("--"):
+        return word
+    name, equals, value = word[2:].partition("=")
+    return f"--{name.replace('-', '_')}{equals}{value}"
+
+
+def _read_config(path: str) -> dict[str, Any]:
+    try:
+        content = Path(path).read_bytes()
+        try:
+            values = json.loads(content, object_pairs_hook=lambda pairs: _unique(pairs, path))
+        except ValueError:
+            values = yaml.safe_load(content)
+            if isinstance(document := yaml.compose(content, yaml.SafeLoader), yaml.MappingNode):
+                _unique([(key.value, None) for key, _ in document.value], path)
+    except (OSError, yaml.YAMLError) as error:
+        raise UsageError(f"--config {path} cannot be read as YAML or JSON: {error}") from error
+    if not isinstance(values, dict):
+        raise UsageError(f"--config {path} must hold `flag: value` pairs.")
+    return {str(key).replace("-", "_"): value for key, value in values.items()}
+
+
+def _unique(pairs: list[tuple[str, Any]], path: str) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    for key in keys:
+        if keys.count(key) > 1:
+            raise UsageError(f"--config {path} sets {key} twice. Keep one.")
+    return dict(pairs)
+
+
+def _by_field(given: dict[str, Any], fields: dict[str, dataclasses.Field], place: str, dashes: str) -> dict[str, Any]:
+    """Resolve aliases and shorthands to field names."""
+    owners = {
+        spelling: field
+        for field in fields.values()
+        for spelling in (field.name, *field.metadata.get("aliases", ()), *field.metadata.get("shorthands", ()))
+    }
+    values: dict[str, Any] = {}
+    for spelling, value in given.items():
+        if spelling not in owners:
+            nearest = difflib.get_close_matches(spelling, owners, n=1, cutoff=0.4)
+            hint = f"Did you mean {dashes}{nearest[0]}?" if nearest else "See --help."
+            raise UsageError(f"Unknown {place.replace('{}', dashes + spelling, 1)}. {hint}")
+        field = owners[spelling]
+        if spelling in field.metadata.get("shorthands", ()):
+            if not _boolean(value, spelling):
+                continue
+            value = field.metadata["shorthands"][spelling]
+        if field.name in values and values[field.name] != value:
+            raise UsageError(f"--{field.name} is set to both {values[field.name]} and {value}. Keep one.")
+        values[field.name] = value
+    return values
+
+
+def _without_none(hint: Any) -> Any:
+    if typing.get_origin(hint) in (typing.Union, types.UnionType):
+        return next(option for option in typing.get_args(hint) if option is not type(None))
+    return hint
+
+
+def _boolean(value: Any, name: str) -> bool:
+    if str(value).lower() not in _BOOLEANS:
+        raise UsageError(f"--{name} takes true or false, not {value!r}.")
+    return _BOOLEANS[str(value).lower()]
+
+
+def _convert(value: Any, hint: Any, field: dataclasses.Field) -> Any:
+    kind, name = _without_none(hint), field.name
+    if value is None and kind is not hint:
+        return None
+    if kind is bool:
+        return _boolean(value, name)
+    if kind in (int, float):
+        return _number(value, kind, field)
+    if typing.get_origin(kind) is Literal:
+        choice = "no" if value is False else value  # YAML reads a bare `no` as false
+        if choice not in typing.get_args(kind):
+            raise UsageError(f"--{name} must be one of {', '.join(typing.get_args(kind))}, not {value!r}.")
+        return choice
+    if kind is str:
+        if isinstance(value, bool) or not isinstance(value, str | int | float):
+            raise UsageError(f"--{name} takes text, not {value!r}.")
+        return str(value)
+    container = typing.get_origin(kind) or kind
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise UsageError(f"--{name} takes JSON: {error}.") from error
+    if not isinstance(value, container):
+        raise UsageError(f"--{name} takes a {container.__name__}, not {value!r}.")
+    return {key: _float_if_exponent(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _float_if_exponent(value: Any) -> Any:
+    """YAML reads 1e-5 as text."""
+    return float(value) if isinstance(value, str) and re.fullmatch(r"[-+]?\d+\.?\d*[eE][-+]?\d+", value) else value
+
+
+def _number(value: Any, kind: type, field: dataclasses.Field) -> float:
+    try:
+        number = kind(str(value))
+        if not math.isfinite(number):
+            raise ValueError
+    except ValueError:
+        expected = "a whole number" if kind is int else "a number"
+        raise UsageError(f"--{field.name} takes {expected}, not {value!r}.") from None
+    for words, limit in field.metadata.get("bounds", {}).items():
+        holds = {
+            "at least": number >= limit,
+            "above": number > limit,
+            "at most": number <= limit,
+            "below": number < limit,
+        }
+        if not holds[words]:
+            raise UsageError(f"--{field.name} must be {words} {limit}, not {value}.")
+    return number

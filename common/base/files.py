@@ -1,0 +1,74 @@
+"""Writes files so that a crash leaves each of them whole or absent."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from .errors import RunError
+
+SCRATCH_PREFIX = ".partial-"  # prefix of whatever is being written or deleted
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(SCRATCH_PREFIX + path.name)
+    partial.write_text(text, encoding="utf-8")
+    sync_path(partial)
+    partial.replace(path)
+
+
+@contextlib.contextmanager
+def staging(folder: Path, name: str) -> Iterator[Path]:
+    """A scratch folder inside `folder`. If writing to it fails, it is removed and the cause is named."""
+    scratch = folder / (SCRATCH_PREFIX + name)
+    scratch.mkdir(parents=True, exist_ok=True)
+    try:
+        yield scratch
+    except Exception as error:
+        free = shutil.disk_usage(folder).free
+        shutil.rmtree(scratch, ignore_errors=True)
+        # safetensors, tokenizers and torch.save each have their own way to report a failed write.
+        if isinstance(error, OSError | SafetensorError) or any(
+            sign in str(error) for sign in ("os error", "inline_container")
+        ):
+            raise RunError(
+                f"Writing {name} in {folder} failed, with {free / 2**20:,.0f} MiB free on the disk: {error}. "
+                "If the disk is full, free some space or lower --save_total_limit."
+            ) from error
+        raise
+
+
+def move_files(scratch: Path, folder: Path) -> None:
+    """Move a staged model into `folder`. Its config goes last, so that half a model never loads."""
+    if (scratch / "config.json").exists():
+        (folder / "config.json").unlink(missing_ok=True)  # nor a mix of this model's shards and an earlier one's
+    for path in sorted(scratch.iterdir(), key=lambda path: path.name == "config.json"):
+        sync_path(path)
+        if path.is_dir():
+            remove_path(folder / path.name)
+        path.replace(folder / path.name)
+    scratch.rmdir()
+    sync_path(folder)
+
+
+def remove_path(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(
+            path
+            if path.name.startswith(SCRATCH_PREFIX)
+            else path.rename(path.with_name(f"{SCRATCH_PREFIX}old-{path.name}"))
+        )
+    else:
+        path.unlink(missing_ok=True)
+
+
+def sync_path(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

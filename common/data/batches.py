@@ -1,0 +1,150 @@
+"""Deals rows into steps, batches and processes. The order is a function of the seed and the step alone."""
+
+import functools
+import math
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from accelerate.utils import set_seed
+from torch.utils.data import DataLoader, Dataset
+
+from common.args.flags import TrainingArguments
+from common.base.distributed import sum_over_ranks
+
+from .splits import Rows
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One forward pass, on the host.
+
+    A process that is dealt no row gets a filler, so that it takes part in every collective operation.
+    A filler has no `indices` and no targets.
+    """
+
+    inputs: dict[str, Any]
+    indices: list[int]
+
+    @property
+    def targets(self) -> int:
+        """What the loss is a mean over: target tokens, or without labels, rows."""
+        labels = self.inputs.get("labels")
+        return len(self.indices) if labels is None else int((labels[:, 1:] != -100).sum())
+
+    @property
+    def tokens(self) -> int:
+        mask = self.inputs.get("attention_mask")
+        return 0 if not self.indices else self.inputs["input_ids"].numel() if mask is None else int(mask.sum())
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int  # from 1: the updates done once this step is
+    batches: list[Batch]  # of this process
+    targets: int  # in all processes
+    tokens: int
+    is_last: bool
+
+    def is_due(self, interval: int) -> bool:
+        """Whether something done every `interval` steps and at the end is done now. 0 means never."""
+        return interval > 0 and (self.number % interval == 0 or self.is_last)
+
+
+def count_steps(args: TrainingArguments, rows: int, processes: int) -> int:
+    steps_per_epoch = math.ceil(rows / global_batch(args, processes))
+    return args.max_steps or math.ceil(round((args.num_train_epochs or 1) * steps_per_epoch, 6))
+
+
+def training_steps(
+    rows: Rows, args: TrainingArguments, accelerator: Accelerator, done: int, total: int
+) -> Iterator[Step]:
+    """The steps after the first `done`. Each reseeds the global generators, so dropout needs no saved state."""
+    steps = _Steps(rows, args, accelerator.process_index, accelerator.num_processes)
+    for number, batches in enumerate(_load(steps, range(done, total), args), start=done + 1):
+        set_seed(int(np.random.SeedSequence([args.seed, number, accelerator.process_index]).generate_state(1)[0]))
+        targets, tokens = sum_over_ranks(sum(b.targets for b in batches), sum(b.tokens for b in batches))
+        yield Step(number, batches, int(targets), int(tokens), is_last=number == total)
+
+
+def evaluation_batches(rows: Rows, args: TrainingArguments, accelerator: Accelerator) -> Iterator[Batch]:
+    shares = evaluation_shares(rows, args, accelerator)
+    return _load(_Shares(rows, shares), range(len(shares)), args)
+
+
+def evaluation_shares(rows: Rows, args: TrainingArguments, accelerator: Accelerator) -> list[list[int]]:
+    return _deal(
+        list(range(len(rows))), args.per_device_eval_batch_size, accelerator.process_index, accelerator.num_processes
+    )
+
+
+def global_batch(args: TrainingArguments, processes: int) -> int:
+    return args.per_device_train_batch_size * args.gradient_accumulation_steps * processes
+
+
+def _deal(indices: list[int], batch_size: int, rank: int, processes: int) -> list[list[int]]:
+    size = batch_size * processes
+    return [indices[start : start + size][rank::processes] for start in range(0, len(indices), size)]
+
+
+def _batch(rows: Rows, indices: list[int], filler: int) -> Batch:
+    inputs = dict(rows.batch(indices or [filler]))
+    if not indices and "labels" in inputs:
+        inputs["labels"] = torch.full_like(inputs["labels"], -100)
+    return Batch(inputs, indices)
+
+
+@functools.lru_cache(maxsize=1)
+def _epoch_order(seed: int, epoch: int, rows: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(rows)
+
+
+@dataclass
+class _Steps(Dataset):
+    rows: Rows
+    args: TrainingArguments
+    rank: int
+    processes: int
+
+    def __getitem__(self, step: int) -> list[Batch]:
+        size = global_batch(self.args, self.processes)
+        epoch, position = divmod(step, math.ceil(len(self.rows) / size))
+        indices = _epoch_order(self.args.seed, epoch, len(self.rows))[position * size :][:size].tolist()
+        shares = _deal(indices, self.args.per_device_train_batch_size, self.rank, self.processes)
+        return [_batch(self.rows, share, filler=indices[0]) for share in shares]
+
+
+@dataclass
+class _Shares(Dataset):
+    rows: Rows
+    shares: list[list[int]]
+
+    def __getitem__(self, index: int) -> Batch:
+        return _batch(self.rows, self.shares[index], filler=0)
+
+
+def _load(dataset: Dataset, indices: range, args: TrainingArguments) -> Iterator[Any]:
+    loader = DataLoader(
+        dataset,
+        batch_size=None,
+        sampler=indices,
+        num_workers=args.dataloader_num_workers,
+        worker_init_fn=_ignore_stop_signals,
+        generator=torch.Generator(),  # or the loader draws from the global one
+    )
+    batches: Any = iter(loader)
+    try:
+        yield from batches
+    finally:
+        if args.dataloader_num_workers:
+            batches._shutdown_workers()  # they ignore the SIGTERM that would end them at exit
+
+
+def _ignore_stop_signals(worker: int) -> None:
+    """A terminal or SLURM signals the workers too, and they must outlive the step that is ending."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)

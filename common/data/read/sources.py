@@ -1,0 +1,283 @@
+"""Finds what `--dataset` names: files, a folder, a glob, a saved or Hub data set, or the demo."""
+
+import codecs
+import glob
+import hashlib
+import itertools
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from common.args.flags import TrainingArguments
+from common.args.parsing import refuse_unused
+from common.base.errors import UsageError
+
+from .formats import MessageStream, is_message, role_of
+from .readers import is_data_file, read_arrow, read_file
+from .rows import MAX_MESSAGES, MAX_ROW_CHARACTERS, Row, column_name
+
+_EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+_NOT_DATA = re.compile(r"(readme|licen[cs]e|changelog|notice)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
+_HASHED_BYTES = 2**26
+_CONVERSATION_ID = re.compile(r"(conv|dialog|chat|thread|session)\w*id")
+_BUILDERS = {"json", "csv", "text", "parquet", "arrow", "imagefolder"}  # `datasets` would read the working folder
+
+
+@dataclass
+class Source:
+    """Rows that can be read any number of times."""
+
+    name: str
+    signature: Any  # JSON that changes when the rows do
+    read: Callable[[], Iterator[Row]]
+    notes: dict[str, None] = field(default_factory=dict)  # lines for the summary; reading adds to them
+
+
+def open_sources(
+    args: TrainingArguments, known: Collection[str], demo: Callable[[], list[dict[str, Any]]]
+) -> tuple[Source, Source | None]:
+    """The training data, and the evaluation data if a flag names it. `known` are the names of usable columns."""
+    try:
+        "".encode(args.encoding or "utf-8")
+    except LookupError:
+        raise UsageError(f"--encoding {args.encoding} is not known. Try utf-8, cp1252 or gb18030.") from None
+    opener = _Opener(args, known, demo)
+    train, held_out = opener.open("dataset", args.dataset, args.dataset_split), None
+    if args.eval_dataset or args.eval_dataset_split:
+        held_out = opener.open("eval_dataset", args.eval_dataset or args.dataset, args.eval_dataset_split)
+    if not opener.used_config:
+        refuse_unused(args, ["dataset_config"], "on data that is not a Hub data set")
+    if not opener.used_files:
+        refuse_unused(args, ["encoding"], "on data that is not in text files")
+    return train, held_out
+
+
+class _Opener:
+    def __init__(
+        self, args: TrainingArguments, known: Collection[str], demo: Callable[[], list[dict[str, Any]]]
+    ) -> None:
+        self._args, self._known, self._demo = args, known, demo
+        self._encoding = args.encoding and codecs.lookup(args.encoding).name
+        folder = getattr(args, "image_folder", None)
+        self._image_folder = Path(folder).expanduser() if folder else None
+        self.used_config = self.used_files = False
+
+    def open(self, flag: str, name: str, split: str | None) -> Source:
+        path = Path(os.path.expanduser(name))
+        if name == "demo":
+            refuse_unused(self._args, [f"{flag}_split"], "on the demo data")
+            values = self._demo()
+            signature = hashlib.sha256(repr(values).encode()).hexdigest()
+            return Source(name, signature, lambda: (Row(v, f"demo, row {n}") for n, v in enumerate(values, 1)))
+        if os.path.isfile(path / "dataset_dict.json") or os.path.isfile(path / "state.json"):
+            return self._saved(flag, path, split)
+        if os.path.isdir(path):
+            notes: dict[str, None] = {}
+            return self._files(name, _folder_files(flag, path, split, self._args.eval_dataset_split, notes), notes)
+        if os.path.exists(path) and not path.is_file():
+            raise UsageError(f"--{flag} {name} is a pipe or a device, which cannot be read twice. Save it to a file.")
+        matches = [path] if os.path.isfile(path) else _glob_files(str(path))
+        if matches:
+            refuse_unused(self._args, [f"{flag}_split"], f"on {name}, which has no splits")
+            return self._files(name, matches, {})
+        if is_data_file(path) or name in _BUILDERS or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+            raise UsageError(f"--{flag} {name}: no such file or folder (from {Path.cwd()}). Check the path.")
+        return self._hub(flag, name, split)
+
+    def _files(self, name: str, paths: list[Path], notes: dict[str, None]) -> Source:
+        self.used_files = True
+        entries = [(path, self._image_folder or path.parent, 1.0) for path in paths]
+        if len(paths) == 1 and (meta := self._meta_entries(paths[0])):
+            entries = meta
+        if len(entries) > 1:
+            shown = ", ".join(path.name for path, _, _ in entries[:5])
+            notes[f"{name}: {len(entries)} files ({shown}{', …' if len(entries) > 5 else ''})"] = None
+
+        def read() -> Iterator[Row]:
+            for path, folder, repeat in entries:
+                rows = _tidy(read_file(path, self._known, self._encoding, notes))
+                if repeat < 1:
+                    total = sum(1 for _ in _tidy(read_file(path, self._known, self._encoding, notes)))
+                    rows = itertools.islice(rows, int(total * repeat))
+                for row in rows:
+                    row.image_folder, row.repeat = folder, max(1, int(repeat))
+                    yield row
+
+        signature = [[_file_signature(path), str(folder.absolute()), repeat] for path, folder, repeat in entries]
+        return Source(name, signature, read, notes)
+
+    def _meta_entries(self, path: Path) -> list[tuple[Path, Path, float]]:
+        """(annotation file, image folder, repeats) for each data set of an InternVL meta file."""
+        first = next(read_file(path, self._known, self._encoding, {}), None)
+        meta = first.value if first and isinstance(first.value, dict) else {}
+        if not any(isinstance(entry, dict) and {"root", "annotation"} <= entry.keys() for entry in meta.values()):
+            return []
+        entries = []
+        for name, entry in meta.items():
+            if not isinstance(entry, dict) or not isinstance(entry.get("annotation"), str):
+                raise UsageError(f"{path}: {name!r} has no `annotation`. Give the path of its file.")
+            repeat = entry.get("repeat_time", 1)
+            if not isinstance(repeat, int | float) or not (0 <= repeat <= 1 or repeat in range(10_001)):
+                raise UsageError(f"{path}: `repeat_time` of {name!r} must be a share, or a whole number up to 10,000.")
+            annotation, root = _beside(path, entry["annotation"]), str(entry.get("root") or "")
+            if not annotation.is_file():
+                raise UsageError(f"{path}: the annotation of {name!r}, {annotation}, does not exist. Check the path.")
+            entries.append(
+                (annotation, self._image_folder / root if self._image_folder else _beside(path, root), repeat)
+            )
+        return entries
+
+    def _saved(self, flag: str, path: Path, split: str | None) -> Source:
+        import datasets
+
+        try:
+            data = datasets.load_from_disk(str(path))
+        except Exception as error:  # the library has no common base for these
+            raise UsageError(f"--{flag} {path} cannot be loaded as a saved data set: {error}") from error
+        if not isinstance(data, dict):
+            refuse_unused(self._args, [f"{flag}_split"], f"on {path}, which has no splits")
+        source = self._table(flag, str(path), data, split, path)
+        source.signature = [source.signature, *(_file_signature(file) for file in sorted(path.rglob("*.arrow")))]
+        return source
+
+    def _hub(self, flag: str, name: str, split: str | None) -> Source:
+        import datasets
+
+        # The configuration belongs to --dataset, unless that needs none.
+        config = self._args.dataset_config if name == self._args.dataset or not self.used_config else None
+        self.used_config = True
+        try:
+            data = datasets.load_dataset(name, config, split=split, cache_dir=self._args.cache_dir)
+        except Exception as error:  # the library has no common base for these
+            reason = " ".join(str(error).split())[:400].rstrip(".")
+            raise UsageError(
+                f"--{flag} {name} is no file or folder, and did not load from the Hub: {reason}. "
+                f"Check the name, --dataset_config and --{flag}_split; for a private data set, run `hf auth login`."
+            ) from error
+        return self._table(flag, name, data, split, Path())
+
+    def _table(self, flag: str, name: str, data: Any, split: str | None, folder: Path) -> Source:
+        if isinstance(data, dict):
+            wanted = [split] if split else ["train"] if flag == "dataset" else _EVAL_SPLITS
+            split = next(
+                (one for one in wanted if one in data), next(iter(data)) if len(data) == 1 and not split else None
+            )
+            if split is None:
+                raise UsageError(f"{name} has the splits {', '.join(data)}. Choose one with --{flag}_split.")
+            data = data[split]
+        name, folder = f"{name} ({split})" if split else name, self._image_folder or folder
+        signature = [name, data._fingerprint, str(folder.absolute())]
+        return Source(name, signature, lambda: _tidy(read_arrow(data.with_format("arrow").iter(64), name, folder)))
+
+
+def _beside(meta: Path, name: str) -> Path:
+    """InternVL starts a meta file's paths from the working folder; a copied data set has them beside the file."""
+    return meta.parent / name if os.path.exists(meta.parent / name) or not os.path.exists(name) else Path(name)
+
+
+def _natural_order(path: Path) -> list[Any]:
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"([0-9]+)", str(path)))]
+
+
+def _glob_files(pattern: str) -> list[Path]:
+    # A folder on the way may have brackets in its name.
+    matches = glob.glob(pattern, recursive=True) or glob.glob(pattern.replace("[", "[[]"), recursive=True)
+    return sorted((Path(match) for match in matches if os.path.isfile(match)), key=_natural_order)
+
+
+def _folder_files(
+    flag: str, folder: Path, split: str | None, eval_split: str | None, notes: dict[str, None]
+) -> list[Path]:
+    """The data files of one split. A file belongs to the splits that are words of its path within the folder."""
+    words = {}
+    for path in sorted(folder.rglob("*"), key=_natural_order):
+        inner = path.relative_to(folder)
+        hidden = any(part.startswith((".", "__MACOSX", "~$")) for part in inner.parts)
+        if is_data_file(path) and path.is_file() and not hidden and not _NOT_DATA.fullmatch(path.name):
+            words[path] = "_" + "_".join(re.findall(r"[^\W\d_]+|\d+", str(inner).lower())) + "_"
+    if not words:
+        raise UsageError(
+            f"--{flag} {folder} holds no .json, .jsonl, .csv, .tsv, .parquet or .txt file. Check the path."
+        )
+
+    def named(name: str) -> list[Path]:
+        wanted = "_".join(re.findall(r"[^\W\d_]+|\d+", name.lower()))
+        return [path for path in words if f"_{wanted}_" in words[path]]
+
+    if split:
+        chosen = named(split)
+        if not chosen:
+            raise UsageError(f"--{flag}_split {split}: no file in {folder} has that word in its name. Check it.")
+    elif flag == "dataset":
+        held_out = {path for name in _EVAL_SPLITS for path in named(name)} - set(named("train"))
+        held_out.update(named(eval_split) if eval_split else ())
+        chosen = [path for path in words if path not in held_out] or list(words)
+    else:
+        chosen = next(filter(None, map(named, _EVAL_SPLITS)), list(words))
+    if left_out := sorted(str(path.relative_to(folder)) for path in words.keys() - set(chosen)):
+        shown = ", ".join(left_out[:5]) + (", …" if len(left_out) > 5 else "")
+        notes[f"{folder}: left out, as another split by name: {shown}. A glob takes every file."] = None
+    return chosen
+
+
+def _file_signature(path: Path) -> list[Any]:
+    """The content of a small file. For a large one, its start and the times, so that a start stays quick."""
+    digest, status = hashlib.sha256(), path.stat()
+    try:
+        with path.open("rb") as file:
+            for block in itertools.islice(iter(lambda: file.read(2**20), b""), _HASHED_BYTES // 2**20):
+                digest.update(block)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
+    times = [status.st_mtime_ns, status.st_ctime_ns] if status.st_size > _HASHED_BYTES else []
+    return [str(path), status.st_size, digest.hexdigest(), *times]
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def _tidy(rows: Iterable[Row]) -> Iterator[Row]:
+    """Leave out empty rows, and gather rows that are single messages into conversations."""
+    filled = (row for row in rows if not _is_empty(row.value))
+    for key, group in itertools.groupby(filled, key=_conversation_key):
+        if key is None:
+            yield from group
+        else:
+            yield from _streams(group)
+
+
+def _is_empty(value: Any) -> bool:
+    return all(map(_is_blank, value.values())) if isinstance(value, dict) else value is None or value == []
+
+
+def _conversation_key(row: Row) -> list[Any] | None:
+    """None for a row that is not a single message. Else its conversation's id, if a column gives one."""
+    if not is_message(row.value):
+        return None
+    return [value for key, value in row.value.items() if _CONVERSATION_ID.fullmatch(column_name(key))]
+
+
+def _streams(rows: Iterable[Row]) -> Iterator[Row]:
+    """A system message starts a conversation. A long one is cut before a user's turn, to bound memory."""
+    stream: Row | None = None
+    size = 0
+    for row in rows:
+        role = role_of(row.value)
+        if stream is None:
+            stream = Row(MessageStream(), row.place)
+        elif (role == "system" and role_of(stream.value[-1]) != "system") or (
+            len(stream.value) > (MAX_MESSAGES // 2 if role == "user" else MAX_MESSAGES)
+            or size > (MAX_ROW_CHARACTERS // 16 if role == "user" else MAX_ROW_CHARACTERS)
+        ):
+            yield stream
+            system = [first for first in stream.value[:1] if role_of(first) == "system" and role != "system"]
+            stream, size = Row(MessageStream(system), row.place), 0
+        stream.image_folder = row.image_folder
+        stream.value.append(row.value)
+        size += len(str(row.value))
+    if stream:
+        yield stream

@@ -1,0 +1,289 @@
+"""The data of the text scripts: from the flags to cached rows of tokens, and a summary of what was read."""
+
+import dataclasses
+import hashlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from common.args.flags import EVALUATION_FLAGS, TrainingArguments
+from common.args.parsing import refuse_unused
+from common.base.errors import UsageError
+from common.data.cache import Records, cached_records
+from common.data.read.formats import Conversation, PlainText, message_text
+from common.data.read.rows import BadRow
+from common.data.read.selection import Selection, held_out_indices, open_data, split_rows
+from common.data.splits import Splits
+
+from .chat import ChatRenderer, set_chat_template
+from .demo_text import demo_conversations
+from .tokens import Encoded, TokenRow, encode_chats, encode_pairs, in_batches, text_blocks, tokenizer_signature
+
+
+def load_text_data(args: TrainingArguments, tokenizer: Any, model: Any = None) -> Splits:
+    """Call on every rank. Gives the tokenizer the template in use, if it is --chat_template or the default.
+
+    With a `model`, which needs no weights, tokens that it has no embedding for are refused.
+    """
+    train, held_out = open_data(args, demo_conversations)
+    first = train.first_example()
+    is_text = isinstance(first, PlainText)
+    eval_is_text = isinstance(held_out.first_example(), PlainText) if held_out else is_text
+    if is_text and eval_is_text:
+        refuse_unused(args, ["train_on_prompt", "chat_template"], "on plain text")
+    if eval_is_text:
+        refuse_unused(args, ["eval_generate"], "on plain text, which has no answers")
+    if args.chat_template:
+        set_chat_template(tokenizer, args.chat_template)
+    # The rows of a text, or of a flat list of messages, exist only once it is cut to length.
+    cut_first = is_text or (isinstance(first, Conversation) and first.is_stream)
+    if not cut_first:
+        train, part = split_rows(args, train, held_out)
+        held_out = held_out if eval_is_text else part  # --max_eval_samples counts a text's blocks
+    holds_out_later = cut_first and held_out is None and args.eval_dataset_size != 0
+
+    def prepare() -> tuple[Records, Records | None]:
+        limit = None if holds_out_later or not cut_first else args.max_train_samples
+        records = _prepare(args, tokenizer, train, is_text, limit)
+        return records, _prepare(args, tokenizer, held_out, eval_is_text, args.max_eval_samples) if held_out else None
+
+    report = []
+    try:
+        train_records, eval_records = prepare()
+    except _NeedsTemplate:
+        set_chat_template(tokenizer, "default")
+        report.append("The tokenizer has no chat template, so the default one is used, and saved with the model.")
+        train_records, eval_records = prepare()
+
+    largest = max(records.info["largest_token"] for records in (train_records, eval_records) if records is not None)
+    embeddings = math.inf if model is None else len(model.get_input_embeddings().weight)
+    if largest >= embeddings:
+        raise UsageError(
+            f"The data holds the token {tokenizer.decode([largest])!r}, number {largest:,}, but the model has only "
+            f"{embeddings:,} embeddings. Use the model's own --tokenizer, or resize its embeddings first."
+        )
+    pad_id = next((i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id) if i is not None and i < embeddings), 0)
+    held = held_out_indices(args, len(train_records)) if holds_out_later else []
+    train_rows = _TextRows(train_records, pad_id, range(len(train_records) - len(held))[: args.max_train_samples], held)
+    if eval_records is None:
+        eval_rows = _TextRows(train_records, pad_id, held[: args.max_eval_samples])
+    else:
+        eval_rows = _TextRows(eval_records, pad_id, range(len(eval_records)))
+    if not len(train_rows):
+        raise nothing_left(train, train_records.info)
+    if not len(eval_rows):
+        if (
+            held_out
+            and eval_records is not None
+            and (args.eval_dataset or args.eval_dataset_split or args.eval_dataset_size)
+        ):
+            raise nothing_left(held_out, eval_records.info)
+        refuse_unused(args, EVALUATION_FLAGS, "with too few rows to hold any out (--eval_dataset_size sets how many)")
+
+    report += train_records.info["report"] + (eval_records.info["report"] if eval_records is not None else [])
+    unit = f"blocks of up to {args.max_length:,} tokens" if is_text else "rows"
+    report.append(f"Data: {len(train_rows):,} {unit} to train on, {len(eval_rows):,} to evaluate on")
+    if is_text and eval_is_text and held_out:
+        shared = _shared_texts(args, train, held_out, train_records.info["texts"])
+    else:
+        shared = _shared_rows(args, train_rows, eval_rows)
+    if shared:
+        report.append(f"Warning: {shared:,} evaluation row(s) also occur in training, so the scores will be too good.")
+    report.append(f"Example, with targets in ⟦ ⟧: {mark_targets(tokenizer, TokenRow.unpack(train_rows.record(0)))}")
+    dropped = train_records.info["skipped"] + train_records.info["dropped"]
+    return Splits(train_rows, eval_rows or None, dropped, train_rows.fingerprint(), list(dict.fromkeys(report)))
+
+
+class _TextRows:
+    """The records at `indices`, counted as if those in `left_out` were not there."""
+
+    def __init__(self, records: Records, pad_id: int, indices: Sequence[int], left_out: Sequence[int] = ()) -> None:
+        self._records, self._pad_id, self._indices = records, pad_id, indices
+        self._gaps = np.array(left_out, dtype=np.int64) - np.arange(len(left_out))
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def batch(self, indices: list[int]) -> dict[str, Any]:
+        rows = [TokenRow.unpack(self.record(index)) for index in indices]
+        inputs = self._padded([row.ids for row in rows], left=False)
+        labels = torch.full_like(inputs["input_ids"], -100)
+        for line, row in zip(labels.numpy(), rows, strict=True):
+            line[: len(row.ids)][row.is_target] = row.ids[row.is_target]
+        return inputs | {"labels": labels}
+
+    def prompts(self, indices: list[int]) -> tuple[dict[str, Any], list[str]]:
+        rows = [TokenRow.unpack(self.record(index)) for index in indices]
+        return self._padded([row.ids[: row.prompt_length] for row in rows], left=True), [row.reference for row in rows]
+
+    def record(self, index: int) -> bytes:
+        index = self._indices[index]
+        return self._records[index + int(self._gaps.searchsorted(index, "right")) if len(self._gaps) else index]
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(f"{self._records.digest} {self._indices} {self._gaps.tolist()}".encode()).hexdigest()
+
+    def _padded(self, rows: list[np.ndarray], left: bool) -> dict[str, Any]:
+        width = max(map(len, rows), default=0)
+        ids, mask = np.full((len(rows), width), self._pad_id, np.int64), np.zeros((len(rows), width), np.int64)
+        for line, row in enumerate(rows):
+            place = slice(width - len(row), width) if left else slice(len(row))
+            ids[line, place], mask[line, place] = row, 1
+        return {"input_ids": torch.from_numpy(ids), "attention_mask": torch.from_numpy(mask)}
+
+
+class _NeedsTemplate(Exception):
+    """A row is more than a prompt and a response. All rows then use the default template, to look alike."""
+
+
+@dataclass
+class Counts:
+    texts: int = 0
+    truncated: int = 0
+    dropped: int = 0
+    first_dropped: str = ""
+    largest_token: int = 0
+
+    def report(self, label: str, max_length: int | None) -> list[str]:
+        truncated = f"Truncated {self.truncated:,} {label} row(s) to --max_length {max_length}"
+        dropped = f"Dropped {self.dropped:,} {label} row(s) with no target. The first: {self.first_dropped}"
+        return [line for line, count in ((truncated, self.truncated), (dropped, self.dropped)) if count]
+
+
+def _prepare(
+    args: TrainingArguments, tokenizer: Any, selection: Selection, is_text: bool, limit: int | None
+) -> Records:
+    assert args.max_length is not None
+    length, template = args.max_length, None if is_text else tokenizer.chat_template
+
+    def build(append: Callable[[bytes], None]) -> dict[str, Any]:
+        counts, renderer = Counts(), ChatRenderer(tokenizer) if template else None
+        if is_text:
+            rows = text_blocks(tokenizer, _texts(selection, counts), length)
+        else:
+            rows = _conversation_rows(args, tokenizer, renderer, selection, counts)
+        try:
+            for row in itertools.islice(rows, limit):
+                append(row.pack())
+                counts.largest_token = max(counts.largest_token, int(row.ids.max()))
+        except _NeedsTemplate:
+            return {"needs_template": True}  # kept, so that the next start need not search again
+        report = selection.report() + list(renderer.notes if renderer else ()) + counts.report(selection.label, length)
+        return dataclasses.asdict(counts) | {"skipped": selection.skipped, "report": report}
+
+    key = ["text", selection.key, tokenizer_signature(tokenizer), template, length, args.train_on_prompt, limit]
+    records = cached_records(args.cache_dir, key, build)
+    if records.info.get("needs_template"):
+        raise _NeedsTemplate
+    return records
+
+
+def _texts(selection: Selection, counts: Counts) -> Iterator[PlainText]:
+    for place, example in selection.examples():
+        if isinstance(example, PlainText):
+            counts.texts += 1
+            yield example
+        else:
+            selection.reject(place, "the row has a prompt or messages, and the first row is plain text. Keep one kind")
+
+
+def _conversation_rows(
+    args: TrainingArguments, tokenizer: Any, renderer: ChatRenderer | None, selection: Selection, counts: Counts
+) -> Iterator[TokenRow]:
+    length = args.max_length
+    assert length is not None
+
+    def sized() -> Iterator[tuple[int, Any]]:
+        for place, example in selection.examples():
+            if not isinstance(example, Conversation):
+                selection.reject(place, "the row is plain text, and the first row has an answer. Keep one kind")
+            elif renderer is None:
+                if not example.is_pair:
+                    raise _NeedsTemplate
+                yield sum(len(message_text(message)) for message in example.messages), (place, example)
+            else:
+                try:
+                    parts = _cut_to_fit(example, tokenizer, renderer, length) if example.is_stream else [example]
+                    rendered = [renderer.render(part) for part in parts]
+                except BadRow as problem:
+                    selection.reject(place, problem)
+                else:
+                    yield from ((len(one.text), (place, one)) for one in rendered)
+
+    encode: Callable[..., list[Encoded]] = encode_chats if renderer else encode_pairs
+    for batch in in_batches(sized()):
+        for (place, _), encoded in zip(batch, encode(tokenizer, [item for _, item in batch], length), strict=True):
+            row = encoded.row(length, args.train_on_prompt)
+            if row is None:
+                why = f"its prompt fills --max_length {length}" if encoded.ranges else "it has no answer to learn"
+                counts.dropped, counts.first_dropped = counts.dropped + 1, counts.first_dropped or f"{place}: {why}."
+            else:
+                counts.truncated += len(encoded.ids) > length
+                yield row
+
+
+def _cut_to_fit(stream: Conversation, tokenizer: Any, renderer: ChatRenderer, length: int) -> list[Conversation]:
+    """Halve a flat list of messages, before a user's turn, until the parts fit. Each keeps the system message."""
+    messages = stream.messages
+    cuts = [
+        i for i in range(1, len(messages)) if (messages[i - 1]["role"], messages[i]["role"]) == ("assistant", "user")
+    ]
+    cuts = [cut for cut in cuts if cut < max(stream.answers, default=0)]
+    if not cuts or len(encode_chats(tokenizer, [renderer.render(stream)], length)[0].ids) <= length:
+        return [stream]
+    cut, system = cuts[len(cuts) // 2], messages[:1] if messages[0]["role"] == "system" else []
+    halves = [
+        Conversation(messages[:cut], [index for index in stream.answers if index < cut]),
+        Conversation(system + messages[cut:], [index - cut + len(system) for index in stream.answers if index >= cut]),
+    ]
+    return [part for half in halves for part in _cut_to_fit(half, tokenizer, renderer, length)]
+
+
+def nothing_left(selection: Selection, info: dict[str, Any]) -> UsageError:
+    details = [line for line in info["report"] if line.startswith(("Skipped", "Dropped"))]
+    if not details:
+        return selection.nothing_left()
+    remedy = "Raise --max_length, or correct the rows." if info["dropped"] else "Correct the rows."
+    return UsageError(f"No {selection.label} row is left. {' '.join(details)} {remedy}")
+
+
+def _shared_rows(args: TrainingArguments, train: _TextRows, held_out: _TextRows) -> int:
+    def count(_: Any) -> dict[str, int]:
+        hashes = [hash(held_out.record(index)) for index in range(len(held_out))]
+        found = set(hashes).intersection(hash(train.record(index)) for index in range(len(train)))
+        return {"shared": sum(one in found for one in hashes)}
+
+    key = ["shared", train.fingerprint(), held_out.fingerprint()]
+    return cached_records(args.cache_dir, key, count).info["shared"] if len(held_out) else 0
+
+
+def _shared_texts(args: TrainingArguments, train: Selection, held_out: Selection, texts_used: int) -> int:
+    """Blocks of the same document need not line up, so documents are compared."""
+
+    def hashes(selection: Selection, limit: int | None) -> Iterator[int]:
+        texts = itertools.islice(_texts(selection, Counts()), limit)
+        return (hash(text.text) for text in texts if text.text.strip())
+
+    def count(_: Any) -> dict[str, int]:
+        wanted = list(hashes(held_out, None))
+        found = set(wanted).intersection(hashes(train, texts_used))
+        return {"shared": sum(one in found for one in wanted)}
+
+    return cached_records(args.cache_dir, ["shared", train.key, held_out.key, texts_used], count).info["shared"]
+
+
+def mark_targets(tokenizer: Any, row: TokenRow) -> str:
+    pieces = []
+    for is_target, run in itertools.groupby(
+        zip(row.is_target, row.ids.tolist(), strict=True), key=lambda pair: pair[0]
+    ):
+        text = tokenizer.decode([token for _, token in run], clean_up_tokenization_spaces=False)
+        text = text if len(text) <= 400 else f"{text[:200]} … {text[-200:]}"
+        text = "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+        pieces.append(f"⟦{text}⟧" if is_target else text)
+    return "".join(pieces if len(pieces) <= 7 else [*pieces[:4], " … ", *pieces[-3:]])

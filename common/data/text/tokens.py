@@ -1,0 +1,179 @@
+"""Turns conversations and plain text into rows of tokens with their targets."""
+
+import dataclasses
+import hashlib
+import json
+import re
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from common.base.errors import UsageError
+from common.data.read.formats import Conversation, PlainText
+
+from .chat import Rendered, encode_rendered
+
+_HEADER = struct.Struct("<II")
+_PIECE = 2**14  # characters of plain text in one call of the tokenizer, whose memory grows with it
+_PIECES_AT_ONCE = 2**18
+_CHARACTERS_A_TOKEN = 32  # far more than any tokenizer averages
+_LAST_WORD_BREAK = re.compile(r".*[^\W\d_](?= [^\W\d_])|.*\w(?=\s)|.*\S(?=\s)|.*\w(?=\W)", re.DOTALL)
+
+
+@dataclass(slots=True)
+class TokenRow:
+    ids: np.ndarray
+    is_target: np.ndarray
+    prompt_length: int = 0  # tokens before the last answer
+    reference: str = ""  # that answer, whole
+
+    def pack(self) -> bytes:
+        arrays = self.ids.astype("<u4").tobytes() + np.packbits(self.is_target).tobytes()
+        return _HEADER.pack(len(self.ids), self.prompt_length) + arrays + self.reference.encode()
+
+    @classmethod
+    def unpack(cls, record: bytes) -> "TokenRow":
+        length, prompt_length = _HEADER.unpack_from(record)
+        bits, text = _HEADER.size + 4 * length, _HEADER.size + 4 * length + (length + 7) // 8
+        is_target = np.unpackbits(np.frombuffer(record[bits:text], np.uint8), count=length).astype(bool)
+        return cls(np.frombuffer(record, "<u4", length, _HEADER.size), is_target, prompt_length, record[text:].decode())
+
+
+@dataclass(slots=True)
+class Encoded:
+    """A conversation's tokens, before they are cut to length."""
+
+    ids: list[int]
+    ranges: list[tuple[int, int]]
+    answers: list[str]
+
+    def row(self, max_length: int, train_on_prompt: bool) -> TokenRow | None:
+        """None if no target is left."""
+        ids = np.array(self.ids[:max_length])
+        is_target = np.full(len(ids), train_on_prompt)
+        for start, end in self.ranges:
+            is_target[start:end] = True
+        if not self.ranges or not is_target[1:].any():  # nothing predicts the first token
+            return None
+        last = max((index for index, (start, _) in enumerate(self.ranges) if start < len(ids)), default=0)
+        return TokenRow(ids, is_target, min(self.ranges[last][0], len(ids)), self.answers[last])
+
+
+def tokenizer_signature(tokenizer: Any) -> str:
+    """Changes when the tokenizer would give other tokens."""
+    probe = tokenizer("A probe,  é 12\n")["input_ids"]  # a call also resets the stored truncation and padding
+    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+    parts = [probe, rules, tokenizer.special_tokens_map, getattr(tokenizer, "split_special_tokens", False)]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def encode_chats(tokenizer: Any, rendered: list[Rendered], max_length: int) -> list[Encoded]:
+    """Of a very long row, only enough is tokenised to pass `max_length`."""
+    limit = character_limit(max_length)
+    results = encode_rendered(tokenizer, [dataclasses.replace(one, text=one.text[:limit]) for one in rendered])
+    for index, one in enumerate(rendered):
+        if len(one.text) > limit and len(results[index][0]) < 2 * max_length:
+            results[index] = encode_rendered(tokenizer, [one])[0]
+    return [Encoded(ids, ranges, one.answers) for one, (ids, ranges) in zip(rendered, results, strict=True)]
+
+
+def encode_pairs(tokenizer: Any, pairs: list[Conversation], max_length: int) -> list[Encoded]:
+    """Without a template: the prompt and a line break, the response, and EOS."""
+    eos, limit = _eos_id(tokenizer), character_limit(max_length)
+
+    def encode(texts: list[str], special: bool) -> list[list[int]]:
+        results = _encode(tokenizer, [text[:limit] for text in texts], special)
+        return [
+            _encode(tokenizer, [text], special)[0] if len(text) > limit and len(ids) < 2 * max_length else ids
+            for text, ids in zip(texts, results, strict=True)
+        ]
+
+    answers = [pair.messages[1]["content"] for pair in pairs]
+    prompts = encode([pair.messages[0]["content"] + "\n" for pair in pairs], True)
+    results = []
+    for pair, prompt, response, answer in zip(pairs, prompts, encode(answers, False), answers, strict=True):
+        prompt = _one_bos(tokenizer, prompt[:-1] if prompt[-1:] == [eos] else prompt)
+        ids = prompt + response + [eos] * (response[-1:] != [eos])
+        results.append(Encoded(ids, [(len(prompt), len(ids))] if pair.answers else [], [answer]))
+    return results
+
+
+def text_blocks(tokenizer: Any, texts: Iterable[PlainText], length: int) -> Iterator[TokenRow]:
+    """Documents, each followed by EOS, cut into blocks. The last block may be short."""
+    pending: list[int] = []
+    for ids in _document_tokens(tokenizer, texts):
+        pending += ids
+        whole = len(pending) - len(pending) % length
+        for start in range(0, whole, length):
+            yield TokenRow(np.array(pending[start : start + length]), np.ones(length, bool))
+        del pending[:whole]
+    if len(pending) > 1:
+        yield TokenRow(np.array(pending), np.ones(len(pending), bool))
+
+
+def in_batches(sized: Iterable[tuple[int, Any]]) -> Iterator[list[Any]]:
+    """Group items, given with their characters, into calls of the tokenizer."""
+    batch, total = [], 0
+    for size, item in sized:
+        batch.append(item)
+        total += size + 256
+        if total >= _PIECES_AT_ONCE:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
+
+
+def character_limit(max_length: int) -> int:
+    return max(2**14, _CHARACTERS_A_TOKEN * max_length)
+
+
+def _eos_id(tokenizer: Any) -> int:
+    if tokenizer.eos_token_id is None:
+        raise UsageError("The tokenizer has no EOS token to end a text with. Pass a --tokenizer that has one.")
+    return tokenizer.eos_token_id
+
+
+def _encode(tokenizer: Any, texts: list[str], special: bool) -> list[list[int]]:
+    return tokenizer(texts, add_special_tokens=special, return_attention_mask=False, verbose=False)["input_ids"]
+
+
+def _one_bos(tokenizer: Any, ids: list[int]) -> list[int]:
+    """Text that was formatted beforehand brings a BOS of its own."""
+    return ids[1:] if len(ids) > 1 and ids[0] == ids[1] == tokenizer.bos_token_id else ids
+
+
+def _document_tokens(tokenizer: Any, texts: Iterable[PlainText]) -> Iterator[list[int]]:
+    eos, (anchor,), (marked,) = _eos_id(tokenizer), _encode(tokenizer, ["a"], False), _encode(tokenizer, ["a"], True)
+    opening = marked[: marked.index(anchor[0])]  # BOS, if the tokenizer adds one
+    for batch in in_batches((len(piece[0]), piece) for piece in _pieces(texts)):
+        # A word in front keeps the tokenizer from treating the middle of a document as its start.
+        encoded = _encode(tokenizer, [text if first else "a" + text for text, first, _ in batch], False)
+        for (text, first, last), ids in zip(batch, encoded, strict=True):
+            if first:
+                ids = _one_bos(tokenizer, opening + ids)
+            else:
+                ids = ids[len(anchor) :] if ids[: len(anchor)] == anchor else _encode(tokenizer, [text], False)[0]
+            yield [*ids, eos] if last and ids[-1:] != [eos] else ids
+
+
+def _pieces(texts: Iterable[PlainText]) -> Iterator[tuple[str, bool, bool]]:
+    """(text, starts a document, ends one). Cuts fall between words, where they change no token."""
+    rest, first = "", True
+    for text in texts:
+        if not text.continues:
+            if rest.strip() or not first:
+                yield rest, first, True
+            rest, first = "", True
+        rest, start = rest + text.text, 0
+        while len(rest) - start > _PIECE:
+            word = _LAST_WORD_BREAK.match(rest, start, start + _PIECE)
+            end = word.end() if word else start + _PIECE
+            yield rest[start:end], first, False
+            start, first = end, False
+        rest = rest[start:]
+    if rest.strip() or not first:
+        yield rest, first, True

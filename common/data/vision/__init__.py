@@ -1,0 +1,1 @@
+"""From rows with images to batches for chat and retrieval."""

@@ -1,0 +1,217 @@
+"""Turns conversations with images into a model's inputs and targets."""
+
+import functools
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.nn.utils.rnn import pad_sequence
+
+from common.args.flags import VisionArguments
+from common.args.parsing import refuse_unused
+from common.base.errors import UsageError
+from common.data.read.formats import Conversation, message_text
+from common.data.read.rows import BadRow
+from common.data.text.chat import ChatRenderer, Rendered, encode_rendered, set_chat_template
+from common.data.text.tokens import Encoded, TokenRow, character_limit
+
+_PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "cross_attention_mask")
+_SEAM = 2  # tokens beside an image that may change when the processor puts text there
+_MISPLACED = "an image stands in an answer, or after the last one. Move it to a question"
+
+
+@dataclass(slots=True)
+class _Processed:
+    inputs: dict[str, Any]  # uncut; any padding is on the right
+    rows: list[Encoded]
+    image_ends: list[int]  # tokens up to the end of each row's last image
+
+
+class _ChatEncoder:
+    """Leaves the inputs to the processor, so they are what the model gets at inference, and finds the targets."""
+
+    def __init__(self, args: VisionArguments, processor: Any) -> None:
+        assert args.max_length is not None
+        self.processor, self.tokenizer = processor, processor.tokenizer
+        self.max_length, self._train_on_prompt = args.max_length, args.train_on_prompt
+        if getattr(processor, "image_token", None) is None:
+            raise UsageError(f"{type(processor).__name__} has no token for an image's place, which --task chat needs.")
+        self._marker = str(processor.image_token)
+        # Gemma 3 expands its marker into another token.
+        tokens = [self._marker, str(getattr(self.tokenizer, "image_token", self._marker))]
+        self._image_ids = self.tokenizer.convert_tokens_to_ids(tokens)
+        self._tokens_by_size: dict[tuple[int, int], int] = {}
+
+    @functools.cached_property
+    def _renderer(self) -> ChatRenderer:
+        return ChatRenderer(self.processor, typed=True)
+
+    def notes(self) -> list[str]:
+        return list(self._renderer.notes)
+
+    def render(self, conversation: Conversation) -> list[tuple[Rendered, int]]:
+        """The rows that a conversation gives, each with how many of its images it shows. Raises `BadRow`."""
+        rendered, count = self._renderer.render(conversation), len(conversation.images)
+        if (places := rendered.text.count(self._marker)) != count:
+            raise BadRow(
+                f"the row has {count} image(s), but with the chat template applied, {places} {self._marker} token(s). "
+                "Remove that token from the text, or pass a --chat_template that shows images"
+            )
+        misplaced = [*rendered.answers, rendered.text[rendered.spans[-1][1] :]]
+        if any(self._marker in text for text in misplaced):
+            raise BadRow(_MISPLACED)
+        limit = character_limit(self.max_length)
+        if rendered.text.find(self._marker, limit - len(self._marker)) < 0:  # spare the tokenizer a huge row
+            rendered.text = rendered.text[:limit]
+        return [(rendered, count)]
+
+    def surely_fits(self, rendered: Rendered, sizes: list[tuple[int, int]]) -> bool:
+        """Processing every image twice would be slow, and the tokens that one takes depend only on its size."""
+        for size in sizes:
+            if size not in self._tokens_by_size:
+                alone = self.process([Rendered(self._marker, [], [""])], [[Image.new("RGB", size)]])
+                self._tokens_by_size[size] = len(alone.rows[0].ids)
+        text = self.tokenizer(rendered.text, verbose=False)["input_ids"]
+        return len(text) + 4 + sum(self._tokens_by_size[size] + 2 * _SEAM for size in sizes) <= self.max_length
+
+    def process(self, rendered: list[Rendered], images: list[list[Image.Image]]) -> _Processed:
+        bos = self.tokenizer.bos_token
+        try:
+            inputs = self.processor(
+                text=[one.text for one in rendered],
+                images=images if any(images) else None,
+                add_special_tokens=not (bos and rendered[0].text.startswith(bos)),  # as `apply_chat_template` decides
+                padding=True,
+                padding_side="right",
+                return_attention_mask=True,
+                return_tensors="pt",
+                verbose=False,
+            )
+        except ValueError as error:
+            raise BadRow(f"the processor refuses the row: {error}") from error
+        marker_id = self.tokenizer.convert_tokens_to_ids(self._marker)
+        processed = _Processed(dict(inputs), [], [])
+        for index, (plain, ranges) in enumerate(encode_rendered(self.tokenizer, rendered)):
+            ids = inputs["input_ids"][index][inputs["attention_mask"][index].bool()].tolist()
+            markers = [position for position, token in enumerate(plain) if token == marker_id]
+            processed.rows.append(Encoded(ids, _moved(ranges, plain, markers, ids), rendered[index].answers))
+            processed.image_ends.append(len(ids) - len(plain) + markers[-1] + 1 if markers else 0)
+        return processed
+
+    def cut(self, processed: _Processed) -> list[TokenRow | None]:
+        """The rows within --max_length; None where no target is left. Raises `BadRow` rather than cut an image."""
+        rows = []
+        for encoded, image_end in zip(processed.rows, processed.image_ends, strict=True):
+            row = encoded.row(self.max_length, self._train_on_prompt)
+            if image_end > (row.prompt_length if row else self.max_length):
+                raise BadRow(
+                    f"the row needs {len(encoded.ids):,} tokens, and --max_length {self.max_length} would cut off an "
+                    "image or its answer. Raise it, or lower --image_size"
+                )
+            if row:  # with --train_on_prompt
+                row.is_target &= ~np.isin(row.ids, self._image_ids)
+            rows.append(row)
+        return rows
+
+    def batch(self, rendered: list[Rendered], images: list[list[Image.Image]]) -> dict[str, Any]:
+        processed = self.process(rendered, images)
+        rows = [row for row in self.cut(processed) if row]
+        labels = [torch.from_numpy(np.where(row.is_target, row.ids, -100)) for row in rows]
+        inputs = self._padded(processed, [len(row.ids) for row in rows], "right")
+        return inputs | {"labels": pad_sequence(labels, batch_first=True, padding_value=-100)}
+
+    def prompts(self, rendered: list[Rendered], images: list[list[Image.Image]]) -> tuple[dict[str, Any], list[str]]:
+        processed = self.process(rendered, images)
+        rows = [row for row in self.cut(processed) if row]
+        return self._padded(processed, [row.prompt_length for row in rows], "left"), [row.reference for row in rows]
+
+    def _padded(self, processed: _Processed, lengths: list[int], side: str) -> dict[str, Any]:
+        inputs = dict(processed.inputs)
+        for key in inputs.keys() & _PER_TOKEN:
+            rows = [row[:length] for row, length in zip(inputs[key], lengths, strict=True)]
+            padding = self.tokenizer.pad_token_id if key == "input_ids" else 0
+            inputs[key] = pad_sequence(rows, batch_first=True, padding_value=padding, padding_side=side)
+        return inputs
+
+
+class _PaliGemmaEncoder(_ChatEncoder):
+    """No template: images, BOS, the question and a line break, which all see each other; then the answer and EOS.
+
+    The inputs are built here because PaliGemma's processor refuses rows without an image.
+    """
+
+    def notes(self) -> list[str]:
+        return []
+
+    def render(self, conversation: Conversation) -> list[tuple[Rendered, int]]:
+        """A row for each answer, since an earlier answer would see itself in the prefix of a later one."""
+        if conversation.tools or any("tool_calls" in message for message in conversation.messages):
+            raise BadRow("the row has tools, which PaliGemma has no way to show. Remove them")
+        limit = character_limit(self.max_length)
+        texts = [message_text(message).strip() for message in conversation.messages]
+        counts = [sum(part["type"] == "image" for part in message["content"]) for message in conversation.messages]
+        if any(counts[index] for index in conversation.answers) or any(counts[conversation.answers[-1] :]):
+            raise BadRow(_MISPLACED)
+        rows = []
+        for index in conversation.answers:
+            count, question = sum(counts[:index]), "\n".join(filter(None, texts[:index]))[:limit]
+            prefix = f"{self._marker * count}{self.tokenizer.bos_token}{question}\n"
+            text = prefix + texts[index][:limit] + self.tokenizer.eos_token
+            rows.append((Rendered(text, [(len(prefix), len(text))], [texts[index]]), count))
+        return rows
+
+    def process(self, rendered: list[Rendered], images: list[list[Image.Image]]) -> _Processed:
+        length = self.processor.image_seq_length
+        processed = _Processed({}, [], [length * len(shown) for shown in images])
+        types = []
+        for one in rendered:
+            start = one.spans[0][0] if one.spans else len(one.text)
+            texts = [one.text[:start].replace(self._marker, self._marker * length), one.text[start:]]
+            prefix, answer = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+            processed.rows.append(Encoded(prefix + answer, [(len(prefix), len(prefix + answer))], one.answers))
+            types.append(torch.tensor([0] * len(prefix) + [1] * len(answer)))
+        ids = [torch.tensor(row.ids) for row in processed.rows]
+        processed.inputs = {
+            "input_ids": ids,
+            "attention_mask": list(map(torch.ones_like, ids)),
+            "token_type_ids": types,
+        }
+        if any(images):
+            flat = [image for shown in images for image in shown]
+            processed.inputs["pixel_values"] = self.processor.image_processor(flat, return_tensors="pt")["pixel_values"]
+        return processed
+
+
+def chat_encoder(args: VisionArguments, processor: Any) -> tuple[_ChatEncoder, list[str]]:
+    """With lines for the summary. Gives the processor the template in use, so that it is saved with the model."""
+    if type(processor).__name__ == "PaliGemmaProcessor":
+        refuse_unused(args, ["chat_template", "train_on_prompt"], "on PaliGemma, which reads its prompt both ways")
+        return _PaliGemmaEncoder(args, processor), []
+    encoder = _ChatEncoder(args, processor)
+    template = args.chat_template or (None if processor.chat_template else "default")
+    if template:
+        set_chat_template(processor, template)
+    if template == "default":  # the tokenizer need not know the processor's marker
+        processor.chat_template = f"{{% set image_token = {json.dumps(encoder._marker)} %}}{processor.chat_template}"
+    note = "The processor has no chat template, so the default one is used, and saved with the model."
+    return encoder, [note] if template and not args.chat_template else []
+
+
+def _moved(
+    ranges: list[tuple[int, int]], plain: list[int], markers: list[int], ids: list[int]
+) -> list[tuple[int, int]]:
+    """Where ranges of `plain` lie in `ids`, in which the processor has expanded the markers."""
+    source, expanded = ("".join(map(chr, tokens)) for tokens in (plain, ids))  # for `str.find`
+    moved, read, found = [], 0, 0
+    for start, end in ranges:
+        # Search with all the text since the last image, as the answer alone may also occur in a question.
+        since = max([read, *(min(marker + 1 + _SEAM, start) for marker in markers if marker < start)])
+        found = expanded.find(source[since:end], found)
+        if found < 0:
+            raise BadRow("the processor rewrites the text, so the answer cannot be found. Pass another --chat_template")
+        read, found = end, found + end - since
+        moved.append((found - (end - start), found))
+    return moved

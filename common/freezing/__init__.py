@@ -1,0 +1,7 @@
+"""Which weights train, and where the others wait."""
+
+from .gradients import reduce_gradients
+from .layers import find_blocks, find_linear_layers, parameters_outside
+from .weights import Weights
+
+__all__ = ["Weights", "find_blocks", "find_linear_layers", "parameters_outside", "reduce_gradients"]

@@ -1,0 +1,62 @@
+"""Finds a language model's blocks and linear layers from its structure."""
+
+from collections.abc import Iterable
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from common.base.errors import UsageError
+
+
+def find_blocks(model: nn.Module, path: str | None = None) -> dict[str, list[str]]:
+    """Each transformer block's name, with the names of its parameters."""
+    stacks: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        nested = any(name.startswith(f"{outer}.") for outer in stacks)
+        if isinstance(module, nn.ModuleList) and not nested and any(p.ndim > 1 for p in module.parameters()):
+            stacks[name] = module
+    if not stacks:
+        raise UsageError(f"{type(model).__name__} keeps its blocks in no nn.ModuleList, so they cannot be found.")
+    if path is None:
+        found = max(stacks, key=lambda name: sum(p.numel() for p in stacks[name].parameters()))
+    else:
+        # LMFlow's paths start one object further out.
+        lists = {name for name, module in model.named_modules() if isinstance(module, nn.ModuleList | nn.Sequential)}
+        found = next((name for name in (path, path.removeprefix("model.")) if name in lists), "")
+        if not found:
+            raise UsageError(
+                f"--lisa_layers_attribute {path} is not a list of blocks. Candidates: {', '.join(stacks)}."
+            )
+    names = names_by_parameter(model)
+    children = model.get_submodule(found).named_children()
+    return {f"{found}.{index}": [names[p] for p in block.parameters()] for index, block in children}
+
+
+def find_linear_layers(model: nn.Module, blocks: Iterable[str]) -> dict[str, list[str]]:
+    """The linear layers inside `blocks`, with the names of their parameters. A fused expert tensor is one layer."""
+    names = names_by_parameter(model)
+    layers = {}
+    for block in blocks:
+        for name, module in model.get_submodule(block).named_modules(prefix=block):
+            own = dict(module.named_parameters(recurse=False))
+            if isinstance(module, nn.Linear | Conv1D):
+                if names[module.weight] == f"{name}.weight":  # a shared weight counts once
+                    layers[name] = [names[p] for p in own.values()]
+            elif not isinstance(module, nn.Conv1d):
+                for key in (key for key, p in own.items() if p.ndim == 3 and min(p.shape) > 1):
+                    layers[f"{name}.{key}"] = [names[own[part]] for part in (key, f"{key}_bias") if part in own]
+    return layers
+
+
+def parameters_outside(model: nn.Module, layers: dict[str, list[str]]) -> list[str]:
+    """The parameters that are in none of `layers`, leaving out towers that text never reaches."""
+    inside = {name for names in layers.values() for name in names}
+    parts = [model]
+    if model.config.get_text_config() is not model.config:  # type: ignore[union-attr,operator]
+        parts = [model.get_decoder(), model.get_output_embeddings()]  # type: ignore[operator]
+    reached = {p for part in parts for p in part.parameters()}
+    return [name for name, p in model.named_parameters() if name not in inside and p in reached]
+
+
+def names_by_parameter(model: nn.Module) -> dict[object, str]:
+    return {parameter: name for name, parameter in model.named_parameters()}

@@ -1,0 +1,149 @@
+"""Stores weights small: unbiased rounding to 16 bits, and packed weights that expand where they are used."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from common.args.flags import TrainingArguments
+from common.base.errors import UsageError
+
+FLOAT_DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+ROUNDING_CHUNK = 1 << 22  # elements; bounds the temporaries
+INT8_ROW = 128  # elements that share one fp32 scale
+
+
+def frozen_dtype(args: TrainingArguments) -> str:
+    return getattr(args, "frozen_dtype", None) or (
+        "fp32" if args.mixed_precision == "no" else str(args.mixed_precision)
+    )
+
+
+def parameter_dtype(args: TrainingArguments) -> torch.dtype:
+    """The dtype of the export, and of every parameter that is not packed."""
+    frozen = frozen_dtype(args)
+    if args.fsdp and frozen in FLOAT_DTYPES:
+        return FLOAT_DTYPES[frozen]
+    return FLOAT_DTYPES[str(args.mixed_precision)] if frozen in (args.mixed_precision, "int8", "nf4") else torch.float32
+
+
+def packs(args: TrainingArguments) -> bool:
+    """Whether frozen linear weights are stored in another form than the other parameters."""
+    return FLOAT_DTYPES.get(frozen_dtype(args)) != parameter_dtype(args)
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    return tensor.numel() == 0 or bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
+def require_finite(name: str, tensor: torch.Tensor) -> None:
+    if is_finite(tensor):
+        return
+    if tensor.dtype == torch.float16:
+        raise UsageError(f"{name} overflows fp16, whose largest value is 65504. Use --frozen_dtype bf16, or --bf16.")
+    raise UsageError(f"{name} holds infinite or NaN values. Check the files of --model_name_or_path.")
+
+
+@torch.no_grad()
+def round_into(target: torch.Tensor, source: torch.Tensor, seed: str) -> torch.Tensor:
+    """Copy `source` into `target`, rounding up or down at random so that the mean is exact.
+
+    Rounding to nearest would drop every update below half a 16-bit step. Equal seeds give equal bits.
+    """
+    if target.dtype in (torch.float32, source.dtype) or source.numel() == 0:
+        return target.copy_(source.to(target.device) if source.device.type == "lazy" else source)
+    info = torch.finfo(target.dtype)
+    levels = round(info.eps * 2**23)  # fp32 values from one 16-bit value to the next
+    generator = torch.Generator(target.device).manual_seed(zlib.crc32(seed.encode()))
+    pieces = zip(target.view(-1).split(ROUNDING_CHUNK), source.reshape(-1).split(ROUNDING_CHUNK), strict=True)
+    for rounded, exact in pieces:
+        exact = exact.to(target.device).float()
+        power_of_two = (exact.view(torch.int32) & 0x7F800000).view(torch.float32)
+        spacing = power_of_two.clamp_min_(max(info.smallest_normal, 2.0**-100)).mul_(info.eps)
+        noise = torch.randint(levels, exact.shape, generator=generator, device=target.device, dtype=torch.float32)
+        rounded.copy_(noise.div_(levels).addcdiv_(exact, spacing).floor_().mul_(spacing))
+    return target
+
+
+class PackedWeight:
+    """A frozen linear weight in `kind` storage on `device`.
+
+    `precise` is what training continues from and what is exported: the 16-bit weight itself, or for int8 and
+    nf4 an unquantised copy on the host, since quantising again would lose what a turn has learned.
+    """
+
+    def __init__(self, weight: torch.Tensor, kind: str, dtype: torch.dtype, device: torch.device, seed: str | None):
+        self.dtype, self.device, self.kind = dtype, device, kind
+        self.on_device: list[torch.Tensor] = []
+        if kind in FLOAT_DTYPES:
+            stored = torch.empty(weight.shape, dtype=FLOAT_DTYPES[kind], device=device)
+            self.precise = stored.copy_(weight) if seed is None else round_into(stored, weight, seed)
+            self.on_device = [stored]
+            return
+        import bitsandbytes.functional as bnb  # slow to import
+
+        self.precise = torch.empty(weight.shape, dtype=dtype).copy_(weight)
+        flat = weight.to(device, dtype).flatten()
+        if kind == "nf4":
+            codes, self._nf4_state = bnb.quantize_4bit(flat, quant_type="nf4")
+            self.on_device = [codes, self._nf4_state.absmax]
+        else:
+            rows = torch.nn.functional.pad(flat, (0, -len(flat) % INT8_ROW)).view(-1, INT8_ROW).float()
+            # The CUDA kernel takes fp16 only. Rows scaled to 1 neither overflow nor underflow it.
+            scales = rows.abs().amax(dim=1).clamp_min(1e-30)
+            codes, unit_scales, _ = bnb.int8_vectorwise_quant((rows / scales[:, None]).half())
+            self.on_device = [codes, scales * unit_scales / 127]
+
+    def as_weight(self, precise: bool = False) -> torch.Tensor:
+        layout = torch.empty(self.precise.shape, dtype=self.dtype, device="meta")
+        return LazyWeight(
+            self._expand_precise if precise or self.kind in FLOAT_DTYPES else self._dequantise, layout, self.device
+        )
+
+    def _expand_precise(self) -> torch.Tensor:
+        return self.precise.to(self.device, self.dtype)
+
+    def _dequantise(self) -> torch.Tensor:
+        codes, scales = self.on_device
+        if self.kind == "nf4":
+            import bitsandbytes.functional as bnb
+
+            flat = bnb.dequantize_4bit(codes, self._nf4_state)
+        else:
+            flat = torch.mul(codes, scales[:, None], out=torch.empty_like(codes, dtype=self.dtype))
+        return flat.reshape(-1)[: self.precise.numel()].view(self.precise.shape)
+
+
+class LazyWeight(torch.Tensor):
+    """Looks like an ordinary weight to any module, but exists in full only during one operation.
+
+    Views and casts stay lazy, so what autograd saves for the backward pass is small too.
+    """
+
+    _expand: Callable[[], torch.Tensor]
+    _layout: torch.Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, expand: Callable[[], torch.Tensor], layout: torch.Tensor, device: torch.device) -> "LazyWeight":
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device
+        )
+        self._expand, self._layout = expand, layout
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"packed weight of shape {tuple(self.shape)}"
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        first = args[0]
+        is_cast = op is torch.ops.aten._to_copy.default and kwargs.get("device") in (None, first.device)
+        if isinstance(first, cls) and (op.is_view or is_cast):
+            layout = op(first._layout, *args[1:], **{key: value for key, value in kwargs.items() if key != "device"})
+            if isinstance(layout, torch.Tensor):
+                return cls(lambda: op(first._expand(), *args[1:], **kwargs), layout, first.device)
+        args, kwargs = tree_map_only(cls, lambda weight: weight._expand(), (args, kwargs))
+        return op(*args, **kwargs)

@@ -1,0 +1,214 @@
+"""Runs a model on a batch to get its loss, by the fastest way that matches the model's own forward pass."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import send_to_device
+from torch import nn
+from transformers import PreTrainedModel
+
+from common.args.flags import TrainingArguments
+from common.data.batches import Batch
+from common.run.exits import is_out_of_memory
+
+from . import attention
+from .head import TokenLoss, chunked_loss, finish_logits
+
+
+def summed_cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return nn.functional.cross_entropy(logits, targets, reduction="sum")
+
+
+class TargetLoss:
+    """Sums a loss over a batch's target tokens.
+
+    Two short cuts are tried against the model's own forward pass, and taken if they match it: joining the rows,
+    and applying the head only at targets, in chunks. `report` says which are in use, and why not.
+    """
+
+    def __init__(
+        self, model: PreTrainedModel, args: TrainingArguments, accelerator: Accelerator, join_rows: bool = True
+    ) -> None:
+        self.model, self._accelerator = model, accelerator
+        self._config = model.config.get_text_config()
+        self._own_attention = self._config._attn_implementation
+        self._joins = self._chunks = False
+        self._checks_fp32 = args.mixed_precision == "no"
+        self._aux_weight = getattr(self._config, "router_aux_loss_coef", 0.0)
+        if getattr(model, "loss_type", "") is None:  # as for GPT-2: transformers would take this one, with a warning
+            model.loss_type = "ForCausalLM"
+        vocabulary = model.get_input_embeddings().weight.shape[0]
+        row = torch.randint(
+            vocabulary // 4,
+            vocabulary // 2,
+            (1, min(8, args.max_length or 8)),
+            generator=torch.Generator().manual_seed(0),
+        )
+        model.eval()
+        with torch.no_grad(), accelerator.autocast():
+            why_whole = self._check_head(row.to(accelerator.device))
+            why_padded = self._check_joining(row, args.max_length or 0) if join_rows else ""
+        model.train()
+        if args.fsdp and not join_rows:
+            # Under a frozen language model only images lead back through the blocks, and a process may have none.
+            model.get_input_embeddings().register_forward_hook(_require_gradient)
+        self._chunks, self._joins = not why_whole, join_rows and not why_padded
+        self.report = [
+            f"Head: falling back to the model's own, at every position: {why_whole}"
+            if why_whole
+            else "Head: applied at targets only, in chunks"
+        ]
+        if join_rows:
+            self.report.append(
+                f"Rows: falling back to padding: {why_padded}" if why_padded else "Rows: joined, without padding"
+            )
+
+    def __call__(self, batch: Batch, token_loss: TokenLoss = summed_cross_entropy) -> torch.Tensor:
+        """`token_loss(logits, targets)` gets fp32 logits, a row for each target token, and returns their summed loss.
+
+        In training, a mixture's auxiliary loss is added once for each target, as the model's own mean would.
+        """
+        inputs = dict(batch.inputs)
+        labels = inputs.pop("labels")
+        following = nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
+        if self._joins:
+            real = inputs["attention_mask"].bool()
+            labels, following = labels[real][None], following[real][None]
+            inputs = attention.join_rows_of(inputs, self._own_attention)
+            self._use_attention(joined=True)  # stays set, for an activation checkpoint's second pass
+        positions = (following.flatten() != -100).nonzero()[:, 0]  # on the host, so the device need not wait
+        inputs, positions, targets = send_to_device(
+            (inputs, positions, following.flatten()[positions]), self._accelerator.device
+        )
+
+        def finished_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+            return token_loss(finish_logits(logits, self._config).float(), targets)
+
+        with self._accelerator.autocast():
+            if self._chunks:
+                output, hidden = self._run_without_head(inputs)
+                loss = chunked_loss(
+                    hidden.flatten(0, 1).index_select(0, positions),
+                    self.model.get_output_embeddings(),
+                    targets,
+                    finished_loss,
+                )
+                # FSDP begins its backward pass at the model's output, which must be so in every process alike.
+                auxiliary = self._auxiliary(output) + 0 * output.logits[0, 0, 0].float()
+            else:
+                # Only the model knows how it weighs an auxiliary loss, and only with labels does it say.
+                asks = self.model.training and len(targets) and getattr(self._config, "output_router_logits", False)
+                labelled = {"labels": labels.to(targets.device)} if asks else {}
+                output = self.model(**inputs, **labelled, use_cache=False)
+                logits = output.logits.flatten(0, 1).index_select(0, positions).float()
+                loss = token_loss(logits, targets)
+                auxiliary = output.loss - summed_cross_entropy(logits, targets) / len(targets) if asks else 0.0
+        if not self.model.training:
+            return loss
+        # Rows may reach nothing that trains, such as text rows when the language model is frozen.
+        loss = loss + auxiliary * len(targets)
+        return loss if loss.requires_grad else loss.requires_grad_()
+
+    def _use_attention(self, joined: bool) -> None:
+        if self._own_attention in attention.JOINED_ATTENTION:
+            self._config._attn_implementation = (
+                attention.JOINED_ATTENTION[self._own_attention] if joined else self._own_attention
+            )
+
+    def _auxiliary(self, output: Any) -> torch.Tensor | float:
+        auxiliary = getattr(output, "aux_loss", None)
+        return 0.0 if auxiliary is None else self._aux_weight * auxiliary
+
+    def _run_without_head(self, inputs: dict[str, Any]) -> tuple[Any, torch.Tensor]:
+        """Run the whole model, with its hooks and auxiliary losses, and catch what it hands to its head."""
+        caught = []
+
+        def catch(hidden: torch.Tensor) -> torch.Tensor:
+            caught.append(hidden)
+            return hidden[:, :1, :1].repeat(1, 1, self.model.get_output_embeddings().out_features)
+
+        with _replaced_forward(self.model.get_output_embeddings(), catch):
+            output = self.model(**inputs, use_cache=False)
+        (hidden,) = caught
+        return output, hidden
+
+    def _check_head(self, row: torch.Tensor) -> str:
+        """Why the head cannot be applied in chunks, or nothing."""
+        head = self.model.get_output_embeddings()
+        if type(head) is not nn.Linear:
+            return "it is not a plain linear layer"
+        # Logits far larger than a model's own show up any cap or scale, in any precision.
+        ramp = torch.linspace(-100, 100, head.out_features, device=row.device).expand(*row.shape, -1)
+        try:
+            with _replaced_forward(head, lambda hidden: ramp.clone()):
+                own = self.model(input_ids=row, labels=row, use_cache=False)
+            _, hidden = self._run_without_head({"input_ids": row})
+        except Exception as error:  # whatever an unusual model raises, the answer is its own forward pass
+            return _failure(error)
+        expected = finish_logits(ramp, self._config)
+        if (
+            hidden.shape[:-1] != row.shape
+            or own.logits.shape != ramp.shape
+            or not torch.allclose(own.logits.float(), expected, atol=1e-3)
+        ):
+            return "the model changes its logits in a way of its own"
+        if getattr(own, "aux_loss", None) is not None:
+            with _replaced_forward(head, lambda hidden: torch.zeros_like(ramp)):
+                own = self.model(input_ids=row, labels=row, use_cache=False)
+            if abs(own.loss - torch.tensor(head.out_features).log() - self._auxiliary(own)) > 1e-4:
+                return "the model weighs its auxiliary loss in a way of its own"
+        return ""
+
+    def _check_joining(self, row: torch.Tensor, max_length: int) -> str:
+        """Why the rows cannot be joined, or nothing."""
+        if self._own_attention not in attention.JOINED_ATTENTION and "flash" not in self._own_attention:
+            return f"{self._own_attention} attention takes no joined rows"
+        device, length = self._accelerator.device, row.shape[1]
+        expected = self.model(input_ids=row.to(device), use_cache=False).logits.float()
+        twice = {"input_ids": row.expand(2, -1), "attention_mask": torch.ones(2, length)}
+        inputs = send_to_device(attention.join_rows_of(twice, self._own_attention), device)
+        attention.windows_asked.clear()
+        attention.windows_applied.clear()
+
+        def poison_first_row(module: nn.Module, args: Any, embedded: torch.Tensor) -> torch.Tensor:
+            return embedded.index_fill(1, torch.arange(length, device=device), torch.nan)
+
+        try:
+            self._use_attention(joined=True)
+            joined = self.model(**inputs, use_cache=False).logits.float().view(2, length, -1)
+            # NaN reaches the second row through any leak, however faint.
+            with self.model.get_input_embeddings().register_forward_hook(poison_first_row):
+                leaks = self.model(**inputs, use_cache=False).logits[0, length:].isnan().any()
+        except Exception as error:
+            return _failure(error)
+        finally:
+            self._use_attention(joined=False)
+        if leaks:
+            return "joined rows would leak into each other"
+        if not (joined - expected).norm() <= (1e-4 if self._checks_fp32 else 5e-2) * expected.norm():
+            return "joined rows would get other logits"
+        if any(window < max_length for window in attention.windows_asked - attention.windows_applied):
+            return "the model limits attention in a way of its own"
+        return ""
+
+
+@contextlib.contextmanager
+def _replaced_forward(module: nn.Module, forward: Any) -> Iterator[None]:
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
+
+
+def _require_gradient(module: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:
+    return output if output.requires_grad or not torch.is_grad_enabled() else output.requires_grad_().clone()
+
+
+def _failure(error: Exception) -> str:
+    if is_out_of_memory(error):
+        raise error
+    return f"the model does not allow it ({type(error).__name__}: {str(error).partition(chr(10))[0][:80]})"

@@ -1,0 +1,226 @@
+"""Finds the tower and the depth of each parameter of a vision-language model."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from common.base.errors import UsageError
+
+_Tower = Literal["vision", "language"]
+_Position = int | Literal["before", "after"]  # a number is a block, from 0
+_Spot = tuple[_Tower | None, _Position]
+
+# The attributes that transformers' `get_encoder` and `get_decoder` read. The getters themselves are absent from some
+# remote code, return the whole model when they fail, and give only half of a T5.
+_VISION_NAMES = ("vision_tower", "visual", "vision_model", "vision_encoder", "image_tower")
+_LANGUAGE_NAMES = ("language_model", "text_model", "text_decoder", "decoder")
+# Qwen-VL and others keep the projector inside a tower.
+_PROJECTOR = re.compile("merger|projector|connector|resampler|vision_adapter|visual_projection|image_newline")
+# Modules are not always registered in the order they run: OPT's final norm comes before its blocks.
+_RUNS_FIRST = re.compile("embed(?!ding_norm)|post_conv|per_layer")
+_RUNS_LAST = re.compile(r"final_(layer_?)?norm|layernorm_post|project_out|^norm\.")
+_RULE_EXAMPLE = '{match: "vit.blocks.{block}", tower: vision} or {match: head, tower: language, position: after}'
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a parameter sits. Outside both towers, as in the projector, all three are None or 0."""
+
+    tower: Literal["vision", "language"] | None
+    depth: int  # 0 before the blocks, i + 1 in block i, blocks + 1 after them
+    blocks: int  # in the tower
+
+
+def locate_parameters(model: nn.Module, rules: list[dict[str, Any]] | None = None) -> dict[str, Place]:
+    """Place each of `model.named_parameters()`: by the first rule that matches, or else by the model's structure."""
+    spots = _apply_rules(_spots_by_structure(model), rules or [])
+    blocks: dict[_Tower | None, int] = {None: 0}
+    for tower in ("vision", "language"):
+        blocks[tower] = _count_blocks(spots, tower)
+        if not blocks[tower]:
+            parts = ", ".join(name for name, _ in model.named_children())
+            raise UsageError(
+                f"The blocks of the {tower} tower were not found in {type(model).__name__} (its parts: {parts}). "
+                f'Name them under `layer_rules` in a --config file: {{match: "PATH.{{block}}", tower: {tower}}}. '
+                "See docs/images.md."
+            )
+
+    def place(tower: _Tower | None, position: _Position) -> Place:
+        depth = position + 1 if isinstance(position, int) else {"before": 0, "after": blocks[tower] + 1}[position]
+        return Place(tower, depth, blocks[tower])
+
+    return {name: place(*spot) for name, spot in spots.items()}
+
+
+def tower_blocks(model: nn.Module) -> dict[str, list[nn.Module]]:
+    """Each tower's blocks in order. A tower that only name rules can place has none."""
+    blocks: dict[str, list[nn.Module]] = {"vision": [], "language": []}
+    for tower, (_, stacks) in _find_towers(model).items():
+        blocks[tower] = [block for stack in stacks for block in model.get_submodule(stack).children()]
+    return blocks
+
+
+def placement_notes(model: nn.Module) -> list[str]:
+    """Start-up lines on lists of blocks whose order the structure cannot show, such as interleaved cross-attention."""
+    towers = _find_towers(model)
+    notes = [
+        f"the {tower} tower has several lists of blocks, counted end to end: {', '.join(stacks)}"
+        for tower, (_, stacks) in towers.items()
+        if len(stacks) > 1
+    ]
+    roots = [root for root, _ in towers.values()]
+    outside = {path: module for path, module in model.named_modules() if not any(_inside(path, r) for r in roots)}
+    if strays := _find_stacks(outside, ""):
+        notes.append(f"blocks in neither tower count as the projector: {', '.join(strays)}")
+    return [f"Layers: {note}. If that is wrong, place them with --layer_rules." for note in notes]
+
+
+def _inside(name: str, path: str | None) -> bool:
+    return path is not None and (path in ("", name) or name.startswith(f"{path}."))
+
+
+def _find_towers(model: nn.Module) -> dict[_Tower, tuple[str, list[str]]]:
+    """The path of each tower, with the paths of its lists of blocks. Vision comes first: it may lie inside language."""
+    modules = dict(model.named_modules())
+    towers: dict[_Tower, tuple[str, list[str]]] = {}
+    root = _find_root(modules, _VISION_NAMES, (nn.Conv2d, nn.Conv3d))
+    if root:
+        towers["vision"] = root, _find_stacks(modules, root)
+        modules = {path: module for path, module in modules.items() if not _inside(path, root)}
+    root = _find_root(modules, _LANGUAGE_NAMES, (nn.Embedding,))
+    if root is not None:
+        towers["language"] = root, _find_stacks(modules, root)
+    return towers
+
+
+def _find_root(modules: dict[str, nn.Module], names: Iterable[str], input_layers: tuple[type, ...]) -> str | None:
+    """The outermost module with one of `names`, or else the only one that joins blocks to a layer of that kind."""
+    named = [path for path in modules if path.rpartition(".")[2] in names and _find_stacks(modules, path)]
+    if named:
+        return min(named, key=lambda path: path.count("."))
+    inputs = [path for path, module in modules.items() if isinstance(module, input_layers)]
+    holders = set()
+    for stack in _find_stacks(modules, ""):
+        if inputs:
+            holders.add(max((_common_path(stack, path) for path in inputs), key=len))
+    innermost = [path for path in holders if not any(other != path and _inside(other, path) for other in holders)]
+    return innermost[0] if len(innermost) == 1 else None
+
+
+def _common_path(first: str, second: str) -> str:
+    while not _inside(second, first):
+        first = first.rpartition(".")[0]
+    return first
+
+
+def _find_stacks(modules: dict[str, nn.Module], root: str) -> list[str]:
+    """The outermost numbered lists of composite modules under `root`. Where some are marked as blocks, only those."""
+    lists = {}
+    for path, module in modules.items():
+        children = dict(module.named_children()) if _inside(path, root) and not _PROJECTOR.search(path) else {}
+        if children and all(name.isdigit() and any(True for _ in child.children()) for name, child in children.items()):
+            lists[path] = all(isinstance(child, GradientCheckpointingLayer) for child in children.values())
+    found = [path for path, marked in lists.items() if marked] or list(lists)
+    return [path for path in found if not any(other != path and _inside(path, other) for other in found)]
+
+
+def _spots_by_structure(model: nn.Module) -> dict[str, _Spot]:
+    towers = _find_towers(model)
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    spots: dict[str, _Spot] = {}
+    for tower, (root, stacks) in towers.items():
+        names = [name for name in parameters if _inside(name, root) and name not in spots]
+        spots |= {
+            name: (None, "before") if position is None else (tower, position)
+            for name, position in _positions(model, names, stacks).items()
+        }
+    if "language" in towers:
+        head = getattr(model, "get_output_embeddings", lambda: None)()
+        heads = [path for path, module in model.named_modules() if module is head or path.endswith("lm_head")]
+        spots |= {name: ("language", "after") for name in parameters if any(_inside(name, path) for path in heads)}
+
+    # A tensor with several names, such as a tied head, sits where it is first used.
+    by_tensor: dict[nn.Parameter, _Spot] = {}
+    for name, spot in spots.items():
+        if spot[1] == "before" or parameters[name] not in by_tensor:
+            by_tensor[parameters[name]] = spot
+    return {name: by_tensor.get(parameter, (None, "before")) for name, parameter in model.named_parameters()}
+
+
+def _positions(model: nn.Module, names: list[str], stacks: list[str]) -> dict[str, _Position | None]:
+    """Positions within one tower, None for its projector. Several stacks, such as T5's two, count as one long one."""
+    spans, total = {}, 0
+    for stack in stacks:
+        spans[stack] = range(total, total + len(list(model.get_submodule(stack).children())))
+        total = spans[stack].stop
+    positions: dict[str, _Position | None] = {}
+    passed = set()
+    for name in names:
+        nearest = max(reversed(stacks), key=lambda stack: len(_common_path(stack, name)))
+        parent = _common_path(nearest, name)
+        rest = name.removeprefix(parent).lstrip(".")
+        siblings = [stack for stack in stacks if _inside(stack, parent)]
+        first, last = spans[siblings[0]][0], spans[siblings[-1]][-1]
+        if parent == nearest:
+            passed.add(nearest)
+            positions[name] = first + int(rest.partition(".")[0])
+        elif _PROJECTOR.search(rest):
+            positions[name] = None
+        elif _RUNS_LAST.search(rest) or (siblings[0] in passed and not _RUNS_FIRST.search(rest)):
+            positions[name] = "after" if last == total - 1 else last
+        else:
+            positions[name] = first or "before"
+    return positions
+
+
+def _apply_rules(found: dict[str, _Spot], rules: list[dict[str, Any]]) -> dict[str, _Spot]:
+    names = list(found)
+    spots: dict[str, _Spot] = {}
+    for number, rule in enumerate(rules, 1):
+        label = f"Rule {number} of --layer_rules, {rule},"
+        if problem := _rule_problem(rule):
+            raise UsageError(f"{label} {problem}. A rule looks like {_RULE_EXAMPLE}.")
+        words = re.escape(rule["match"]).replace(r"\*", "[^.]*").replace(r"\{block\}", r"(\d+)")
+        pattern = re.compile(rf"(?:^|\.){words}(?:\.|$)")
+        matches = {name: match for name in names if (match := pattern.search(name))}
+        if not matches:
+            raise UsageError(
+                f"{label} matches no parameter. Correct or remove it. Names here look like {names[len(names) // 2]}, "
+                "and a tied weight has only its first name."
+            )
+        if matches.keys() <= spots.keys():
+            raise UsageError(f"{label} matches only what earlier rules placed. Move it up, or remove it.")
+        tower = None if rule["tower"] == "projector" else rule["tower"]
+        position = rule.get("position", "before")
+        blocks = _count_blocks(found | spots, tower)
+        if isinstance(position, int) and 0 < blocks <= position:
+            raise UsageError(f"{label} is out of range: the {tower} tower has blocks 0 to {blocks - 1}.")
+        for name, match in matches.items():
+            spots.setdefault(name, (tower, int(match[1]) if pattern.groups else position))
+    return found | spots
+
+
+def _count_blocks(spots: dict[str, _Spot], tower: _Tower | None) -> int:
+    return max((index + 1 for owner, index in spots.values() if owner == tower and isinstance(index, int)), default=0)
+
+
+def _rule_problem(rule: Any) -> str | None:
+    if not isinstance(rule, dict) or not isinstance(rule.get("match"), str):
+        return "needs `match`, a part of a parameter's name"
+    if unknown := rule.keys() - {"match", "tower", "position"}:
+        return f"has the unknown key {unknown.pop()}"
+    if rule.get("tower") not in ("vision", "language", "projector"):
+        return "needs `tower`: vision, language or projector"
+    given = rule["match"].count("{block}") + ("position" in rule)
+    if rule["tower"] == "projector":
+        return "gives a depth, but the projector has none" if given else None
+    if given != 1:
+        return "needs either `position` or one {block} in `match`"
+    position = rule.get("position", 0)
+    if position not in ("before", "after") and not (type(position) is int and position >= 0):
+        return "needs a `position` of before, after, or a block's number from 0"
+    return None

@@ -1,0 +1,59 @@
+"""Makes a sharded checkpoint loadable with `from_pretrained`: python -m common.consolidate OUTPUT_DIR/checkpoint-N"""
+
+import argparse
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from common.base.errors import UsageError
+from common.base.files import move_files, staging
+from common.model.lora import merge_adapters
+from common.run.exits import exit_codes
+from common.run.export import save_model
+
+from .manifest import read_manifest
+from .state_files import StateFiles
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint", type=Path, help="the weights are added to this folder, which stays resumable")
+    parser.add_argument("--trust_remote_code", action="store_true", help="run the code that comes with the model")
+    args = parser.parse_args(argv)
+    with exit_codes():
+        manifest = read_manifest(args.checkpoint)
+        if manifest["shards"] > 1:
+            model = _empty_model(args.checkpoint, manifest["model_class"], args.trust_remote_code)
+            files = StateFiles(args.checkpoint)
+            state = dict(
+                merge_adapters(
+                    files.names("weight"), lambda name: files.whole(f"weight/{name}"), model, manifest["adapter_scale"]
+                )
+            )
+            model.to(next(iter(state.values())).dtype)
+            state |= {name: files.whole(f"buffer/{name}") for name in files.names("buffer")}
+            with staging(args.checkpoint, "the-model") as scratch:
+                save_model(model, state, None, scratch)
+                for path in [path for path in scratch.iterdir() if path.name in manifest["files"]]:
+                    path.unlink()  # the checkpoint's own copy has a checksum
+                move_files(scratch, args.checkpoint)
+        print(f"{args.checkpoint} loads with from_pretrained.")
+
+
+def _empty_model(checkpoint: Path, class_name: str, trust_remote_code: bool) -> transformers.PreTrainedModel:
+    settings, _ = transformers.PreTrainedConfig.get_config_dict(checkpoint)
+    remote = [path for path in settings.get("auto_map", {}).values() if str(path).endswith(f".{class_name}")]
+    if remote and trust_remote_code:
+        model_class = get_class_from_dynamic_module(remote[0], checkpoint)
+    elif hasattr(transformers, class_name):
+        model_class = getattr(transformers, class_name)
+    else:
+        raise UsageError(f"{class_name} comes with its own code. If you trust it, pass --trust_remote_code.")
+    with torch.device("meta"):
+        return model_class(transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=trust_remote_code))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""`checkpoint.json`: a checkpoint's format version, settings and checksums."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from common.args.flags import TrainingArguments
+from common.base.errors import UsageError
+from common.base.files import sync_path, write_atomically
+
+_FORMAT_VERSION = 1
+_NAME = "checkpoint.json"
+
+
+class DamagedCheckpoint(UsageError):
+    """A checkpoint that is not as it was written."""
+
+
+def write_manifest(folder: Path, content: dict[str, Any]) -> None:
+    """Seal a checkpoint whose other files are all written."""
+    files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+    for path in files:
+        sync_path(path)
+    content = content | {"files": {path.relative_to(folder).as_posix(): _checksum(path) for path in files}}
+    sealed = {"format_version": _FORMAT_VERSION, **content, "checksum": content_checksum(content)}
+    write_atomically(folder / _NAME, json.dumps(sealed))
+    sync_path(folder)
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """The manifest of a checkpoint that has been checked to be whole, and safe to load."""
+    damaged = f"The checkpoint {folder} is damaged:"
+    try:
+        content = json.loads((folder / _NAME).read_bytes())
+        version, checksum = int(content.pop("format_version")), content.pop("checksum", None)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DamagedCheckpoint(f"{damaged} {_NAME} is missing or unreadable.") from error
+    if version > _FORMAT_VERSION:
+        raise UsageError(
+            f"The checkpoint {folder} has format version {version}, and this code reads up to version "
+            f"{_FORMAT_VERSION}. Update the code to resume it."
+        )
+    if checksum != content_checksum(content):
+        raise DamagedCheckpoint(f"{damaged} {_NAME} has changed.")
+    for name, expected in content["files"].items():
+        if not (folder / name).is_file() or _checksum(folder / name) != expected:
+            raise DamagedCheckpoint(f"{damaged} {name} is missing, cut short or changed.")
+    # Accelerate unpickles registered objects without restriction, so let only plain data through.
+    for path in folder.glob("custom_checkpoint_*.pkl"):
+        try:
+            torch.load(path, map_location="cpu", weights_only=True)
+        except Exception as error:
+            raise DamagedCheckpoint(f"{damaged} {path.name} holds more than tensors and plain values.") from error
+    return content
+
+
+def fixed_settings(args: TrainingArguments) -> dict[str, Any]:
+    """The flags that a resumed run must not change."""
+    fields = [field for field in dataclasses.fields(args) if not field.metadata.get("may_change")]
+    return {f"--{field.name}": getattr(args, field.name) for field in fields}
+
+
+def require_same_settings(
+    folder: Path, saved: dict[str, Any], current: dict[str, Any], args: TrainingArguments
+) -> None:
+    # A flag that is newer than the checkpoint was at its default.
+    saved = {
+        f"--{field.name}": field.default for field in dataclasses.fields(args) if f"--{field.name}" in current
+    } | saved
+    changes = [
+        f"  {name}: was {saved[name]}, is now {current.get(name, 'not a setting of this script')}"
+        for name in saved
+        if name not in current or saved[name] != current[name]
+    ]
+    if changes:
+        raise UsageError(
+            "\n".join([f"The checkpoint {folder} comes from a run with other settings:", *changes])
+            + "\nRestore them, or start a new run from its weights with --model_name_or_path and another --output_dir."
+        )
+
+
+def _checksum(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 22):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def content_checksum(content: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())

@@ -1,0 +1,125 @@
+"""Checks what the launcher set up, and leaves the process as it was found."""
+
+import atexit
+import contextlib
+import datetime
+import inspect
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate import Accelerator, InitProcessGroupKwargs
+from accelerate.state import AcceleratorState
+from accelerate.tracking import get_available_trackers
+from accelerate.utils import ProjectConfiguration
+
+from common.args.flags import TrainingArguments
+from common.base.errors import UsageError
+
+_USE_FSDP2 = "Use --fsdp, or an Accelerate config with `fsdp_version: 2`."
+_REFUSED = {
+    "ACCELERATE_USE_DEEPSPEED": f"DeepSpeed is not supported: it fixes the trained parameters at start. {_USE_FSDP2}",
+    "ACCELERATE_USE_MEGATRON_LM": f"Megatron-LM is not supported. {_USE_FSDP2}",
+    "ACCELERATE_USE_PARALLELISM_CONFIG": f"Tensor and context parallelism are not supported. {_USE_FSDP2}",
+    "FSDP_OFFLOAD_PARAMS": "fsdp_offload_params is not supported. Use --secondary_device cpu.",
+}
+
+
+def launch_options(args: TrainingArguments) -> dict[str, Any]:
+    """Keyword arguments for `Accelerator`. Refuses launcher settings that the scripts would not honour."""
+    for variable, message in _REFUSED.items():
+        if _is_set(variable):
+            raise UsageError(message)
+    if _is_set("ACCELERATE_USE_FSDP"):
+        if os.environ.get("FSDP_VERSION") != "2":
+            raise UsageError(f"FSDP1 is not supported: it cannot change which parameters train. {_USE_FSDP2}")
+        args.gradient_checkpointing |= _is_set("FSDP_ACTIVATION_CHECKPOINTING")
+        del os.environ["ACCELERATE_USE_FSDP"]  # Accelerate's plugin would upcast the weights; see sharding.py
+    if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no" and not args.torch_compile:
+        raise UsageError("The launcher's dynamo backend is not used. Remove it, or pass --torch_compile.")
+    accumulation = os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1")  # or the loss is divided twice
+    if accumulation not in ("1", str(args.gradient_accumulation_steps)):
+        raise UsageError(f"Give --gradient_accumulation_steps {accumulation} to the script, not to the launcher.")
+
+    trackers = [] if args.report_to == "none" else [name.strip() for name in args.report_to.split(",")]
+    installed = [str(tracker) for tracker in get_available_trackers()]
+    for name in trackers:
+        if name not in installed:
+            raise UsageError(f"--report_to {name} is unknown or not installed. Choose from {[*installed, 'none']}.")
+    return {
+        "log_with": trackers or None,
+        "project_config": ProjectConfiguration(logging_dir=str(Path(args.output_dir, "runs"))),
+        # The others wait while one process prepares data or writes a large model.
+        "kwargs_handlers": [InitProcessGroupKwargs(timeout=datetime.timedelta(hours=2))],
+    }
+
+
+@contextlib.contextmanager
+def launched(accelerator: Accelerator, args: TrainingArguments) -> Iterator[None]:
+    """Check that the processes form one group; afterwards, let this process run `main` again."""
+    try:
+        expected = int(os.environ.get("WORLD_SIZE", "1"))
+        if expected != accelerator.num_processes:
+            raise UsageError(
+                f"{expected} processes were started, but they did not join one group, so each would train alone. "
+                "Check that the GPUs are visible; for CPU processes, set ACCELERATE_USE_CPU=true."
+            )
+        if args.fsdp and expected == 1 and not args.dry_run:
+            raise UsageError("--fsdp needs several processes. Use `accelerate launch --num_processes N`, or remove it.")
+        for flag in () if args.dry_run else ("secondary_device", "ema_device"):
+            named_device(getattr(args, flag, None), flag, accelerator.device)
+        if args.mixed_precision == "fp16" and accelerator.scaler is None:
+            # Accelerate leaves fp16 without autocast and loss scaling on a CPU.
+            accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler(accelerator.device.type), True
+        # On Hopper and later, cuDNN's attention would build a new plan for each new row length.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        if not accelerator.is_main_process:
+            transformers.logging.set_verbosity_error()
+        if not (accelerator.is_main_process and sys.stderr.isatty()):
+            transformers.logging.disable_progress_bar()
+        yield
+    finally:
+        for tracker in accelerator.trackers:
+            with contextlib.suppress(OSError):  # on a full disk, this must not hide the first error
+                tracker.finish()
+        AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@atexit.register
+def _leave_group() -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+def resume_command(args: TrainingArguments, accelerator: Accelerator) -> str:
+    processes = accelerator.num_processes
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", processes))
+    launcher = "accelerate launch --num_processes 1" if processes == 1 else f"torchrun --nproc_per_node {local}"
+    if processes > local:
+        launcher += f" --nnodes {processes // local} --node_rank $NODE_RANK"
+        launcher += f" --master_addr {shlex.quote(os.environ['MASTER_ADDR'])} --master_port {os.environ['MASTER_PORT']}"
+    if _is_set("ACCELERATE_USE_CPU"):
+        launcher = f"ACCELERATE_USE_CPU=true {launcher}"
+    script, config = inspect.getfile(type(args)), str(Path(args.output_dir, "run_config.yaml"))
+    return f"{launcher} {shlex.join([script, '--config', config, '--resume_from_checkpoint', 'auto'])}"
+
+
+def named_device(name: str | None, flag: str, compute: torch.device) -> torch.device:
+    if name is None or name == compute.type:
+        return torch.empty(0, device=compute).device
+    try:
+        probe = torch.zeros(1, device=name)
+        probe.cpu()
+    except Exception as error:  # torch raises a different type for each kind of missing device
+        reason = str(error).partition("\n")[0][:120]
+        raise UsageError(f"--{flag} {name} is not available ({reason}). Use cpu, or a GPU such as cuda:1.") from error
+    return probe.device
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("true", "1", "yes")

@@ -1,0 +1,1 @@
+"""The console, the log files and the model card."""

@@ -1,0 +1,260 @@
+"""Records a run: the console, `metrics.jsonl`, the trackers and `summary.json`."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import inspect
+import json
+import math
+import sys
+import textwrap
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+from tqdm import tqdm
+
+from common.args.flags import TrainingArguments
+from common.base.distributed import on_main
+from common.base.files import write_atomically
+from common.base.progress import progress_bar
+from common.data.batches import Step
+from common.data.splits import Splits
+from common.ema import Ema
+from common.freezing.weights import Weights
+from common.optim.optimizer import state_bytes
+from common.run.output_dir import run_config
+
+from .memory import held_bytes, memory_in_use, peak_memory
+from .report import group_title, model_card, turns_picture
+
+JOURNALS = ("metrics.jsonl", "layer_norms.jsonl")  # a checkpoint carries a copy of each
+_LIBRARIES = ("torch", "transformers", "accelerate", "datasets", "bitsandbytes", "peft")
+
+
+class RunLog:
+    """Only the first process prints and writes. `Checkpoints.start` opens the log.
+
+    `report` is the start-up summary, after the data's own lines. `rotating` names the modules that take turns.
+    """
+
+    def __init__(
+        self,
+        args: TrainingArguments,
+        accelerator: Accelerator,
+        data: Splits,
+        total_steps: int,
+        report: list[str],
+        rotating: Iterable[str] = (),
+    ) -> None:
+        self._args, self._accelerator, self._data, self._total = args, accelerator, data, total_steps
+        self._report, self._folder = report, Path(args.output_dir)
+        self._script = Path(inspect.getfile(type(args))).stem
+        self._modules = {name: number for number, name in enumerate(rotating)}
+        self._history: dict[str, Any] = {"tokens": 0, "seconds": 0.0, "turns": [], "before": {}}  # kept by checkpoints
+        self._scores: dict[str, float] = {}
+        self._bar = tqdm(disable=True)
+
+    def advance(self, step: Step, loss: float, active: Iterable[str] = ()) -> None:
+        """Count a finished step."""
+        self._history["seconds"] += time.perf_counter() - self._clock
+        self._history["tokens"] += step.tokens
+        self._restart_clock()
+        self._loss, self._active, turns = loss, list(active), self._history["turns"]
+        numbers = sorted(self._modules[name] for name in self._active)
+        if numbers and not (turns and turns[-1][1] == numbers):
+            turns.append([step.number, numbers])
+        self._bar.set_postfix_str(f"loss {loss:.4f}, {self._speed():,.0f} tokens/s", refresh=False)
+        self._bar.update()
+
+    def training(
+        self,
+        step: int,
+        learning_rate: float,
+        grad_norm: torch.Tensor,
+        weights: Weights,
+        optimizer: torch.optim.Optimizer,
+    ) -> None:
+        """Write a line for the step that `advance` counted last."""
+        if not self._accelerator.is_main_process:
+            return
+        values = {
+            "loss": self._loss,
+            "learning_rate": learning_rate,
+            "grad_norm": float(grad_norm) if grad_norm.isfinite() else None,  # None: fp16 skipped the step
+            "tokens_per_second": self._speed(),
+            "train_seconds": self._history["seconds"],
+            "active_params": sum(weights._parameters[name].numel() for name in weights.masters),
+            "optimizer_state_bytes": state_bytes(optimizer, weights._master_device),
+            "memory_bytes": memory_in_use(self._accelerator.device),
+        }
+        self._append("metrics.jsonl", {"step": step, **values, "active": self._active})
+        if self._modules:
+            values |= {"active_modules": len(self._active), "coverage": self._coverage()}
+        curves = {f"train/{key}": value for key, value in values.items() if value is not None}
+        self._accelerator.log(
+            curves | {f"rates/{group_title(group)}": group["lr"] for group in optimizer.param_groups}, step
+        )
+        if self._bar.disable:
+            left = tqdm.format_interval(self._history["seconds"] / step * (self._total - step))
+            self._say(f"step {step}/{self._total}: loss {self._loss:.4f}, {self._speed():,.0f} tokens/s, {left} left")
+
+    def evaluation(
+        self, step: int, scores: dict[str, Any], layer_norms: dict[str, dict[str, float]] | None = None
+    ) -> None:
+        answers = {key: rows for key, rows in scores.items() if key.endswith("answers")}
+        self._scores = {key: value for key, value in scores.items() if key not in answers}
+        if step == 0:
+            self._history["before"] = {
+                f"{key}_before": value for key, value in self._scores.items() if key.startswith("eval_")
+            }
+        if self._accelerator.is_main_process:
+            if self._scores:
+                self._append("metrics.jsonl", {"step": step, **self._scores})
+                self._accelerator.log(
+                    {key.replace("eval_", "eval/"): value for key, value in self._scores.items()}, step
+                )
+                self._say(
+                    f"step {step}, held out: " + ", ".join(f"{key} {value:.4f}" for key, value in self._scores.items())
+                )
+            for key, rows in answers.items():
+                self._write_answers(step, key, rows)
+            if layer_norms:
+                self._append("layer_norms.jsonl", {"step": step, "layers": layer_norms})
+                self._accelerator.log(
+                    {
+                        f"weight_{key}/{layer}": value
+                        for layer, both in layer_norms.items()
+                        for key, value in both.items()
+                    },
+                    step,
+                )
+            if self._history["turns"] and (board := self._tensorboard()):
+                picture = turns_picture(list(self._modules), self._history["turns"], step)
+                board.add_image("train/which_layers_trained_when", picture, step, dataformats="HWC")
+        self._restart_clock()
+
+    def finish(self, weights: Weights, optimizer: torch.optim.Optimizer, ema: Ema) -> None:
+        """Write the model card and, last of all, the summary that marks the run as finished."""
+        summary = {
+            "steps": self._total,
+            "num_processes": self._accelerator.num_processes,
+            "train_rows": len(self._data.train),
+            "dropped_rows": self._data.dropped_rows,
+            "train_tokens": self._history["tokens"],
+            "train_seconds": self._history["seconds"],
+            "tokens_per_second": self._speed(),
+            "peak_memory_bytes": max(gather_object([peak_memory(self._accelerator.device)])),
+            "state_bytes": max(gather_object([held_bytes(weights, optimizer, ema)])),
+            **({"coverage": self._coverage()} if self._modules else {}),
+            **self._history["before"],
+            **self._scores,
+            "fingerprint": self._fingerprint,
+            "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES},
+        }
+        defaults = {field.name: field.default for field in dataclasses.fields(self._args)}
+        settings = {
+            key: value
+            for key, value in run_config(self._args).items()
+            if value != defaults[key] and key != "output_dir"
+        }
+
+        def write() -> None:
+            for folder in [self._folder, self._folder / "ema"] if ema.enabled else [self._folder]:
+                write_atomically(
+                    folder / "README.md",
+                    model_card(self._args, self._script, settings, summary, folder != self._folder),
+                )
+            write_atomically(self._folder / "summary.json", json.dumps(summary, indent=2) + "\n")
+
+        on_main(write)
+        self._close()
+        self._say(
+            f"Done: {self._speed():,.0f} tokens/s, peak memory {summary['peak_memory_bytes'] / 2**20:,.0f} MiB. "
+            f"The model is in {self._folder}"
+        )
+
+    def _open(self, done: int, resumed: Path | None, optimizer: torch.optim.Optimizer, fingerprint: str) -> None:
+        self._fingerprint = fingerprint
+        if self._accelerator.is_main_process:
+            for name in JOURNALS:
+                # The checkpoint's copy ends at its step, whatever a killed run wrote afterwards.
+                if resumed and (resumed / name).exists():
+                    write_atomically(self._folder / name, (resumed / name).read_text(encoding="utf-8"))
+                else:
+                    (self._folder / name).unlink(missing_ok=True)
+            groups = [
+                {
+                    "name": g["name"],
+                    "lr_scale": g["lr_scale"],
+                    "weight_decay": g["weight_decay"],
+                    "param_names": g["members"],
+                }
+                for g in optimizer.param_groups
+            ]
+            write_atomically(self._folder / "param_groups.json", json.dumps(groups, indent=2) + "\n")
+        options = {"tensorboard": {"purge_step": done + 1}} if resumed else {}  # hides what is about to be redone
+        self._accelerator.init_trackers(self._script, init_kwargs=options)
+        for tracker in self._accelerator.trackers:
+            if tracker.name != "tensorboard":  # there, hyper-parameters would show as a second, empty run
+                tracker.store_init_configuration(run_config(self._args))
+        args, processes = self._args, self._accelerator.num_processes
+        length = " (--max_steps replaces --num_train_epochs)" if args.max_steps and args.num_train_epochs else ""
+        lines = [
+            *self._data.report,
+            *self._report,
+            f"Run: {self._total} steps{length} of {args.per_device_train_batch_size} rows "
+            f"× {args.gradient_accumulation_steps} batch(es) × {processes} {'sharded ' * args.fsdp}process(es) "
+            f"on {self._accelerator.device.type}, mixed precision {args.mixed_precision}",
+            *([f"Resuming from {resumed}, after step {done}"] if resumed else []),
+        ]
+        self._say("\n".join(lines))
+        self._bar = progress_bar(total=self._total, initial=done, unit="step", shown=self._accelerator.is_main_process)
+        self._restart_clock()
+
+    def _close(self) -> None:
+        self._bar.close()
+
+    def _say(self, text: str) -> None:
+        if self._accelerator.is_main_process:
+            with contextlib.suppress(BrokenPipeError):  # Ctrl-C ends a `| tee` first, and the step must still be saved
+                tqdm.write(text)
+                sys.stdout.flush()
+
+    def _restart_clock(self) -> None:
+        self._clock = time.perf_counter()
+
+    def _speed(self) -> float:
+        return self._history["tokens"] / (self._history["seconds"] or math.inf)
+
+    def _coverage(self) -> float:
+        return len({number for _, numbers in self._history["turns"] for number in numbers}) / len(self._modules)
+
+    def _append(self, name: str, record: dict[str, Any]) -> None:
+        with (self._folder / name).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")
+
+    def _tensorboard(self) -> Any:
+        return next((tracker.writer for tracker in self._accelerator.trackers if tracker.name == "tensorboard"), None)
+
+    def _write_answers(self, step: int, key: str, rows: list[dict[str, Any]]) -> None:
+        path = self._folder / "generations" / f"{key.removesuffix('answers')}step-{step}.jsonl"
+        path.parent.mkdir(exist_ok=True)
+        write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+        parts = ("prompt", "answer", "reference")
+        if key == "answers":
+            shown = {part: " ".join(rows[0][part].split()) for part in parts}
+            self._say(
+                "\n".join(
+                    f"  {part}: {text[-200:] if part == 'prompt' else text[:200]}" for part, text in shown.items()
+                )
+            )
+        if board := self._tensorboard():
+            samples = (
+                "\n\n".join(f"**{part}**\n\n{textwrap.indent(row[part], '    ')}" for part in parts) for row in rows[:4]
+            )
+            board.add_text(f"generations/{key}", "\n\n---\n\n".join(samples), step)

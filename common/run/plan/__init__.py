@@ -1,0 +1,1 @@
+"""--dry_run: a run's memory, from the model's config alone."""

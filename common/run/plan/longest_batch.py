@@ -1,0 +1,54 @@
+"""Makes up the largest batch that the flags allow, from the model's config and without a processor."""
+
+import inspect
+from typing import Any
+
+import torch
+
+from common.args.flags import TrainingArguments, VisionArguments
+from common.base.errors import UsageError
+from common.data.vision.processors import side_in_pixels
+
+_FLEXIBLE_SIDE = 448  # pixels, for towers whose config states no size
+
+
+def planned_image_side(model: Any, args: TrainingArguments) -> int:
+    """0 for a run on text alone."""
+    if not isinstance(args, VisionArguments):
+        return 0
+    vision = getattr(model.config, "vision_config", None)
+    return args.image_size or side_in_pixels(getattr(vision, "image_size", 0)) or _FLEXIBLE_SIDE
+
+
+def longest_batch(model: Any, args: TrainingArguments, rows: int) -> dict[str, torch.Tensor]:
+    """`rows` rows of --max_length tokens, all of them targets but for those of one image. Runs the vision tower."""
+    ids = torch.full((rows, args.max_length or 0), model.config.get_text_config().vocab_size // 2)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.clone()}
+    if not planned_image_side(model, args):
+        return inputs
+    if getattr(args, "task", None) == "retrieval":
+        return {"input_ids": ids, "attention_mask": inputs["attention_mask"], **_images(model, args, rows)}
+
+    with torch.no_grad():
+        features = model.get_image_features(**_images(model, args, 1), return_dict=True).pooler_output[0]
+    tokens = features.numel() // features.shape[-1]
+    if tokens + 2 > ids.shape[1]:
+        raise UsageError(f"--max_length {args.max_length} leaves no room beside an image's {tokens} tokens. Raise it.")
+    ids[:, 1 : tokens + 1], inputs["labels"][:, 1 : tokens + 1] = model.config.image_token_id, -100
+    for name in {"token_type_ids", "mm_token_type_ids"} & inspect.signature(model.forward).parameters.keys():
+        inputs[name] = (ids == model.config.image_token_id).long()
+    return inputs | _images(model, args, rows)
+
+
+def _images(model: Any, args: TrainingArguments, count: int) -> dict[str, torch.Tensor]:
+    vision, side = model.config.vision_config, planned_image_side(model, args)
+    if "image_grid_thw" in inspect.signature(model.forward).parameters:  # Qwen-VL takes a list of patches
+        cells, width = side // vision.patch_size, 3 * vision.temporal_patch_size * vision.patch_size**2
+        return {
+            "pixel_values": torch.ones(count * cells**2, width),
+            "image_grid_thw": torch.tensor([[1, cells, cells]] * count),
+        }
+    if model.config.model_type in ("idefics2", "idefics3", "smolvlm"):
+        # Real pixels, since these models drop blank images.
+        return {"pixel_values": torch.ones(()).repeat(count, 1, 3, side, side)}
+    return {"pixel_values": torch.ones(count, 3, side, side)}
