@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from common.base.allocator import flush_allocator, keep_heap
+from common.base.devices import flush_allocator, keep_heap
 
 from .contenders import LORA_RANK
 from .flops import find_blocks

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from common.args.flags import TrainingArguments
+from common.base.devices import named_device
 from common.freezing.weights import Weights
-from common.run.launch import named_device
 
 
 class Ema:

@@ -97,7 +97,7 @@ def test_frozen_weights_stay_small_through_forward_and_backward(name, kind, limi
     saved, inputs = [], padded_batch(TRAIN_ROWS[:3])
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         loss = model(**inputs).loss
-    assert sum(type(tensor).__name__ == "_LazyWeight" for tensor in saved) == len(layers)
+    assert sum(type(tensor).__name__ == "LazyWeight" for tensor in saved) == len(layers)
     loss.backward()
     stock(**inputs).loss.backward()
     expected = stock.get_parameter(embedding).grad
@@ -191,7 +191,7 @@ def test_live_tensors_do_not_grow_over_switches(flags, tmp_path, monkeypatch, st
 def use_lazy_device():
     import torch._lazy.ts_backend
 
-    from common.optim import optim
+    from common import optim
 
     torch._lazy.ts_backend.init()
     build = optim.follow_active

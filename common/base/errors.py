@@ -1,5 +1,7 @@
 """The two ways a run can fail that are reported without a traceback."""
 
+import re
+
 
 class UsageError(Exception):
     """The user's input is wrong (exit code 2). The message names the flag, or the file and row, and the remedy."""
@@ -7,3 +9,8 @@ class UsageError(Exception):
 
 class RunError(Exception):
     """The run failed (exit code 1). The message gives the cause and what to try."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    said = re.search("allocate memory|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED", str(error))
+    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or bool(said)

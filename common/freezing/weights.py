@@ -11,10 +11,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from common.args.flags import TrainingArguments
-from common.base.allocator import flush_allocator, keep_heap
+from common.base.devices import flush_allocator, keep_heap, named_device
 from common.base.distributed import sum_over_ranks
 from common.base.errors import RunError
-from common.run.launch import named_device
 
 from .sharding import local_part, shard_model, watch_use
 from .storage import FLOAT_DTYPES, PackedWeight, frozen_dtype, packs, parameter_dtype, require_finite, round_into

@@ -12,10 +12,9 @@ from accelerate.utils import set_seed
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from common.args.flags import TrainingArguments
-from common.base.errors import UsageError
+from common.base.errors import UsageError, is_out_of_memory
 from common.data.text.chat import stop_token_ids
 from common.freezing.storage import parameter_dtype, require_finite
-from common.run.exits import is_out_of_memory
 
 
 def load_config(args: TrainingArguments, longest_default: int = 2048) -> PreTrainedConfig:

@@ -11,8 +11,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from common.args.flags import TrainingArguments
+from common.base.errors import is_out_of_memory
 from common.data.batches import Batch
-from common.run.exits import is_out_of_memory
 
 from . import attention
 from .head import TokenLoss, chunked_loss, finish_logits

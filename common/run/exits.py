@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 import torch
 
-from common.base.errors import RunError, UsageError
+from common.base.errors import RunError, UsageError, is_out_of_memory
 
 _OUT_OF_MEMORY = (
     "Out of memory. Try --gradient_checkpointing, or a smaller --per_device_train_batch_size with more "
@@ -47,11 +47,6 @@ def exit_codes() -> Iterator[None]:
             sys.stderr.flush()
             os._exit(code)  # an orderly shutdown would wait for processes that are waiting for this one
         raise SystemExit(code) from None
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    said = re.search("allocate memory|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED", str(error))
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(said)
 
 
 def _explain(error: Exception) -> str | None:

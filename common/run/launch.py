@@ -19,6 +19,7 @@ from accelerate.tracking import get_available_trackers
 from accelerate.utils import ProjectConfiguration
 
 from common.args.flags import TrainingArguments
+from common.base.devices import named_device
 from common.base.errors import UsageError
 
 _USE_FSDP2 = "Use --fsdp, or an Accelerate config with `fsdp_version: 2`."
@@ -107,18 +108,6 @@ def resume_command(args: TrainingArguments, accelerator: Accelerator) -> str:
         launcher = f"ACCELERATE_USE_CPU=true {launcher}"
     script, config = inspect.getfile(type(args)), str(Path(args.output_dir, "run_config.yaml"))
     return f"{launcher} {shlex.join([script, '--config', config, '--resume_from_checkpoint', 'auto'])}"
-
-
-def named_device(name: str | None, flag: str, compute: torch.device) -> torch.device:
-    if name is None or name == compute.type:
-        return torch.empty(0, device=compute).device
-    try:
-        probe = torch.zeros(1, device=name)
-        probe.cpu()
-    except Exception as error:  # torch raises a different type for each kind of missing device
-        reason = str(error).partition("\n")[0][:120]
-        raise UsageError(f"--{flag} {name} is not available ({reason}). Use cpu, or a GPU such as cuda:1.") from error
-    return probe.device
 
 
 def _is_set(variable: str) -> bool:

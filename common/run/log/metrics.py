@@ -19,6 +19,7 @@ from accelerate.utils import gather_object
 from tqdm import tqdm
 
 from common.args.flags import TrainingArguments
+from common.base.devices import memory_in_use, peak_memory
 from common.base.distributed import on_main
 from common.base.files import write_atomically
 from common.base.progress import progress_bar
@@ -29,7 +30,7 @@ from common.freezing.weights import Weights
 from common.optim.optimizer import state_bytes
 from common.run.output_dir import run_config
 
-from .memory import held_bytes, memory_in_use, peak_memory
+from .memory import held_bytes
 from .report import group_title, model_card, turns_picture
 
 JOURNALS = ("metrics.jsonl", "layer_norms.jsonl")  # a checkpoint carries a copy of each

@@ -1,0 +1,71 @@
+"""Finds devices, measures their memory, and tells their allocators when to give it back."""
+
+import contextlib
+import ctypes
+import gc
+import mmap
+import re
+from pathlib import Path
+
+import psutil
+import torch
+
+from .errors import UsageError
+
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4  # from glibc's malloc.h
+_NOT_GLIBC = (AttributeError, OSError, TypeError)
+
+
+def named_device(name: str | None, flag: str, compute: torch.device) -> torch.device:
+    if name is None or name == compute.type:
+        return torch.empty(0, device=compute).device
+    try:
+        probe = torch.zeros(1, device=name)
+        probe.cpu()
+    except Exception as error:  # torch raises a different type for each kind of missing device
+        reason = str(error).partition("\n")[0][:120]
+        raise UsageError(f"--{flag} {name} is not available ({reason}). Use cpu, or a GPU such as cuda:1.") from error
+    return probe.device
+
+
+def memory_in_use(device: torch.device) -> int:
+    """On a CPU, the process's resident memory; elsewhere, the device's tensors."""
+    if device.type in ("cuda", "xpu"):
+        return torch.get_device_module(device).memory_allocated(device)
+    return psutil.Process().memory_info().rss
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type in ("cuda", "xpu"):
+        return torch.get_device_module(device).max_memory_allocated(device)
+    status = Path("/proc/self/status")  # unlike getrusage, this does not count the launcher's peak
+    if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+        return int(peak[1]) * 1024
+    return memory_in_use(device)
+
+
+def flush_allocator(device: torch.device) -> None:
+    gc.collect()
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
+    with contextlib.suppress(*_NOT_GLIBC):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_heap() -> None:
+    """Reuse freed memory, as CUDA's allocator does. Otherwise each step on a CPU faults its pages in anew."""
+    with contextlib.suppress(*_NOT_GLIBC):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
+        mallopt(_M_MXFAST, 0)  # small free chunks would keep large ones from merging
+        _reserve_huge_pages()
+
+
+def _reserve_huge_pages() -> None:
+    """Grow the heap once, by addresses that take no memory until used, and have them filled 2 MiB at a fault."""
+    libc, size = ctypes.CDLL(None), ctypes.c_size_t(psutil.virtual_memory().available // 4)
+    libc.malloc.restype = ctypes.c_void_p
+    if start := libc.malloc(size):
+        libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))
