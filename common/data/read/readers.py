@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import charset_normalizer
+import chardet
 
 from common.base.errors import UsageError
 
@@ -24,10 +24,6 @@ _TEXT_SUFFIXES = {".txt", ".text", ".md"}
 _MAX_PARQUET_ROW_BYTES = 4 * MAX_ROW_CHARACTERS  # known from the metadata, before anything is unpacked
 _JSON_START = re.compile(r'\s*(\[\s*){0,2}\{\s*"')
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_CODE_PAGES = ["cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"]
-_CODE_PAGES += ["cp932", "gb18030", "cp949", "cp950"]
-_WESTERN_ALPHABETS = ["àâçéèêëîïôœùûü", "äöüßéëï", "áéíñóúü", "áàâãçéêíóôõú", "àçèéìíòóùú", "åäöæøé"]
-_NOT_WESTERN = re.compile("\ufffd|[^\\x00-\\x7f\xa0‘’“”«»–—…]{4}|[a-zà-ÿ][¡-¬¯-³¹-¿][a-zà-ÿ]")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV or plain text",
@@ -146,26 +142,15 @@ def _encoding(file: IO[bytes], path: Path, chosen: str | None, notes: dict[str, 
             break
     as_utf8 = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample)
     stray = len(_UNDECODED.findall(as_utf8))
-    if stray <= len(as_utf8) - len(as_utf8.encode("ascii", "ignore")) - stray or b"\0" in sample:
+    valid = len(as_utf8) - len(as_utf8.encode("ascii", "ignore")) - stray
+    if stray <= valid or b"\0" in sample:  # UTF-8 with a few damaged rows, or no text at all
         return "utf-8"
-    match = None if _looks_western(sample) else charset_normalizer.from_bytes(sample, cp_isolation=_CODE_PAGES).best()
-    encoding = match.encoding if match else "cp1252"
+    guess = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)
+    encoding = codecs.lookup(guess["encoding"] or "utf-8").name  # no guess: the rows with bad bytes are named
     example = re.search(r".{0,20}[^\x00-\x7f].{0,20}", sample.decode(encoding, "replace"))
     shown = example[0].strip() if example else ""
     notes[f"Warning: {path} is not UTF-8 and was read as {encoding}: {shown!r}. If wrong, pass --encoding."] = None
     return encoding
-
-
-def _looks_western(sample: bytes) -> bool:
-    """The detector often takes Western text for Central European, turning è into č, so that case is tried first."""
-    pieces = re.findall(".{1,120}", sample.decode("cp1252", "replace").lower())  # each mostly in one language
-    lines = [piece for piece in pieces if not piece.isascii()]
-    letters = [set(re.findall("[à-öø-ÿßœšž]", line)) for line in lines]
-    fits = [
-        not _NOT_WESTERN.search(line) and any(used <= set(alphabet) for alphabet in _WESTERN_ALPHABETS)
-        for line, used in zip(lines, letters, strict=True)
-    ]
-    return sum(fits) > 0.8 * len(fits)
 
 
 def _text_file_rows(
