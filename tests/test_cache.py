@@ -1,6 +1,7 @@
 """Records are built once, and are complete or absent."""
 
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from common.base import RunError, UsageError
+from common.data import cache
 from common.data.cache import cached_records
 
 RECORDS = [b"one", b"", b"three"]
@@ -61,3 +63,13 @@ def test_an_unusable_folder_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UsageError, match="Pass another --cache_dir"):
         cached_records(str(tmp_path / "file"), "key", build)
+
+
+@pytest.mark.parametrize("module", ["read/readers.py", "text/chat.py", "vision/images.py"])
+def test_records_are_built_again_after_a_change_to_the_reading_code(tmp_path, monkeypatch, module):
+    code = shutil.copytree(Path(cache.__file__).parent, tmp_path / "code")
+    monkeypatch.setattr(cache, "__file__", str(code / "cache.py"))
+    cached_records(str(tmp_path), "key", build)
+    assert cached_records(str(tmp_path), "key", lambda _: {"note": 2}).info == {"note": 1}
+    (code / module).write_text((code / module).read_text() + "# edited\n")
+    assert cached_records(str(tmp_path), "key", lambda _: {"note": 2}).info == {"note": 2}

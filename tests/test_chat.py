@@ -11,7 +11,8 @@ from transformers import ByT5Tokenizer
 
 from common.base import UsageError
 from common.data.read.formats import Conversation
-from common.data.text.chat import ChatRenderer, encode_rendered, set_chat_template, stop_token_ids
+from common.data.text.chat import ChatRenderer, set_chat_template, stop_token_ids
+from common.data.text.tokens import encode_chats
 
 CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Looks outside"}}]
@@ -29,8 +30,8 @@ ANSWERS = WORDS.map("".join).map(str.strip).filter(bool)
 def encoded(tokenizer, messages, tools=None):
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     rendered = ChatRenderer(tokenizer).render(Conversation(messages, answers, tools))
-    ((ids, ranges),) = encode_rendered(tokenizer, [rendered])
-    return ids, [tokenizer.decode(ids[start:end]) for start, end in ranges]
+    (row,) = encode_chats(tokenizer, [rendered])
+    return row.ids, [tokenizer.decode(row.ids[start:end]) for start, end in row.ranges]
 
 
 def with_default_template():

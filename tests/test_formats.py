@@ -86,7 +86,9 @@ def test_flags_name_the_columns(parse):
 def test_the_summary_names_used_and_unused_columns(tmp_path):
     rows = selection(write_jsonl(tmp_path / "a.jsonl", [{"question": "q", "choices": ["x"], "answer": "a"}]))
     list(rows.examples())
-    assert rows.report() == [f"{tmp_path / 'a.jsonl'}: prompts and responses (question, answer; not used: choices)"]
+    assert rows.summary()["report"] == [
+        f"{tmp_path / 'a.jsonl'}: prompts and responses (question, answer; not used: choices)"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -160,5 +162,5 @@ def test_images_keep_their_order_and_folder(parse, tmp_path):
 )
 def test_flickr_lists(tmp_path, content):
     (tmp_path / "captions.txt").write_text(content)
-    expected = [Caption(tmp_path / "a.jpg", ["A dog, wet"]), Caption(tmp_path / "b.jpg", ['"Stop" sign'])]
+    expected = [Caption([tmp_path / "a.jpg"], ["A dog, wet"]), Caption([tmp_path / "b.jpg"], ['"Stop" sign'])]
     assert examples(tmp_path / "captions.txt", images=True) == expected

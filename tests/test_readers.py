@@ -103,7 +103,7 @@ def test_a_code_page_is_recognised_and_reported(tmp_path, encoding, text):
     path = saved(tmp_path, "a.csv", ("prompt,response\n" + "q,a\n" * 100 + f"q,{text}\n").encode(encoding))
     rows = selection(path)
     assert list(rows.examples())[-1][1].messages[1]["content"] == text
-    assert any("is not UTF-8" in line and "--encoding" in line for line in rows.report())
+    assert any("is not UTF-8" in line and "--encoding" in line for line in rows.summary()["report"])
 
 
 def test_the_encoding_flag_settles_it(tmp_path):

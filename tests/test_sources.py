@@ -56,7 +56,7 @@ def test_hub_ids_pass_their_config_and_split_and_leave_images_undecoded(monkeypa
     calls = []
     monkeypatch.setattr(datasets, "load_dataset", lambda *given, split, **_: calls.append((*given, split)) or data)
     (caption,) = examples("org/name", images=True, dataset_config="main", dataset_split="train[:5]")
-    assert (caption.image, caption.captions) == (b"raw", ["x", "y"])
+    assert (caption.images, caption.captions) == ([b"raw"], ["x", "y"])
     assert calls == [("org/name", "main", "train[:5]")]
 
 

@@ -7,18 +7,19 @@ import mmap
 import os
 import shutil
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from huggingface_hub import constants
 
 from common.base.errors import RunError, UsageError
 
 _OFFSET = struct.Struct("<Q")
 
 
-class Records:
+class Records(Sequence[bytes]):
     """Byte strings by index, and the `info` that their builder returned. Pickles as a path."""
 
     def __init__(self, folder: Path) -> None:
@@ -34,13 +35,10 @@ class Records:
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, index: int) -> bytes:
+    def __getitem__(self, index: Any) -> Any:
         if not 0 <= index < self._count:
             raise IndexError(index)
         return self._data[self._offset(index) : self._offset(index + 1)]
-
-    def __iter__(self) -> Iterator[bytes]:
-        return map(self.__getitem__, range(self._count))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Records, (self._folder,)
@@ -56,7 +54,8 @@ def cached_records(
 
     `build(append)` passes each record to `append`, and returns JSON to keep with them.
     """
-    root = _root(cache_dir)
+    base = cache_dir or os.environ.get("HF_DATASETS_CACHE") or Path(constants.HF_HOME) / "datasets"
+    root = Path(base).expanduser().absolute() / "lean_finetune"
     name = hashlib.sha256(json.dumps([_code_version(), key], sort_keys=True, default=str).encode()).hexdigest()[:32]
     with contextlib.suppress(OSError, ValueError, KeyError):
         return Records(root / name)
@@ -80,13 +79,6 @@ def cached_records(
     finally:
         shutil.rmtree(partial, ignore_errors=True)
         lock.release()
-
-
-def _root(cache_dir: str | None) -> Path:
-    from huggingface_hub.constants import HF_HOME
-
-    base = cache_dir or os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME) / "datasets"
-    return Path(base).expanduser().absolute() / "lean_finetune"
 
 
 def _code_version() -> str:

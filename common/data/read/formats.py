@@ -61,11 +61,12 @@ class Conversation:
 class PlainText:
     text: str
     continues: bool = False  # the same document as the previous text
+    images: tuple[()] = ()
 
 
 @dataclass(slots=True)
 class Caption:
-    image: ImageSource
+    images: list[ImageSource]  # exactly one
     captions: list[str]  # at least one
 
 
@@ -456,4 +457,4 @@ def _caption(cells: dict[str, Any], folder: Path) -> Caption:
     texts = [_text(item.get("raw") if isinstance(item, dict) else item, "the caption") for item in listed]
     if not any(text.strip() for text in texts):
         raise BadRow("the caption is empty. Fill it in")
-    return Caption(_image(images[0], folder), [text for text in texts if text.strip()])
+    return Caption([_image(images[0], folder)], [text for text in texts if text.strip()])

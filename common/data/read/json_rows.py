@@ -58,7 +58,8 @@ def parse_json(text: str) -> Any:
         raise BadRow(_TOO_DEEP) from None
     except ValueError as error:
         raise BadRow(_syntax_problem(error)) from None
-    _check_structure(value)
+    if isinstance(checked := _checked(value), BadRow):
+        raise checked
     return value
 
 
@@ -69,22 +70,22 @@ def json_rows(file: TextIO, name: str) -> Iterator[tuple[int, Any]]:
     return _line_rows(file) if one_a_line else _Document(file, name).rows()
 
 
-def _check_structure(value: Any) -> None:
+def _checked(value: Any) -> Any:
+    """The value, or a `BadRow` if it is nested too deeply or repeats a key."""
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_NESTING):
         if not level:
-            return
+            return value
         for item in level:
             if isinstance(item, _RepeatedKeys):
-                raise BadRow(f"the key {item.key!r} has two values. Keep one")
+                return BadRow(f"the key {item.key!r} has two values. Keep one")
         level = [
             child
             for item in level
             for child in (item.values() if isinstance(item, dict) else item)
             if isinstance(child, (dict, list))
         ]
-    if level:
-        raise BadRow(_TOO_DEEP)
+    return BadRow(_TOO_DEEP) if level else value
 
 
 def _is_pandas_column(value: Any) -> bool:
@@ -153,7 +154,7 @@ class _Document:
 
     def _list(self) -> Iterator[tuple[int, Any]]:
         for _ in self._members("[", "]"):
-            yield self._line, self._checked(self._value())
+            yield self._line, _checked(self._value())
 
     def _outer_object(self) -> Iterator[tuple[int, Any]]:
         line, pairs, wraps_rows, size = self._line, [], False, 0
@@ -171,7 +172,7 @@ class _Document:
                     raise self._error(_TOO_LONG)
         if wraps_rows:
             return
-        value = self._checked(_object(pairs))
+        value = _checked(_object(pairs))
         if not isinstance(value, BadRow) and pairs and all(_is_pandas_column(cells) for _, cells in pairs):
             yield from ((line, {key: cells.get(index) for key, cells in pairs}) for index in pairs[0][1])
         else:
@@ -214,14 +215,6 @@ class _Document:
                 if end < len(self._text) - 16 or not self._read_more():  # a number may go on
                     self._advance(end)
                     return value
-
-    @staticmethod
-    def _checked(value: Any) -> Any:
-        try:
-            _check_structure(value)
-        except BadRow as problem:
-            return problem
-        return value
 
     def _peek(self) -> str:
         while True:

@@ -1,73 +1,91 @@
-"""Decides which rows train and which evaluate, parses them, and keeps count of the bad ones."""
+"""Decides which rows train and which evaluate, parses them, and counts what is left out."""
 
 import functools
 import itertools
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from common.args.flags import TrainingArguments
+from common.args.parsing import refuse_unused
 from common.base.errors import UsageError
 from common.base.progress import progress_bar
 
 from .formats import Example, RowParser
 from .rows import BadRow, Row
-from .sources import Source, open_sources
+from .sources import Opener, Source
 
 
+@dataclass
 class Selection:
-    """The training rows or the evaluation rows. Nothing is read until `examples` is."""
+    """The training rows or the evaluation rows. Nothing is read until `examples` is. `replace` resets the counts."""
 
-    def __init__(self, args: TrainingArguments, source: Source, images: bool, label: str, key: Any = None) -> None:
-        self.source, self.label, self.skipped = source, label, 0
-        columns = [args.prompt_column, args.response_column, args.text_column]
-        # JSON that changes when the examples do, for a cache.
-        self.key = [source.signature, columns, args.encoding, args.skip_bad_rows, images, label, key]
-        self._args, self._images = args, images
-        self._parser = RowParser(args, images)
-        self._rows: Callable[[], Iterator[Row]] = self._unsplit_rows
-        self._total: Callable[[], int | None] = lambda: None  # for the progress bar, where it is known
-        self._first_problem = ""
+    args: TrainingArguments
+    source: Source
+    images: bool
+    label: str
+    subset: Any = None  # JSON that describes `rows`
+    rows: Callable[[], Iterator[Row]] | None = None  # default: all of the source
+    total: Callable[[], int | None] = lambda: None  # for the progress bar, where it is known
+
+    def __post_init__(self) -> None:
+        args = self.args
+        flags = [args.prompt_column, args.response_column, args.text_column, args.encoding, args.skip_bad_rows]
+        self.key = [self.source.signature, flags, self.images, self.label, self.subset]  # for the cache
+        self.examples_read = self.skipped = self.dropped = self.truncated = 0
+        self.notes: dict[str, None] = {}  # further lines for the summary
+        self._first_skipped = self._first_dropped = ""
+        self._parser = RowParser(args, self.images)
 
     def examples(self) -> Iterator[tuple[str, Example]]:
         """(place, example) for each good row, under a progress bar."""
-        with _progress(self._rows(), f"Preparing {self.label} data", self._total()) as rows:
-            yield from self._parsed(rows)
+        rows = self.rows() if self.rows else self._unsplit_rows()
+        with progress_bar(rows, f"Preparing {self.label} data", self.total(), leave=False, unit=" rows") as shown:
+            yield from self.parsed(shown)
 
     def first_example(self) -> Example:
         """A row from the start of the whole source, which tells what kind of data it is."""
-        probe = Selection(self._args, self.source, self._images, self.label)
+        probe = replace(self)
         # A stray first row must not turn all the others into bad ones.
-        sample = itertools.islice(probe._parsed(self.source.read()), 25 if self._args.skip_bad_rows else 1)
-        kinds, firsts = Counter[type](), dict[type, Example]()
-        for _, example in sample:
-            kinds[type(example)] += 1
-            firsts.setdefault(type(example), example)
-        if not kinds:
-            raise probe.nothing_left()
-        return firsts[kinds.most_common(1)[0][0]]
+        rows = itertools.islice(probe.parsed(self.source.read()), 25 if self.args.skip_bad_rows else 1)
+        sample = [example for _, example in rows]
+        if not sample:
+            raise UsageError(probe.summary()["error_if_empty"])
+        kinds = Counter(map(type, sample))
+        return max(sample, key=lambda example: kinds[type(example)])
 
     def reject(self, place: str, problem: BadRow | str) -> None:
         """Stop at a bad row, or with --skip_bad_rows count it."""
         message = f"{place}: {str(problem).rstrip('.')}."
-        if not self._args.skip_bad_rows:
+        if not self.args.skip_bad_rows:
             raise UsageError(f"{message} --skip_bad_rows skips such rows.")
         self.skipped += 1
-        self._first_problem = self._first_problem or message
+        self._first_skipped = self._first_skipped or message
 
-    def nothing_left(self) -> UsageError:
-        if self.skipped:
-            return UsageError(f"All the {self.label} rows were skipped as bad. The first: {self._first_problem}")
-        return UsageError(f"{self.source.name} has no {self.label} rows. Check the path and the file's content.")
+    def drop(self, place: str, reason: str) -> None:
+        """Count a good row that has no target."""
+        self.dropped += 1
+        self._first_dropped = self._first_dropped or f"{place}: {reason}."
 
-    def report(self) -> list[str]:
-        """Summary lines on what `examples` met: shapes, guesses about files, and skipped rows."""
+    def summary(self) -> dict[str, Any]:
+        """What became of the rows, as JSON to cache with them."""
         lines = [f"{self.source.name}: {'; '.join(self._parser.shapes_seen)}"] if self._parser.shapes_seen else []
-        lines += list(self.source.notes)[:10]
+        lines += [*list(self.source.notes)[:10], *self.notes]
+        if self.truncated:
+            lines.append(f"Truncated {self.truncated:,} {self.label} row(s) to --max_length {self.args.max_length}")
+        lost = []
+        error = f"{self.source.name} has no {self.label} rows. Check the path and the file's content."
         if self.skipped:
-            lines.append(f"Skipped {self.skipped:,} bad {self.label} row(s). The first: {self._first_problem}")
-        return lines
+            lost.append(f"Skipped {self.skipped:,} bad {self.label} row(s). The first: {self._first_skipped}")
+            error = f"All the {self.label} rows were skipped as bad. The first: {self._first_skipped}"
+        if self.dropped:
+            lost.append(
+                f"Dropped {self.dropped:,} {self.label} row(s) with no target. The first: {self._first_dropped}"
+            )
+            error = f"No {self.label} row is left. {' '.join(lost)} Raise --max_length, or correct the rows."
+        return {"report": lines + lost, "left_out": self.skipped + self.dropped, "error_if_empty": error}
 
     def _unsplit_rows(self) -> Iterator[Row]:
         """For data whose rows exist only once it is cut to length, so that `split_rows` cannot repeat them."""
@@ -76,36 +94,38 @@ class Selection:
                 raise UsageError(f"{row.place}: plain text and flat message lists take no `repeat_time` above 1.")
             yield row
 
-    def _parsed(self, rows: Iterable[Row]) -> Iterator[tuple[str, Example]]:
+    def parsed(self, rows: Iterable[Row]) -> Iterator[tuple[str, Example]]:
         for row in rows:
             try:
                 example = self._parser.parse(row)
             except BadRow as problem:
                 self.reject(row.place, problem)
             else:
+                self.examples_read += 1
                 yield row.place, example
 
-    def _count(self) -> int:
+    def count(self) -> int:
         """Rows of the source. Where a bad one would stop the run anyway, it does so now, before any slow work."""
-        checks = not (self._args.skip_bad_rows or self._args.max_train_samples)
-        with _progress(self.source.read(), "Reading data", None) as rows:
-            return sum(1 for _ in (self._parsed(rows) if checks else rows))
-
-    def _narrowed(
-        self, label: str, key: Any, rows: Callable[[], Iterator[Row]], total: Callable[[], int | None]
-    ) -> "Selection":
-        narrowed = Selection(self._args, self.source, self._images, label, key)
-        narrowed._rows, narrowed._total = rows, total
-        return narrowed
+        checks = not (self.args.skip_bad_rows or self.args.max_train_samples)
+        with progress_bar(self.source.read(), "Reading data", leave=False, unit=" rows") as rows:
+            return sum(1 for _ in (self.parsed(rows) if checks else rows))
 
 
 def open_data(
     args: TrainingArguments, demo: Callable[[], list[dict[str, Any]]], images: bool = False
 ) -> tuple[Selection, Selection | None]:
     """All rows of --dataset, and all of the evaluation data if a flag names it. `demo` gives the demo's rows."""
-    train, held_out = open_sources(args, RowParser(args, images).known_columns, demo)
-    evaluation = Selection(args, held_out, images, "evaluation") if held_out else None
-    return Selection(args, train, images, "training"), evaluation
+    opener = Opener(args, RowParser(args, images).known_columns, demo)
+    train = Selection(args, opener.open("dataset", args.dataset, args.dataset_split), images, "training")
+    held_out = None
+    if args.eval_dataset or args.eval_dataset_split:
+        source = opener.open("eval_dataset", args.eval_dataset or args.dataset, args.eval_dataset_split)
+        held_out = Selection(args, source, images, "evaluation")
+    if not opener.used_config:
+        refuse_unused(args, ["dataset_config"], "on data that is not a Hub data set")
+    if not opener.used_files:
+        refuse_unused(args, ["encoding"], "on data that is not in text files")
+    return train, held_out
 
 
 def split_rows(
@@ -117,8 +137,7 @@ def split_rows(
     """
     holds_out = held_out is None and args.eval_dataset_size != 0
     size = [holds_out, args.eval_dataset_size]
-
-    total = functools.cache(train._count)
+    total = functools.cache(train.count)
 
     @functools.cache
     def chosen() -> frozenset[int]:
@@ -137,10 +156,11 @@ def split_rows(
         rows = (row for index, row in enumerate(train.source.read()) if index in chosen())
         return itertools.islice(rows, min(len(chosen()), args.max_eval_samples or len(chosen())))
 
-    training = train._narrowed("training", [size, args.max_train_samples], train_rows, train_total)
+    training = replace(train, subset=[size, args.max_train_samples], rows=train_rows, total=train_total)
     if not held_out and not holds_out:
         return training, None
-    return training, (held_out or train)._narrowed("evaluation", [size, args.max_eval_samples], eval_rows, lambda: None)
+    subset = [size, args.max_eval_samples]
+    return training, replace(held_out or train, label="evaluation", subset=subset, rows=eval_rows)
 
 
 def held_out_indices(args: TrainingArguments, total: int) -> list[int]:
@@ -155,7 +175,3 @@ def held_out_indices(args: TrainingArguments, total: int) -> list[int]:
     if count and count >= total:
         raise UsageError(f"--eval_dataset_size {size:g} leaves none of the {total:,} rows to train on. Lower it.")
     return sorted(random.Random(0).sample(range(total), count))
-
-
-def _progress(rows: Iterator[Row], description: str, total: int | None) -> Any:
-    return progress_bar(rows, description, total, leave=False, unit=" rows")

@@ -36,30 +36,17 @@ class Source:
     notes: dict[str, None] = field(default_factory=dict)  # lines for the summary; reading adds to them
 
 
-def open_sources(
-    args: TrainingArguments, known: Collection[str], demo: Callable[[], list[dict[str, Any]]]
-) -> tuple[Source, Source | None]:
-    """The training data, and the evaluation data if a flag names it. `known` are the names of usable columns."""
-    try:
-        "".encode(args.encoding or "utf-8")
-    except LookupError:
-        raise UsageError(f"--encoding {args.encoding} is not known. Try utf-8, cp1252 or gb18030.") from None
-    opener = _Opener(args, known, demo)
-    train, held_out = opener.open("dataset", args.dataset, args.dataset_split), None
-    if args.eval_dataset or args.eval_dataset_split:
-        held_out = opener.open("eval_dataset", args.eval_dataset or args.dataset, args.eval_dataset_split)
-    if not opener.used_config:
-        refuse_unused(args, ["dataset_config"], "on data that is not a Hub data set")
-    if not opener.used_files:
-        refuse_unused(args, ["encoding"], "on data that is not in text files")
-    return train, held_out
+class Opener:
+    """Opens the data that a flag names. `known` are the names of usable columns, and `demo` gives the demo's rows."""
 
-
-class _Opener:
     def __init__(
         self, args: TrainingArguments, known: Collection[str], demo: Callable[[], list[dict[str, Any]]]
     ) -> None:
         self._args, self._known, self._demo = args, known, demo
+        try:
+            "".encode(args.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(f"--encoding {args.encoding} is not known. Try utf-8, cp1252 or gb18030.") from None
         self._encoding = args.encoding and codecs.lookup(args.encoding).name
         folder = getattr(args, "image_folder", None)
         self._image_folder = Path(folder).expanduser() if folder else None
@@ -236,10 +223,6 @@ def _file_signature(path: Path) -> list[Any]:
     return [str(path), status.st_size, digest.hexdigest(), *times]
 
 
-def _is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
-
-
 def _tidy(rows: Iterable[Row]) -> Iterator[Row]:
     """Leave out empty rows, and gather rows that are single messages into conversations."""
     filled = (row for row in rows if not _is_empty(row.value))
@@ -251,7 +234,9 @@ def _tidy(rows: Iterable[Row]) -> Iterator[Row]:
 
 
 def _is_empty(value: Any) -> bool:
-    return all(map(_is_blank, value.values())) if isinstance(value, dict) else value is None or value == []
+    if isinstance(value, dict):
+        return all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in value.values())
+    return value is None or value == []
 
 
 def _conversation_key(row: Row) -> list[Any] | None:

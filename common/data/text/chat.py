@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from common.base.errors import UsageError
 from common.data.read.formats import Conversation, message_text
 from common.data.read.rows import BadRow
@@ -30,6 +28,7 @@ _DEFAULT_TEMPLATE = """\
 {{- (eos_token + '\\n') if message.role == 'assistant' else '\\n\\n' -}}
 {% endfor %}
 {% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"""
+DEFAULT_TEMPLATE_NOTE = "The {} has no chat template, so the default one is used, and saved with the model."
 _STAND_IN = "Zq7x0Answer0x7qZ"  # letters and digits pass unchanged through a template's filters
 _OTHER_TEMPLATE = "Pass a --chat_template that does, such as `default`"
 
@@ -100,7 +99,7 @@ class ChatRenderer:
             raise UsageError(f"On a plain question and answer, {problem}.") from None
         if not found:
             raise UsageError(f"The chat template does not show the assistant's messages. {_OTHER_TEMPLATE}.")
-        self._header = prompt[_shared_start(asked, prompt) :]
+        self._header = prompt[shared_start(asked, prompt) :]
         end = self._special.search(tail)
         self._closing = tail[: end.end()] if end else tail.rstrip() or tail
         # Where turns end in plain words, only an EOS after the last one can teach the model to stop.
@@ -194,8 +193,8 @@ class ChatRenderer:
             if not text.startswith(before):  # the stand-in got an empty thought where this answer has a real one
                 start = before.rfind(self._header) + len(self._header)
                 if not self._header or self._header not in before or not text.startswith(before[:start]):
-                    start = _shared_start(before, text)
-            span = start, len(text) - _shared_start(after[::-1], text[start:][::-1])
+                    start = shared_start(before, text)
+            span = start, len(text) - shared_start(after[::-1], text[start:][::-1])
         body = text[span[0] : span[1]]
         if not all(name in body for name in names):
             raise BadRow(f"the row has tool calls, and the chat template does not show them. {_OTHER_TEMPLATE}")
@@ -218,34 +217,6 @@ class ChatRenderer:
         return other.end() if other else end
 
 
-def encode_rendered(tokenizer: Any, rendered: list[Rendered]) -> list[tuple[list[int], list[tuple[int, int]]]]:
-    """For each text, its token ids and the range of tokens of each span. A token partly in a span belongs to it."""
-    texts = [one.text for one in rendered]
-    options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}  # the template has BOS
-    if not texts:
-        return []
-    if not tokenizer.is_fast:
-        return [_encode_without_offsets(tokenizer, one, options) for one in rendered]
-    encoded = tokenizer(texts, return_offsets_mapping=True, **options)
-    results = []
-    for one, ids, offsets in zip(rendered, encoded["input_ids"], encoded["offset_mapping"], strict=True):
-        starts, ends = np.array(offsets).reshape(-1, 2).T
-        ranges = [(int(ends.searchsorted(a, "right")), int(starts.searchsorted(b))) for a, b in one.spans]
-        results.append((ids, ranges))
-    return results
-
-
-def _encode_without_offsets(
-    tokenizer: Any, rendered: Rendered, options: dict[str, Any]
-) -> tuple[list[int], list[tuple[int, int]]]:
-    ids = tokenizer(rendered.text, **options)["input_ids"]
-
-    def tokens_before(position: int) -> int:
-        return _shared_start(ids, tokenizer(rendered.text[:position], **options)["input_ids"])
-
-    return ids, [(tokens_before(start), tokens_before(end)) for start, end in rendered.spans]
-
-
-def _shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
+def shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
     """The length of the longest common prefix."""
     return bisect.bisect_left(range(1, min(len(one), len(other)) + 1), True, key=lambda n: one[:n] != other[:n])

@@ -1,27 +1,26 @@
 """The data of the text scripts: from the flags to cached rows of tokens, and a summary of what was read."""
 
-import dataclasses
 import hashlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
-from common.args.flags import EVALUATION_FLAGS, TrainingArguments
+from common.args.flags import TrainingArguments
 from common.args.parsing import refuse_unused
 from common.base.errors import UsageError
 from common.data.cache import Records, cached_records
+from common.data.demo import demo_conversations
 from common.data.read.formats import Conversation, PlainText, message_text
 from common.data.read.rows import BadRow
 from common.data.read.selection import Selection, held_out_indices, open_data, split_rows
-from common.data.splits import Splits
+from common.data.splits import Splits, checked_splits, count_shared
 
-from .chat import ChatRenderer, set_chat_template
-from .demo_text import demo_conversations
+from .chat import DEFAULT_TEMPLATE_NOTE, ChatRenderer, set_chat_template
 from .tokens import Encoded, TokenRow, encode_chats, encode_pairs, in_batches, text_blocks, tokenizer_signature
 
 
@@ -57,7 +56,7 @@ def load_text_data(args: TrainingArguments, tokenizer: Any, model: Any = None) -
         train_records, eval_records = prepare()
     except _NeedsTemplate:
         set_chat_template(tokenizer, "default")
-        report.append("The tokenizer has no chat template, so the default one is used, and saved with the model.")
+        report.append(DEFAULT_TEMPLATE_NOTE.format("tokenizer"))
         train_records, eval_records = prepare()
 
     largest = max(records.info["largest_token"] for records in (train_records, eval_records) if records is not None)
@@ -74,85 +73,62 @@ def load_text_data(args: TrainingArguments, tokenizer: Any, model: Any = None) -
         eval_rows = _TextRows(train_records, pad_id, held[: args.max_eval_samples])
     else:
         eval_rows = _TextRows(eval_records, pad_id, range(len(eval_records)))
-    if not len(train_rows):
-        raise nothing_left(train, train_records.info)
-    if not len(eval_rows):
-        if (
-            held_out
-            and eval_records is not None
-            and (args.eval_dataset or args.eval_dataset_split or args.eval_dataset_size)
-        ):
-            raise nothing_left(held_out, eval_records.info)
-        refuse_unused(args, EVALUATION_FLAGS, "with too few rows to hold any out (--eval_dataset_size sets how many)")
-
-    report += train_records.info["report"] + (eval_records.info["report"] if eval_records is not None else [])
-    unit = f"blocks of up to {args.max_length:,} tokens" if is_text else "rows"
-    report.append(f"Data: {len(train_rows):,} {unit} to train on, {len(eval_rows):,} to evaluate on")
-    if is_text and eval_is_text and held_out:
-        shared = _shared_texts(args, train, held_out, train_records.info["texts"])
+    if is_text and eval_is_text and held_out:  # blocks of one document need not line up, so compare documents
+        used = train_records.info["texts"]
+        shared = count_shared(args, [train.key, held_out.key, used], _text_hashes(train, used), _text_hashes(held_out))
     else:
-        shared = _shared_rows(args, train_rows, eval_rows)
-    if shared:
-        report.append(f"Warning: {shared:,} evaluation row(s) also occur in training, so the scores will be too good.")
-    report.append(f"Example, with targets in ⟦ ⟧: {mark_targets(tokenizer, TokenRow.unpack(train_rows.record(0)))}")
-    dropped = train_records.info["skipped"] + train_records.info["dropped"]
-    return Splits(train_rows, eval_rows or None, dropped, train_rows.fingerprint(), list(dict.fromkeys(report)))
+        key = [train_rows.fingerprint(), eval_rows.fingerprint()]
+        shared = count_shared(args, key, train_rows.hashes(), eval_rows.hashes())
+    unit = f"blocks of up to {args.max_length:,} tokens" if is_text else "rows"
+    example = train_rows.row(0).shown(tokenizer) if train_rows else ""
+    return checked_splits(args, train_rows, eval_rows, report, shared, example, unit)
 
 
 class _TextRows:
     """The records at `indices`, counted as if those in `left_out` were not there."""
 
     def __init__(self, records: Records, pad_id: int, indices: Sequence[int], left_out: Sequence[int] = ()) -> None:
-        self._records, self._pad_id, self._indices = records, pad_id, indices
+        self.records, self._pad_id, self._indices = records, pad_id, indices
         self._gaps = np.array(left_out, dtype=np.int64) - np.arange(len(left_out))
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def batch(self, indices: list[int]) -> dict[str, Any]:
-        rows = [TokenRow.unpack(self.record(index)) for index in indices]
-        inputs = self._padded([row.ids for row in rows], left=False)
+        rows = [self.row(index) for index in indices]
+        inputs = self._padded([row.ids for row in rows], "right")
         labels = torch.full_like(inputs["input_ids"], -100)
         for line, row in zip(labels.numpy(), rows, strict=True):
             line[: len(row.ids)][row.is_target] = row.ids[row.is_target]
         return inputs | {"labels": labels}
 
     def prompts(self, indices: list[int]) -> tuple[dict[str, Any], list[str]]:
-        rows = [TokenRow.unpack(self.record(index)) for index in indices]
-        return self._padded([row.ids[: row.prompt_length] for row in rows], left=True), [row.reference for row in rows]
+        rows = [self.row(index) for index in indices]
+        return self._padded([row.ids[: row.prompt_length] for row in rows], "left"), [row.reference for row in rows]
 
-    def record(self, index: int) -> bytes:
+    def row(self, index: int) -> TokenRow:
+        return TokenRow.unpack(self._record(index))
+
+    def _record(self, index: int) -> bytes:
         index = self._indices[index]
-        return self._records[index + int(self._gaps.searchsorted(index, "right")) if len(self._gaps) else index]
+        return self.records[index + int(self._gaps.searchsorted(index, "right")) if len(self._gaps) else index]
+
+    def hashes(self) -> Iterator[int]:
+        return (hash(self._record(index)) for index in range(len(self)))
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(f"{self._records.digest} {self._indices} {self._gaps.tolist()}".encode()).hexdigest()
+        return hashlib.sha256(f"{self.records.digest} {self._indices} {self._gaps.tolist()}".encode()).hexdigest()
 
-    def _padded(self, rows: list[np.ndarray], left: bool) -> dict[str, Any]:
-        width = max(map(len, rows), default=0)
-        ids, mask = np.full((len(rows), width), self._pad_id, np.int64), np.zeros((len(rows), width), np.int64)
-        for line, row in enumerate(rows):
-            place = slice(width - len(row), width) if left else slice(len(row))
-            ids[line, place], mask[line, place] = row, 1
-        return {"input_ids": torch.from_numpy(ids), "attention_mask": torch.from_numpy(mask)}
+    def _padded(self, rows: list[np.ndarray], side: str) -> dict[str, Any]:
+        ids = [torch.from_numpy(row.astype(np.int64)) for row in rows]
+        return {
+            "input_ids": pad_sequence(ids, batch_first=True, padding_value=self._pad_id, padding_side=side),
+            "attention_mask": pad_sequence(list(map(torch.ones_like, ids)), batch_first=True, padding_side=side),
+        }
 
 
 class _NeedsTemplate(Exception):
     """A row is more than a prompt and a response. All rows then use the default template, to look alike."""
-
-
-@dataclass
-class Counts:
-    texts: int = 0
-    truncated: int = 0
-    dropped: int = 0
-    first_dropped: str = ""
-    largest_token: int = 0
-
-    def report(self, label: str, max_length: int | None) -> list[str]:
-        truncated = f"Truncated {self.truncated:,} {label} row(s) to --max_length {max_length}"
-        dropped = f"Dropped {self.dropped:,} {label} row(s) with no target. The first: {self.first_dropped}"
-        return [line for line, count in ((truncated, self.truncated), (dropped, self.dropped)) if count]
 
 
 def _prepare(
@@ -162,19 +138,20 @@ def _prepare(
     length, template = args.max_length, None if is_text else tokenizer.chat_template
 
     def build(append: Callable[[bytes], None]) -> dict[str, Any]:
-        counts, renderer = Counts(), ChatRenderer(tokenizer) if template else None
+        renderer = ChatRenderer(tokenizer) if template else None
         if is_text:
-            rows = text_blocks(tokenizer, _texts(selection, counts), length)
+            rows = text_blocks(tokenizer, _texts(selection), length)
         else:
-            rows = _conversation_rows(args, tokenizer, renderer, selection, counts)
+            rows = _conversation_rows(args, tokenizer, renderer, selection)
+        largest = 0
         try:
             for row in itertools.islice(rows, limit):
                 append(row.pack())
-                counts.largest_token = max(counts.largest_token, int(row.ids.max()))
+                largest = max(largest, int(row.ids.max()))
         except _NeedsTemplate:
             return {"needs_template": True}  # kept, so that the next start need not search again
-        report = selection.report() + list(renderer.notes if renderer else ()) + counts.report(selection.label, length)
-        return dataclasses.asdict(counts) | {"skipped": selection.skipped, "report": report}
+        selection.notes |= renderer.notes if renderer else {}
+        return selection.summary() | {"largest_token": largest, "texts": selection.examples_read}
 
     key = ["text", selection.key, tokenizer_signature(tokenizer), template, length, args.train_on_prompt, limit]
     records = cached_records(args.cache_dir, key, build)
@@ -183,17 +160,16 @@ def _prepare(
     return records
 
 
-def _texts(selection: Selection, counts: Counts) -> Iterator[PlainText]:
+def _texts(selection: Selection) -> Iterator[PlainText]:
     for place, example in selection.examples():
         if isinstance(example, PlainText):
-            counts.texts += 1
             yield example
         else:
             selection.reject(place, "the row has a prompt or messages, and the first row is plain text. Keep one kind")
 
 
 def _conversation_rows(
-    args: TrainingArguments, tokenizer: Any, renderer: ChatRenderer | None, selection: Selection, counts: Counts
+    args: TrainingArguments, tokenizer: Any, renderer: ChatRenderer | None, selection: Selection
 ) -> Iterator[TokenRow]:
     length = args.max_length
     assert length is not None
@@ -221,9 +197,9 @@ def _conversation_rows(
             row = encoded.row(length, args.train_on_prompt)
             if row is None:
                 why = f"its prompt fills --max_length {length}" if encoded.ranges else "it has no answer to learn"
-                counts.dropped, counts.first_dropped = counts.dropped + 1, counts.first_dropped or f"{place}: {why}."
+                selection.drop(place, why)
             else:
-                counts.truncated += len(encoded.ids) > length
+                selection.truncated += len(encoded.ids) > length
                 yield row
 
 
@@ -244,46 +220,6 @@ def _cut_to_fit(stream: Conversation, tokenizer: Any, renderer: ChatRenderer, le
     return [part for half in halves for part in _cut_to_fit(half, tokenizer, renderer, length)]
 
 
-def nothing_left(selection: Selection, info: dict[str, Any]) -> UsageError:
-    details = [line for line in info["report"] if line.startswith(("Skipped", "Dropped"))]
-    if not details:
-        return selection.nothing_left()
-    remedy = "Raise --max_length, or correct the rows." if info["dropped"] else "Correct the rows."
-    return UsageError(f"No {selection.label} row is left. {' '.join(details)} {remedy}")
-
-
-def _shared_rows(args: TrainingArguments, train: _TextRows, held_out: _TextRows) -> int:
-    def count(_: Any) -> dict[str, int]:
-        hashes = [hash(held_out.record(index)) for index in range(len(held_out))]
-        found = set(hashes).intersection(hash(train.record(index)) for index in range(len(train)))
-        return {"shared": sum(one in found for one in hashes)}
-
-    key = ["shared", train.fingerprint(), held_out.fingerprint()]
-    return cached_records(args.cache_dir, key, count).info["shared"] if len(held_out) else 0
-
-
-def _shared_texts(args: TrainingArguments, train: Selection, held_out: Selection, texts_used: int) -> int:
-    """Blocks of the same document need not line up, so documents are compared."""
-
-    def hashes(selection: Selection, limit: int | None) -> Iterator[int]:
-        texts = itertools.islice(_texts(selection, Counts()), limit)
-        return (hash(text.text) for text in texts if text.text.strip())
-
-    def count(_: Any) -> dict[str, int]:
-        wanted = list(hashes(held_out, None))
-        found = set(wanted).intersection(hashes(train, texts_used))
-        return {"shared": sum(one in found for one in wanted)}
-
-    return cached_records(args.cache_dir, ["shared", train.key, held_out.key, texts_used], count).info["shared"]
-
-
-def mark_targets(tokenizer: Any, row: TokenRow) -> str:
-    pieces = []
-    for is_target, run in itertools.groupby(
-        zip(row.is_target, row.ids.tolist(), strict=True), key=lambda pair: pair[0]
-    ):
-        text = tokenizer.decode([token for _, token in run], clean_up_tokenization_spaces=False)
-        text = text if len(text) <= 400 else f"{text[:200]} … {text[-200:]}"
-        text = "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
-        pieces.append(f"⟦{text}⟧" if is_target else text)
-    return "".join(pieces if len(pieces) <= 7 else [*pieces[:4], " … ", *pieces[-3:]])
+def _text_hashes(selection: Selection, limit: int | None = None) -> Iterator[int]:
+    examples = (example for _, example in itertools.islice(selection.examples(), limit))
+    return (hash(one.text) for one in examples if isinstance(one, PlainText) and one.text.strip())

@@ -1,7 +1,7 @@
 """Turns conversations and plain text into rows of tokens with their targets."""
 
-import dataclasses
 import hashlib
+import itertools
 import json
 import re
 import struct
@@ -14,7 +14,7 @@ import numpy as np
 from common.base.errors import UsageError
 from common.data.read.formats import Conversation, PlainText
 
-from .chat import Rendered, encode_rendered
+from .chat import Rendered, shared_start
 
 _HEADER = struct.Struct("<II")
 _PIECE = 2**14  # characters of plain text in one call of the tokenizer, whose memory grows with it
@@ -40,6 +40,17 @@ class TokenRow:
         bits, text = _HEADER.size + 4 * length, _HEADER.size + 4 * length + (length + 7) // 8
         is_target = np.unpackbits(np.frombuffer(record[bits:text], np.uint8), count=length).astype(bool)
         return cls(np.frombuffer(record, "<u4", length, _HEADER.size), is_target, prompt_length, record[text:].decode())
+
+    def shown(self, tokenizer: Any) -> str:
+        """The row as a line of the start-up summary."""
+        pieces = []
+        for is_target, positions in itertools.groupby(range(len(self.ids)), key=self.is_target.__getitem__):
+            text = tokenizer.decode(self.ids[list(positions)].tolist(), clean_up_tokenization_spaces=False)
+            text = text if len(text) <= 400 else f"{text[:200]} … {text[-200:]}"
+            text = "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+            pieces.append(f"⟦{text}⟧" if is_target else text)
+        pieces = pieces if len(pieces) <= 7 else [*pieces[:4], " … ", *pieces[-3:]]
+        return "Example, with targets in ⟦ ⟧: " + "".join(pieces)
 
 
 @dataclass(slots=True)
@@ -70,31 +81,31 @@ def tokenizer_signature(tokenizer: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def encode_chats(tokenizer: Any, rendered: list[Rendered], max_length: int) -> list[Encoded]:
-    """Of a very long row, only enough is tokenised to pass `max_length`."""
-    limit = character_limit(max_length)
-    results = encode_rendered(tokenizer, [dataclasses.replace(one, text=one.text[:limit]) for one in rendered])
-    for index, one in enumerate(rendered):
-        if len(one.text) > limit and len(results[index][0]) < 2 * max_length:
-            results[index] = encode_rendered(tokenizer, [one])[0]
-    return [Encoded(ids, ranges, one.answers) for one, (ids, ranges) in zip(rendered, results, strict=True)]
+def encode_chats(tokenizer: Any, rendered: list[Rendered], max_length: int | None = None) -> list[Encoded]:
+    """Adds no BOS, which is the template's job. A token that lies partly in an answer belongs to it."""
+    texts = [_needed_part(tokenizer, one.text, max_length) if max_length else one.text for one in rendered]
+    encoded = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=tokenizer.is_fast, verbose=False)
+    results = []
+    for index, (one, ids) in enumerate(zip(rendered, encoded["input_ids"], strict=True)):
+        if tokenizer.is_fast:
+            starts, ends = np.array(encoded["offset_mapping"][index]).reshape(-1, 2).T
+            ranges = [(int(ends.searchsorted(a, "right")), int(starts.searchsorted(b))) for a, b in one.spans]
+        else:  # no offsets: count the tokens of the text before each end of an answer
+            prefixes = (_encode(tokenizer, [one.text[:a], one.text[:b]], False) for a, b in one.spans)
+            ranges = [(shared_start(ids, before), shared_start(ids, through)) for before, through in prefixes]
+        results.append(Encoded(ids, ranges, one.answers))
+    return results
 
 
 def encode_pairs(tokenizer: Any, pairs: list[Conversation], max_length: int) -> list[Encoded]:
     """Without a template: the prompt and a line break, the response, and EOS."""
-    eos, limit = _eos_id(tokenizer), character_limit(max_length)
-
-    def encode(texts: list[str], special: bool) -> list[list[int]]:
-        results = _encode(tokenizer, [text[:limit] for text in texts], special)
-        return [
-            _encode(tokenizer, [text], special)[0] if len(text) > limit and len(ids) < 2 * max_length else ids
-            for text, ids in zip(texts, results, strict=True)
-        ]
-
+    eos = _eos_id(tokenizer)
+    questions = [pair.messages[0]["content"] + "\n" for pair in pairs]
     answers = [pair.messages[1]["content"] for pair in pairs]
-    prompts = encode([pair.messages[0]["content"] + "\n" for pair in pairs], True)
+    prompts = _encode(tokenizer, [_needed_part(tokenizer, text, max_length) for text in questions], True)
+    responses = _encode(tokenizer, [_needed_part(tokenizer, text, max_length) for text in answers], False)
     results = []
-    for pair, prompt, response, answer in zip(pairs, prompts, encode(answers, False), answers, strict=True):
+    for pair, prompt, response, answer in zip(pairs, prompts, responses, answers, strict=True):
         prompt = _one_bos(tokenizer, prompt[:-1] if prompt[-1:] == [eos] else prompt)
         ids = prompt + response + [eos] * (response[-1:] != [eos])
         results.append(Encoded(ids, [(len(prompt), len(ids))] if pair.answers else [], [answer]))
@@ -129,6 +140,12 @@ def in_batches(sized: Iterable[tuple[int, Any]]) -> Iterator[list[Any]]:
 
 def character_limit(max_length: int) -> int:
     return max(2**14, _CHARACTERS_A_TOKEN * max_length)
+
+
+def _needed_part(tokenizer: Any, text: str, max_length: int) -> str:
+    """Of a very long text, a start that has well over `max_length` tokens."""
+    start = text[: character_limit(max_length)]
+    return start if start == text or len(_encode(tokenizer, [start], False)[0]) >= 2 * max_length else text
 
 
 def _eos_id(tokenizer: Any) -> int:

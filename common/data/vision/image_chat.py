@@ -1,8 +1,8 @@
 """Turns conversations with images into a model's inputs and targets."""
 
-import functools
 import json
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,15 @@ from torch.nn.utils.rnn import pad_sequence
 from common.args.flags import VisionArguments
 from common.args.parsing import refuse_unused
 from common.base.errors import UsageError
-from common.data.read.formats import Conversation, message_text
+from common.data.read.formats import Caption, Conversation, Example, PlainText, message_text
 from common.data.read.rows import BadRow
-from common.data.text.chat import ChatRenderer, Rendered, encode_rendered, set_chat_template
-from common.data.text.tokens import Encoded, TokenRow, character_limit
+from common.data.read.selection import Selection
+from common.data.text.chat import DEFAULT_TEMPLATE_NOTE, ChatRenderer, Rendered, set_chat_template
+from common.data.text.tokens import Encoded, TokenRow, character_limit, encode_chats
 
+from .images import CheckedImage, Record, content_digest
+
+_CAPTION_PROMPT = "Describe the image."
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "cross_attention_mask")
 _SEAM = 2  # tokens beside an image that may change when the processor puts text there
 _MISPLACED = "an image stands in an answer, or after the last one. Move it to a question"
@@ -30,7 +34,7 @@ class _Processed:
     image_ends: list[int]  # tokens up to the end of each row's last image
 
 
-class _ChatEncoder:
+class ChatTask:
     """Leaves the inputs to the processor, so they are what the model gets at inference, and finds the targets."""
 
     def __init__(self, args: VisionArguments, processor: Any) -> None:
@@ -39,40 +43,70 @@ class _ChatEncoder:
         self.max_length, self._train_on_prompt = args.max_length, args.train_on_prompt
         if getattr(processor, "image_token", None) is None:
             raise UsageError(f"{type(processor).__name__} has no token for an image's place, which --task chat needs.")
-        self._marker = str(processor.image_token)
+        self.marker = str(processor.image_token)
         # Gemma 3 expands its marker into another token.
-        tokens = [self._marker, str(getattr(self.tokenizer, "image_token", self._marker))]
+        tokens = [self.marker, str(getattr(self.tokenizer, "image_token", self.marker))]
         self._image_ids = self.tokenizer.convert_tokens_to_ids(tokens)
         self._tokens_by_size: dict[tuple[int, int], int] = {}
+        self.report: list[str] = []  # lines for the start-up summary
+        self._set_up_template(args)
 
-    @functools.cached_property
-    def _renderer(self) -> ChatRenderer:
-        return ChatRenderer(self.processor, typed=True)
+    def _set_up_template(self, args: VisionArguments) -> None:
+        """Give the processor the template in use, so that it is saved with the model."""
+        processor = self.processor
+        template = args.chat_template or (None if processor.chat_template else "default")
+        if template:
+            set_chat_template(processor, template)
+        if template == "default":  # the tokenizer need not know the processor's marker
+            processor.chat_template = f"{{% set image_token = {json.dumps(self.marker)} %}}{processor.chat_template}"
+        if template and not args.chat_template:
+            self.report.append(DEFAULT_TEMPLATE_NOTE.format("processor"))
+        self._renderer = ChatRenderer(processor, typed=True)
 
-    def notes(self) -> list[str]:
-        return list(self._renderer.notes)
+    def records(self, example: Example, images: list[CheckedImage], selection: Selection, place: str) -> list[Record]:
+        if isinstance(example, PlainText):
+            raise BadRow("the row is plain text. Give it an image, or name --prompt_column and --response_column")
+        if isinstance(example, Caption):
+            selection.notes[f"Captions are learnt as answers to {_CAPTION_PROMPT!r}"] = None
+        records = []
+        for conversation in _described(example) if isinstance(example, Caption) else [example]:
+            if not conversation.answers:
+                selection.drop(place, "it has no answer to learn")
+                continue
+            for rendered, count in self.render(conversation, selection):
+                sizes = [image.size for image in images[:count]]
+                if not self._surely_fits(rendered, sizes):
+                    processed = self.process([rendered], [[Image.new("RGB", size) for size in sizes]])
+                    if not self._cut(processed):
+                        selection.drop(place, f"its prompt fills --max_length {self.max_length}")
+                        continue
+                    selection.truncated += len(processed.rows[0].ids) > self.max_length
+                identity = content_digest(f"[{rendered.identity()}, {[one.digest for one in images[:count]]}]".encode())
+                records.append(Record(identity, astuple(rendered), [one.source for one in images[:count]]))
+        return records
 
-    def render(self, conversation: Conversation) -> list[tuple[Rendered, int]]:
+    def render(self, conversation: Conversation, selection: Selection) -> list[tuple[Rendered, int]]:
         """The rows that a conversation gives, each with how many of its images it shows. Raises `BadRow`."""
         rendered, count = self._renderer.render(conversation), len(conversation.images)
-        if (places := rendered.text.count(self._marker)) != count:
+        selection.notes |= self._renderer.notes
+        if (places := rendered.text.count(self.marker)) != count:
             raise BadRow(
-                f"the row has {count} image(s), but with the chat template applied, {places} {self._marker} token(s). "
+                f"the row has {count} image(s), but with the chat template applied, {places} {self.marker} token(s). "
                 "Remove that token from the text, or pass a --chat_template that shows images"
             )
         misplaced = [*rendered.answers, rendered.text[rendered.spans[-1][1] :]]
-        if any(self._marker in text for text in misplaced):
+        if any(self.marker in text for text in misplaced):
             raise BadRow(_MISPLACED)
         limit = character_limit(self.max_length)
-        if rendered.text.find(self._marker, limit - len(self._marker)) < 0:  # spare the tokenizer a huge row
+        if rendered.text.find(self.marker, limit - len(self.marker)) < 0:  # spare the tokenizer a huge row
             rendered.text = rendered.text[:limit]
         return [(rendered, count)]
 
-    def surely_fits(self, rendered: Rendered, sizes: list[tuple[int, int]]) -> bool:
+    def _surely_fits(self, rendered: Rendered, sizes: list[tuple[int, int]]) -> bool:
         """Processing every image twice would be slow, and the tokens that one takes depend only on its size."""
         for size in sizes:
             if size not in self._tokens_by_size:
-                alone = self.process([Rendered(self._marker, [], [""])], [[Image.new("RGB", size)]])
+                alone = self.process([Rendered(self.marker, [], [""])], [[Image.new("RGB", size)]])
                 self._tokens_by_size[size] = len(alone.rows[0].ids)
         text = self.tokenizer(rendered.text, verbose=False)["input_ids"]
         return len(text) + 4 + sum(self._tokens_by_size[size] + 2 * _SEAM for size in sizes) <= self.max_length
@@ -92,17 +126,17 @@ class _ChatEncoder:
             )
         except ValueError as error:
             raise BadRow(f"the processor refuses the row: {error}") from error
-        marker_id = self.tokenizer.convert_tokens_to_ids(self._marker)
+        marker_id = self.tokenizer.convert_tokens_to_ids(self.marker)
         processed = _Processed(dict(inputs), [], [])
-        for index, (plain, ranges) in enumerate(encode_rendered(self.tokenizer, rendered)):
+        for index, plain in enumerate(encode_chats(self.tokenizer, rendered)):
             ids = inputs["input_ids"][index][inputs["attention_mask"][index].bool()].tolist()
-            markers = [position for position, token in enumerate(plain) if token == marker_id]
-            processed.rows.append(Encoded(ids, _moved(ranges, plain, markers, ids), rendered[index].answers))
-            processed.image_ends.append(len(ids) - len(plain) + markers[-1] + 1 if markers else 0)
+            markers = [position for position, token in enumerate(plain.ids) if token == marker_id]
+            processed.rows.append(Encoded(ids, _moved(plain, markers, ids), plain.answers))
+            processed.image_ends.append(len(ids) - len(plain.ids) + markers[-1] + 1 if markers else 0)
         return processed
 
-    def cut(self, processed: _Processed) -> list[TokenRow | None]:
-        """The rows within --max_length; None where no target is left. Raises `BadRow` rather than cut an image."""
+    def _cut(self, processed: _Processed) -> list[TokenRow]:
+        """The rows within --max_length that have a target. Raises `BadRow` rather than cut an image."""
         rows = []
         for encoded, image_end in zip(processed.rows, processed.image_ends, strict=True):
             row = encoded.row(self.max_length, self._train_on_prompt)
@@ -111,22 +145,25 @@ class _ChatEncoder:
                     f"the row needs {len(encoded.ids):,} tokens, and --max_length {self.max_length} would cut off an "
                     "image or its answer. Raise it, or lower --image_size"
                 )
-            if row:  # with --train_on_prompt
-                row.is_target &= ~np.isin(row.ids, self._image_ids)
-            rows.append(row)
+            if row:
+                row.is_target &= ~np.isin(row.ids, self._image_ids)  # with --train_on_prompt
+                rows.append(row)
         return rows
 
-    def batch(self, rendered: list[Rendered], images: list[list[Image.Image]]) -> dict[str, Any]:
-        processed = self.process(rendered, images)
-        rows = [row for row in self.cut(processed) if row]
+    def batch(self, texts: list[Any], images: list[list[Image.Image]]) -> dict[str, Any]:
+        processed = self.process([Rendered(*text) for text in texts], images)
+        rows = self._cut(processed)
         labels = [torch.from_numpy(np.where(row.is_target, row.ids, -100)) for row in rows]
         inputs = self._padded(processed, [len(row.ids) for row in rows], "right")
         return inputs | {"labels": pad_sequence(labels, batch_first=True, padding_value=-100)}
 
-    def prompts(self, rendered: list[Rendered], images: list[list[Image.Image]]) -> tuple[dict[str, Any], list[str]]:
-        processed = self.process(rendered, images)
-        rows = [row for row in self.cut(processed) if row]
+    def prompts(self, texts: list[Any], images: list[list[Image.Image]]) -> tuple[dict[str, Any], list[str]]:
+        processed = self.process([Rendered(*text) for text in texts], images)
+        rows = self._cut(processed)
         return self._padded(processed, [row.prompt_length for row in rows], "left"), [row.reference for row in rows]
+
+    def example(self, texts: list[Any], images: list[list[Image.Image]]) -> str:
+        return self._cut(self.process([Rendered(*texts[0])], images))[0].shown(self.tokenizer)
 
     def _padded(self, processed: _Processed, lengths: list[int], side: str) -> dict[str, Any]:
         inputs = dict(processed.inputs)
@@ -137,16 +174,16 @@ class _ChatEncoder:
         return inputs
 
 
-class _PaliGemmaEncoder(_ChatEncoder):
+class PaliGemmaTask(ChatTask):
     """No template: images, BOS, the question and a line break, which all see each other; then the answer and EOS.
 
     The inputs are built here because PaliGemma's processor refuses rows without an image.
     """
 
-    def notes(self) -> list[str]:
-        return []
+    def _set_up_template(self, args: VisionArguments) -> None:
+        refuse_unused(args, ["chat_template", "train_on_prompt"], "on PaliGemma, which reads its prompt both ways")
 
-    def render(self, conversation: Conversation) -> list[tuple[Rendered, int]]:
+    def render(self, conversation: Conversation, selection: Selection) -> list[tuple[Rendered, int]]:
         """A row for each answer, since an earlier answer would see itself in the prefix of a later one."""
         if conversation.tools or any("tool_calls" in message for message in conversation.messages):
             raise BadRow("the row has tools, which PaliGemma has no way to show. Remove them")
@@ -158,7 +195,7 @@ class _PaliGemmaEncoder(_ChatEncoder):
         rows = []
         for index in conversation.answers:
             count, question = sum(counts[:index]), "\n".join(filter(None, texts[:index]))[:limit]
-            prefix = f"{self._marker * count}{self.tokenizer.bos_token}{question}\n"
+            prefix = f"{self.marker * count}{self.tokenizer.bos_token}{question}\n"
             text = prefix + texts[index][:limit] + self.tokenizer.eos_token
             rows.append((Rendered(text, [(len(prefix), len(text))], [texts[index]]), count))
         return rows
@@ -169,7 +206,7 @@ class _PaliGemmaEncoder(_ChatEncoder):
         types = []
         for one in rendered:
             start = one.spans[0][0] if one.spans else len(one.text)
-            texts = [one.text[:start].replace(self._marker, self._marker * length), one.text[start:]]
+            texts = [one.text[:start].replace(self.marker, self.marker * length), one.text[start:]]
             prefix, answer = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
             processed.rows.append(Encoded(prefix + answer, [(len(prefix), len(prefix + answer))], one.answers))
             types.append(torch.tensor([0] * len(prefix) + [1] * len(answer)))
@@ -185,28 +222,18 @@ class _PaliGemmaEncoder(_ChatEncoder):
         return processed
 
 
-def chat_encoder(args: VisionArguments, processor: Any) -> tuple[_ChatEncoder, list[str]]:
-    """With lines for the summary. Gives the processor the template in use, so that it is saved with the model."""
-    if type(processor).__name__ == "PaliGemmaProcessor":
-        refuse_unused(args, ["chat_template", "train_on_prompt"], "on PaliGemma, which reads its prompt both ways")
-        return _PaliGemmaEncoder(args, processor), []
-    encoder = _ChatEncoder(args, processor)
-    template = args.chat_template or (None if processor.chat_template else "default")
-    if template:
-        set_chat_template(processor, template)
-    if template == "default":  # the tokenizer need not know the processor's marker
-        processor.chat_template = f"{{% set image_token = {json.dumps(encoder._marker)} %}}{processor.chat_template}"
-    note = "The processor has no chat template, so the default one is used, and saved with the model."
-    return encoder, [note] if template and not args.chat_template else []
+def _described(example: Caption) -> Iterator[Conversation]:
+    question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": _CAPTION_PROMPT}]}
+    for caption in example.captions:
+        answer = {"role": "assistant", "content": [{"type": "text", "text": caption}]}
+        yield Conversation([question, answer], [1], images=example.images)
 
 
-def _moved(
-    ranges: list[tuple[int, int]], plain: list[int], markers: list[int], ids: list[int]
-) -> list[tuple[int, int]]:
-    """Where ranges of `plain` lie in `ids`, in which the processor has expanded the markers."""
-    source, expanded = ("".join(map(chr, tokens)) for tokens in (plain, ids))  # for `str.find`
+def _moved(plain: Encoded, markers: list[int], ids: list[int]) -> list[tuple[int, int]]:
+    """Where the answers of `plain` lie in `ids`, in which the processor has expanded the markers."""
+    source, expanded = ("".join(map(chr, tokens)) for tokens in (plain.ids, ids))  # for `str.find`
     moved, read, found = [], 0, 0
-    for start, end in ranges:
+    for start, end in plain.ranges:
         # Search with all the text since the last image, as the answer alone may also occur in a question.
         since = max([read, *(min(marker + 1 + _SEAM, start) for marker in markers if marker < start)])
         found = expanded.find(source[since:end], found)

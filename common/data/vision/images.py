@@ -1,9 +1,11 @@
-"""Decodes an image to what a viewer shows."""
+"""Decodes an image to what a viewer shows, and says what is stored of a row with images."""
 
 import contextlib
+import hashlib
 import io
 import os
 import warnings
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
@@ -12,6 +14,24 @@ from common.data.read.rows import BadRow
 
 _MAX_PIXELS = 120_000_000  # admits a 108-megapixel photo, which takes 0.4 GB decoded
 _MAX_ASPECT = 1000  # processors scale the short side up, so a thinner strip would pass the pixel limit there
+
+
+class Record(NamedTuple):
+    identity: int  # equal for an evaluation row and a training row that gives it away
+    text: Any  # in the task's own form
+    images: list[str | bytes | int]  # paths, contents, or how many records back the same content is stored
+
+
+class CheckedImage(NamedTuple):
+    """An image that decodes."""
+
+    source: str | bytes
+    size: tuple[int, int]
+    digest: int
+
+
+def content_digest(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "big") >> 1
 
 
 def decode_image(source: str | bytes) -> Image.Image:

@@ -1,32 +1,30 @@
 """The data of the vision-language script: from the flags to checked, cached rows. Images are decoded batch by batch."""
 
-import copy
 import functools
 import hashlib
 import marshal
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from PIL import Image
 
-from common.args.flags import EVALUATION_FLAGS, VisionArguments
+from common.args.flags import VisionArguments
 from common.args.parsing import refuse_unused
 from common.data.cache import Records, cached_records
-from common.data.read.formats import Caption, Example, ImageSource, PlainText
+from common.data.demo import demo_image_rows
+from common.data.read.formats import Caption, Example, ImageSource
 from common.data.read.rows import BadRow
 from common.data.read.selection import Selection, open_data, split_rows
-from common.data.splits import Splits
-from common.data.text.chat import Rendered
-from common.data.text.text_data import nothing_left
-from common.data.text.tokens import tokenizer_signature
+from common.data.splits import Splits, checked_splits, count_shared
+from common.data.text.tokens import character_limit, tokenizer_signature
 
-from .demo_images import demo_image_rows
-from .images import decode_image
-from .vision_tasks import ChatTask, CheckedImage, RetrievalTask, Tally, content_digest
+from .image_chat import ChatTask, PaliGemmaTask
+from .images import CheckedImage, Record, content_digest, decode_image
 
 
 def load_vision_data(args: VisionArguments, processor: Any) -> Splits:
@@ -34,36 +32,66 @@ def load_vision_data(args: VisionArguments, processor: Any) -> Splits:
 
     A retrieval batch also has `image_id` and `caption_id`: 63-bit hashes, equal where the content is.
     """
-    task: ChatTask | RetrievalTask = (
-        RetrievalTask(args, processor) if args.task == "retrieval" else ChatTask(args, processor)
-    )
+    chat_task = PaliGemmaTask if type(processor).__name__ == "PaliGemmaProcessor" else ChatTask
+    task = _RetrievalTask(args, processor) if args.task == "retrieval" else chat_task(args, processor)
     demo = functools.partial(demo_image_rows, args.task or "chat")
     train, held_out = split_rows(args, *open_data(args, demo, images=True))
     train_rows = _VisionRows(task, _prepare(args, task, train))
     eval_rows = _VisionRows(task, _prepare(args, task, held_out)) if held_out else None
-    infos = [rows.records.info for rows in (train_rows, eval_rows) if rows is not None]
-    if not train_rows:
-        raise nothing_left(train, infos[0])
-    if not eval_rows:
-        if held_out and (args.eval_dataset or args.eval_dataset_split or args.eval_dataset_size):
-            raise nothing_left(held_out, infos[1])
-        refuse_unused(args, EVALUATION_FLAGS, "with too few rows to hold any out (--eval_dataset_size sets how many)")
-    if not any(info["files"] for info in infos):
+    if train_rows and not any(rows.records.info["files"] for rows in (train_rows, eval_rows) if rows):
         refuse_unused(args, ["image_folder"], "on data that names no image file")
+    shared = 0
+    if eval_rows:
+        key = [train_rows.fingerprint(), eval_rows.fingerprint()]
+        shared = count_shared(args, key, train_rows.identities(), eval_rows.identities())
+    example = task.example(*train_rows.read([0])) if train_rows else ""
+    return checked_splits(args, train_rows, eval_rows, task.report, shared, example)
 
-    report = task.report + [line for info in infos for line in info["report"]]
-    report.append(f"Data: {len(train_rows):,} rows to train on, {len(eval_rows or ()):,} to evaluate on")
-    if eval_rows and (shared := _shared_rows(args, train_rows.records, eval_rows.records)):
-        what = "show an image that is also" if args.task == "retrieval" else "also occur"
-        report.append(f"Warning: {shared:,} evaluation row(s) {what} in training, so the scores will be too good.")
-    report.append(task.example(*train_rows.read([0])))
-    dropped = infos[0]["skipped"] + infos[0]["dropped"]
-    return Splits(train_rows, eval_rows or None, dropped, infos[0]["fingerprint"], list(dict.fromkeys(report)))
+
+class _RetrievalTask:
+    def __init__(self, args: VisionArguments, processor: Any) -> None:
+        flags = ["chat_template", "train_on_prompt", "eval_generate", "prompt_column", "response_column"]
+        refuse_unused(args, flags, "in retrieval")
+        self.processor = processor
+        self.report: list[str] = []
+        self._max_length = min(args.max_length or 0, processor.tokenizer.model_max_length)
+        # SigLIP reads the last position, and was trained to attend to the padding before it.
+        self._attends_to_padding = type(processor).__name__.startswith("Siglip")
+
+    def records(self, example: Example, images: list[CheckedImage], selection: Selection, place: str) -> list[Record]:
+        if not isinstance(example, Caption):
+            raise BadRow("retrieval needs an image and a caption. Name the caption's column with --text_column")
+        (image,), tokenizer = images, self.processor.tokenizer
+        records = []
+        for caption in map(str.strip, example.captions):
+            text = caption[: character_limit(self._max_length)]
+            ids = tokenizer(text, truncation=True, max_length=self._max_length)["input_ids"]  # keeps the EOS
+            # This call comes last, because a tokenizer is saved with the truncation of its last call.
+            selection.truncated += len(tokenizer(text, verbose=False)["input_ids"]) > len(ids)
+            records.append(Record(image.digest, (ids, image.digest, content_digest(caption.encode())), [image.source]))
+        return records
+
+    def batch(self, texts: list[Any], images: list[list[Image.Image]]) -> dict[str, Any]:
+        ids, image_ids, caption_ids = map(list, zip(*texts, strict=True))
+        inputs = self.processor.tokenizer.pad(
+            {"input_ids": ids},
+            padding="max_length" if self._attends_to_padding else "longest",
+            padding_side="right",
+            return_attention_mask=True,
+            return_tensors="pt",
+        )
+        if self._attends_to_padding:
+            inputs["attention_mask"].fill_(1)
+        pixels = self.processor.image_processor([image for (image,) in images], return_tensors="pt")
+        return {**inputs, **pixels, "image_id": torch.tensor(image_ids), "caption_id": torch.tensor(caption_ids)}
+
+    def example(self, texts: list[Any], images: list[list[Image.Image]]) -> str:
+        return f"Example caption: {self.processor.tokenizer.decode(texts[0][0])!r}"
 
 
 @dataclass
 class _VisionRows:
-    task: "ChatTask | RetrievalTask"
+    task: ChatTask | _RetrievalTask
     records: Records
 
     def __len__(self) -> int:
@@ -74,8 +102,13 @@ class _VisionRows:
 
     def prompts(self, indices: list[int]) -> tuple[dict[str, Any], list[str]]:
         assert isinstance(self.task, ChatTask)
-        texts, images = self.read(indices)
-        return self.task.encoder.prompts([Rendered(*text) for text in texts], images)
+        return self.task.prompts(*self.read(indices))
+
+    def fingerprint(self) -> str:
+        return self.records.info["fingerprint"]
+
+    def identities(self) -> Iterator[int]:
+        return (marshal.loads(record)[0] for record in self.records)
 
     def read(self, indices: list[int]) -> tuple[list[Any], list[list[Image.Image]]]:
         texts, images = [], []
@@ -88,25 +121,23 @@ class _VisionRows:
         return texts, images
 
 
-def _prepare(args: VisionArguments, task: ChatTask | RetrievalTask, selection: Selection) -> Records:
+def _prepare(args: VisionArguments, task: ChatTask | _RetrievalTask, selection: Selection) -> Records:
     def build(append: Callable[[bytes], None]) -> dict[str, Any]:
-        counts, content = Tally(), hashlib.sha256()
+        content = hashlib.sha256()
         check = functools.lru_cache(2**14)(_check)  # rows often share a file
-        for counts.place, example in selection.examples():
+        for place, example in selection.examples():
             try:
-                images = [check(one) if isinstance(one, Path) else _check(one) for one in _sources(example)]
-                records = task.records(example, images, counts)
+                images = [check(one) if isinstance(one, Path) else _check(one) for one in example.images]
+                records = task.records(example, images, selection, place)
             except BadRow as problem:
-                selection.reject(counts.place, problem)
+                selection.reject(place, problem)
                 continue
             for back, record in enumerate(records):
                 # The captions of one embedded image store it once.
                 repeats = back and record.images and record.images == records[0].images
                 append(marshal.dumps((record.identity, record.text, [back] if repeats else record.images)))
                 content.update(repr(record[:2]).encode())
-        report = selection.report() + list(counts.notes) + counts.report(selection.label, args.max_length)
-        totals = {"dropped": counts.dropped, "skipped": selection.skipped, "files": len(files)}
-        return totals | {"report": report, "fingerprint": content.hexdigest()}
+        return selection.summary() | {"files": len(files), "fingerprint": content.hexdigest()}
 
     files, processor = _image_files(args, selection), task.processor
     settings = [processor.to_json_string(), processor.image_processor.to_json_string(), transformers.__version__]
@@ -114,10 +145,6 @@ def _prepare(args: VisionArguments, task: ChatTask | RetrievalTask, selection: S
     flags = [args.task, getattr(processor, "chat_template", None), args.train_on_prompt]
     key = ["vision", selection.key, _file_states(files), settings, tokens, flags]
     return cached_records(args.cache_dir, key, build)
-
-
-def _sources(example: Example) -> list[ImageSource]:
-    return [] if isinstance(example, PlainText) else [example.image] if isinstance(example, Caption) else example.images
 
 
 def _check(image: ImageSource) -> CheckedImage:
@@ -130,8 +157,8 @@ def _image_files(args: VisionArguments, selection: Selection) -> Records:
     """The files that the rows name. Kept apart, so that each start can see quickly whether one has changed."""
 
     def build(append: Callable[[bytes], None]) -> dict[str, Any]:
-        for _, example in copy.copy(selection).examples():  # a copy, or bad rows would count twice
-            for source in _sources(example):
+        for _, example in replace(selection).examples():  # a copy, or bad rows would count twice
+            for source in example.images:
                 if isinstance(source, Path):
                     append(os.fsencode(source.absolute()))
         return {}
@@ -148,13 +175,3 @@ def _file_states(files: Records) -> str:
         except OSError:
             states.update(b"missing,")
     return states.hexdigest()
-
-
-def _shared_rows(args: VisionArguments, train: Records, held_out: Records) -> int:
-    def count(_: Any) -> dict[str, int]:
-        wanted = [marshal.loads(record)[0] for record in held_out]
-        found = set(wanted).intersection(marshal.loads(record)[0] for record in train)
-        return {"shared": sum(one in found for one in wanted)}
-
-    key = ["shared", train.info["fingerprint"], held_out.info["fingerprint"]]
-    return cached_records(args.cache_dir, key, count).info["shared"]
