@@ -10,6 +10,7 @@ arXiv 2403.17919. Gradients, fp32 masters and Adam state exist only for what is 
 import math
 import random
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -17,33 +18,15 @@ from accelerate import Accelerator
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from common.args import RotationArguments, flag, parse_args, refuse_unused
-from common.base import UsageError
+from common.args import RotationArguments, UsageError, flag, parse_args, refuse_unused
 from common.data import count_steps, load_text_data, training_steps
 from common.ema import Ema
-from common.freezing import Weights, find_blocks, find_linear_layers, parameters_outside, reduce_gradients
-from common.model import (
-    TargetLoss,
-    empty_model,
-    load_config,
-    load_model,
-    load_tokenizer,
-    score_text,
-    score_with_ema,
-    tune_blocks,
-)
-from common.optim import build_optimizer, decay_groups, follow_active, lr_schedule
-from common.run import (
-    Checkpoints,
-    RunLog,
-    describe_rotation,
-    exit_codes,
-    export_model,
-    launch_options,
-    launched,
-    layer_norms,
-    plan_run,
-)
+from common.freezing import Rotation, Weights, find_blocks, find_linear_layers, parameters_outside, reduce_gradients
+from common.model import TargetLoss, empty_model, load_config, load_model, load_tokenizer, tune_blocks
+from common.model.evaluation import score_text, score_with_ema
+from common.optim import RotatingOptimizer, decay_groups, lr_schedule, optimizer_from_flags
+from common.run import Checkpoints, exit_codes, export_model, launch_options, launched, plan_run
+from common.run.log import RunLog, describe_run, layer_norms
 
 
 @dataclass
@@ -61,18 +44,7 @@ class Arguments(RotationArguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        unused = {
-            "lisa": ["lora_r", "lora_alpha"],
-            "full": ["lora_r", "lora_alpha"],
-            "lora": ["freeze_embeddings", "embedding_lr_scale"],
-        }[self.method]
-        if self.method != "lisa":
-            unused += ["lisa_n_layers", "lisa_step_interval", "sampler", "optimizer_state", "flush_allocator"]
-        refuse_unused(self, unused, f"with --method {self.method}")
-        if self.freeze_embeddings:
-            refuse_unused(self, ["embedding_lr_scale"], "with --freeze_embeddings")
-        if self.method == "full" and self.frozen_dtype not in ("fp32", self.mixed_precision) and not self.fsdp:
-            raise UsageError(f"--frozen_dtype {self.frozen_dtype} has no effect: --method full freezes no block.")
+        check_flags(self)
 
 
 def draw_blocks(blocks: list[str], period: int, args: Arguments) -> list[str]:
@@ -107,40 +79,42 @@ def prepare_method(model: PreTrainedModel, args: Arguments) -> tuple[dict[str, l
     return {block: [name for name in names if ".lora_" in name] for block, names in blocks.items()}, []
 
 
+def token_loss(args: Arguments, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """The summed loss of some target tokens, from their fp32 logits of shape (tokens, vocabulary)."""
+    return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+
+
 def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -> None:
+    # Decide what trains, and with which optimizer, on an outline of the model that has no weights.
     outline = empty_model(AutoModelForCausalLM, load_config(args), args)
     blocks, always = prepare_method(outline, args)
-    linear_layers = {name: names for name, names in find_linear_layers(outline, blocks).items() if ".lora_" not in name}
-
-    def draws_for(steps: int) -> list[list[str]]:
-        return [draw_blocks(list(blocks), period, args) for period in range(math.ceil(steps / args.lisa_step_interval))]
-
-    def parameters_of(drawn: list[str]) -> list[str]:
-        return always + [name for block in drawn for name in blocks[block]]
-
+    layers = {name: names for name, names in find_linear_layers(outline, blocks).items() if ".lora_" not in name}
+    rotation = Rotation(blocks, always, args.lisa_step_interval, lambda period: draw_blocks(list(blocks), period, args))
+    in_blocks = [name for names in blocks.values() for name in names]
+    groups = decay_groups(outline, "blocks", in_blocks, 1, args.weight_decay)
+    groups += decay_groups(outline, "embeddings", always, args.embedding_lr_scale, args.weight_decay)
+    optimizer = RotatingOptimizer(optimizer_from_flags(groups, args))  # any torch optimizers fit here
     if args.dry_run:
-        draws = draws_for(args.max_steps or 200 * args.lisa_step_interval)
-        report = describe_rotation(outline, blocks, always, draws, knows_length=bool(args.max_steps))
-        return plan_run(
-            outline, args, accelerator, report, list(blocks), list(map(parameters_of, draws)), linear_layers
-        )
+        report = describe_run(outline, rotation, args.max_steps)
+        active_sets = [rotation.parameters_of(drawn) for drawn in rotation.forecast(args.max_steps)]
+        summed_loss = partial(token_loss, args)
+        return plan_run(outline, args, accelerator, report, list(blocks), active_sets, layers, summed_loss, optimizer)
 
+    # Read the data, and then the weights: the base model's, or a checkpoint's.
     tokenizer = load_tokenizer(args)
     data = load_text_data(args, tokenizer, outline)
     total_steps = count_steps(args, len(data.train), accelerator.num_processes)
-    schedule, draws = lr_schedule(args, total_steps), draws_for(total_steps)
-
+    schedule = lr_schedule(args, total_steps)
     model = load_model(outline, args, checkpoints.choose(data, total_steps))
     prepare_method(model, args)
     tune_blocks(model, blocks, args)
-    weights = Weights(model, args, accelerator, blocks, linear_layers)
-    groups = decay_groups(model, "blocks", [name for names in blocks.values() for name in names], 1, args.weight_decay)
-    groups += decay_groups(model, "embeddings", always, args.embedding_lr_scale, args.weight_decay)
-    optimizer = build_optimizer(groups, weights, args)
-    ema = Ema(weights, parameters_of(list(blocks)), args)
+    weights = Weights(model, args, accelerator, blocks, layers)
+    # For mixed precision. DDP's wrapper is left out, since it fixes what trains; see docs/design.md.
+    model = accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
+    ema = Ema(weights, rotation.parameters_of(rotation.modules), args)
     target_loss = TargetLoss(model, args, accelerator)
-    report = describe_rotation(outline, blocks, always, draws) + target_loss.report
-    log = RunLog(args, accelerator, data, total_steps, report, rotating=blocks)
+    report = describe_run(outline, rotation, total_steps) + target_loss.report
+    log = RunLog(args, accelerator, data, total_steps, report, rotating=rotation.modules)
 
     def evaluate(step: int) -> None:
         scores = score_with_ema(lambda: score_text(target_loss, weights, data.eval, tokenizer, args, accelerator), ema)
@@ -150,20 +124,21 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     if not done:
         evaluate(0)
     for step in training_steps(data.train, args, accelerator, done, total_steps):
-        period, steps_into_period = divmod(step.number - 1, args.lisa_step_interval)
-        if steps_into_period == 0:
-            weights.activate(parameters_of(draws[period]))
-            follow_active(optimizer, weights, args.optimizer_state)
+        # Switch. What freezes loses its fp32 master and, unless --optimizer_state keeps it, its optimizer state.
+        if rotation.switches_at(step.number):
+            weights.activate(rotation.parameters_of(rotation.drawn_at(step.number)))
+            optimizer.follow(weights, frozen_state=args.optimizer_state)
             ema.catch_up()
 
+        # Forward and backward. Dividing by the whole step's targets weighs each token alike in any micro-batch.
         own_loss = torch.zeros((), device=accelerator.device)
         for batch in step.batches:
-            # Over the whole step's targets, so that each token weighs the same however rows fall into batches.
-            batch_loss = target_loss(batch) / step.targets
+            batch_loss = target_loss(batch, partial(token_loss, args)) / step.targets
             accelerator.backward(batch_loss)
             own_loss += batch_loss.detach()
         loss, grad_norm = reduce_gradients(weights, accelerator, own_loss)
 
+        # Update the masters, and write them back into the stored weights.
         learning_rate = schedule(step.number - 1)
         for group in optimizer.param_groups:
             group["lr"] = learning_rate * group["lr_scale"]
@@ -174,7 +149,8 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
         weights.write_back(step.number)
         ema.update(step.number)
 
-        log.advance(step, loss, draws[period])
+        # Log, evaluate and save.
+        log.advance(step, loss, rotation.active(weights, step.number))
         if step.is_due(args.logging_steps):
             log.training(step.number, learning_rate, grad_norm, weights, optimizer)
         if step.is_due(args.eval_steps) and not step.is_last:
@@ -185,6 +161,22 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     export_model(weights, ema, tokenizer, args)
     evaluate(total_steps)
     log.finish(weights, optimizer, ema)
+
+
+def check_flags(args: Arguments) -> None:
+    """Refuse flags that are malformed, or that would have no effect."""
+    unused = {
+        "lisa": ["lora_r", "lora_alpha"],
+        "full": ["lora_r", "lora_alpha"],
+        "lora": ["freeze_embeddings", "embedding_lr_scale"],
+    }[args.method]
+    if args.method != "lisa":
+        unused += ["lisa_n_layers", "lisa_step_interval", "sampler", "optimizer_state", "flush_allocator"]
+    refuse_unused(args, unused, f"with --method {args.method}")
+    if args.freeze_embeddings:
+        refuse_unused(args, ["embedding_lr_scale"], "with --freeze_embeddings")
+    if args.method == "full" and args.frozen_dtype not in ("fp32", args.mixed_precision) and not args.fsdp:
+        raise UsageError(f"--frozen_dtype {args.frozen_dtype} has no effect: --method full freezes no block.")
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -6,8 +6,10 @@ After QRotaryTraining. Linear layers take turns at training, and wait in between
         --dataset demo --output_dir outputs/random_linear --max_instant_params 10% --frozen_dtype nf4
 """
 
+import itertools
 import math
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,33 +17,15 @@ import torch
 from accelerate import Accelerator
 from transformers import AutoModelForCausalLM
 
-from common.args import RotationArguments, flag, parse_args, refuse_unused
-from common.base import UsageError
+from common.args import RotationArguments, UsageError, flag, parse_args, refuse_unused
 from common.data import count_steps, load_text_data, training_steps
 from common.ema import Ema
-from common.freezing import Weights, find_blocks, find_linear_layers, parameters_outside, reduce_gradients
-from common.model import (
-    TargetLoss,
-    empty_model,
-    load_config,
-    load_model,
-    load_tokenizer,
-    score_text,
-    score_with_ema,
-    tune_blocks,
-)
-from common.optim import build_optimizer, decay_groups, follow_active, lr_schedule
-from common.run import (
-    Checkpoints,
-    RunLog,
-    describe_rotation,
-    exit_codes,
-    export_model,
-    launch_options,
-    launched,
-    layer_norms,
-    plan_run,
-)
+from common.freezing import Rotation, Weights, find_blocks, find_linear_layers, parameters_outside, reduce_gradients
+from common.model import TargetLoss, empty_model, load_config, load_model, load_tokenizer, tune_blocks
+from common.model.evaluation import score_text, score_with_ema
+from common.optim import RotatingOptimizer, decay_groups, lr_schedule, optimizer_from_flags
+from common.run import Checkpoints, exit_codes, export_model, launch_options, launched, plan_run
+from common.run.log import RunLog, describe_run, layer_norms
 
 
 @dataclass
@@ -57,20 +41,7 @@ class Arguments(RotationArguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        try:
-            number = float(self.max_instant_params.removesuffix("%"))
-        except ValueError:
-            number = math.nan
-        if not (0 < number <= 100 if self.max_instant_params.endswith("%") else 0 <= number < math.inf):
-            raise UsageError(
-                f"--max_instant_params takes millions, as in 350, or a share, as in 10%, "
-                f"not {self.max_instant_params!r}."
-            )
-        if number == 0:
-            unused = ["reshuffle_steps", "churn_percent", "sampler", "optimizer_state", "flush_allocator"]
-            refuse_unused(
-                self, unused + ["frozen_dtype"] * (self.frozen_dtype in ("int8", "nf4")), "when all layers train"
-            )
+        check_flags(self)
 
 
 def linear_budget(layer_sizes: dict[str, int], always_size: int, model_size: int, args: Arguments) -> int:
@@ -91,12 +62,11 @@ def linear_budget(layer_sizes: dict[str, int], always_size: int, model_size: int
     return budget - always_size
 
 
-def draw_layers(sizes: dict[str, int], budget: int, steps: int, args: Arguments) -> list[list[str]]:
+def endless_draws(sizes: dict[str, int], budget: int, args: Arguments) -> Iterator[list[str]]:
     """The active layers of each period, oldest first. A function of the seed, so every process and resume agrees."""
-    draws: list[list[str]] = []
     active: list[str] = []
     queue: list[str] = []
-    for period in range(math.ceil(steps / args.reshuffle_steps)):
+    for period in itertools.count():
         active = active[math.ceil(len(active) * args.churn_percent / 100) :]
         stayed, room = len(active), budget - sum(sizes[name] for name in active)
         # Under `shuffle`, the next cycle begins only when the rest of this one fits.
@@ -116,8 +86,12 @@ def draw_layers(sizes: dict[str, int], budget: int, steps: int, args: Arguments)
                 break
         if args.sampler == "uniform":
             queue = waiting
-        draws.append(active)
-    return draws
+        yield active
+
+
+def draw_layers(sizes: dict[str, int], budget: int, steps: int, args: Arguments) -> list[list[str]]:
+    """The draws of a run of `steps` steps, as a list."""
+    return list(itertools.islice(endless_draws(sizes, budget, args), math.ceil(steps / args.reshuffle_steps)))
 
 
 def token_loss(args: Arguments, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -126,6 +100,7 @@ def token_loss(args: Arguments, logits: torch.Tensor, targets: torch.Tensor) -> 
 
 
 def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -> None:
+    # Decide what trains, and with which optimizer, on an outline of the model that has no weights.
     outline = empty_model(AutoModelForCausalLM, load_config(args), args)
     blocks = find_blocks(outline)
     layers = find_linear_layers(outline, blocks)
@@ -133,35 +108,34 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     sizes = {name: parameter.numel() for name, parameter in outline.named_parameters()}
     layer_sizes = {layer: sum(sizes[name] for name in names) for layer, names in layers.items()}
     budget = linear_budget(layer_sizes, sum(sizes[name] for name in always), sum(sizes.values()), args)
-
-    def parameters_of(drawn: list[str]) -> list[str]:
-        return always + [name for layer in drawn for name in layers[layer]]
-
+    draws = partial(endless_draws, layer_sizes, budget, args)
+    rotation = Rotation.from_sequence(layers, always, args.reshuffle_steps, draws)
+    # What trains throughout is updated this many times as often as a linear layer, so its rate is that much lower.
+    turnover = math.ceil(sum(layer_sizes.values()) / sum(layer_sizes[layer] for layer in rotation.drawn_at(1)))
+    in_layers = [name for names in layers.values() for name in names]
+    groups = decay_groups(outline, "linear", in_layers, 1, args.weight_decay)
+    groups += decay_groups(outline, "non_linear", always, 1 / turnover, args.weight_decay)
+    optimizer = RotatingOptimizer(optimizer_from_flags(groups, args))  # any torch optimizers fit here
     if args.dry_run:
-        draws = draw_layers(layer_sizes, budget, args.max_steps or 200 * args.reshuffle_steps, args)
-        report = describe_rotation(outline, layers, always, draws, knows_length=bool(args.max_steps))
-        active_sets = list(map(parameters_of, draws))
-        return plan_run(
-            outline, args, accelerator, report, list(blocks), active_sets, layers, partial(token_loss, args)
-        )
+        report = describe_run(outline, rotation, args.max_steps)
+        active_sets = [rotation.parameters_of(drawn) for drawn in rotation.forecast(args.max_steps)]
+        summed_loss = partial(token_loss, args)
+        return plan_run(outline, args, accelerator, report, list(blocks), active_sets, layers, summed_loss, optimizer)
 
+    # Read the data, and then the weights: the base model's, or a checkpoint's.
     tokenizer = load_tokenizer(args)
     data = load_text_data(args, tokenizer, outline)
     total_steps = count_steps(args, len(data.train), accelerator.num_processes)
-    schedule, draws = lr_schedule(args, total_steps), draw_layers(layer_sizes, budget, total_steps, args)
-    # What trains throughout is updated this many times as often as a linear layer, so its rate is that much lower.
-    turnover = math.ceil(sum(layer_sizes.values()) / sum(layer_sizes[layer] for layer in draws[0]))
-
+    schedule = lr_schedule(args, total_steps)
     model = load_model(outline, args, checkpoints.choose(data, total_steps))
     tune_blocks(model, blocks, args)
     weights = Weights(model, args, accelerator, blocks, layers)
-    groups = decay_groups(model, "linear", [name for names in layers.values() for name in names], 1, args.weight_decay)
-    groups += decay_groups(model, "non_linear", always, 1 / turnover, args.weight_decay)
-    optimizer = build_optimizer(groups, weights, args)
-    ema = Ema(weights, parameters_of(list(layers)), args)
+    # For mixed precision. DDP's wrapper is left out, since it fixes what trains; see docs/design.md.
+    model = accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
+    ema = Ema(weights, rotation.parameters_of(rotation.modules), args)
     target_loss = TargetLoss(model, args, accelerator)
-    report = describe_rotation(outline, layers, always, draws) + target_loss.report
-    log = RunLog(args, accelerator, data, total_steps, report, rotating=layers)
+    report = describe_run(outline, rotation, total_steps) + target_loss.report
+    log = RunLog(args, accelerator, data, total_steps, report, rotating=rotation.modules)
 
     def evaluate(step: int) -> None:
         scores = score_with_ema(lambda: score_text(target_loss, weights, data.eval, tokenizer, args, accelerator), ema)
@@ -171,20 +145,21 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     if not done:
         evaluate(0)
     for step in training_steps(data.train, args, accelerator, done, total_steps):
-        period, steps_into_period = divmod(step.number - 1, args.reshuffle_steps)
-        if steps_into_period == 0:
-            weights.activate(parameters_of(draws[period]))
-            follow_active(optimizer, weights, args.optimizer_state)
+        # Switch. What freezes loses its fp32 master and, unless --optimizer_state keeps it, its optimizer state.
+        if rotation.switches_at(step.number):
+            weights.activate(rotation.parameters_of(rotation.drawn_at(step.number)))
+            optimizer.follow(weights, frozen_state=args.optimizer_state)
             ema.catch_up()
 
+        # Forward and backward. Dividing by the whole step's targets weighs each token alike in any micro-batch.
         own_loss = torch.zeros((), device=accelerator.device)
         for batch in step.batches:
-            # Over the whole step's targets, so that each token weighs the same however rows fall into batches.
             batch_loss = target_loss(batch, partial(token_loss, args)) / step.targets
             accelerator.backward(batch_loss)
             own_loss += batch_loss.detach()
         loss, grad_norm = reduce_gradients(weights, accelerator, own_loss)
 
+        # Update the masters, and write them back into the stored weights.
         learning_rate = schedule(step.number - 1)
         for group in optimizer.param_groups:
             group["lr"] = learning_rate * group["lr_scale"]
@@ -195,7 +170,8 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
         weights.write_back(step.number)
         ema.update(step.number)
 
-        log.advance(step, loss, draws[period])
+        # Log, evaluate and save.
+        log.advance(step, loss, rotation.active(weights, step.number))
         if step.is_due(args.logging_steps):
             log.training(step.number, learning_rate, grad_norm, weights, optimizer)
         if step.is_due(args.eval_steps) and not step.is_last:
@@ -206,6 +182,21 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     export_model(weights, ema, tokenizer, args)
     evaluate(total_steps)
     log.finish(weights, optimizer, ema)
+
+
+def check_flags(args: Arguments) -> None:
+    """Refuse flags that are malformed, or that would have no effect."""
+    try:
+        number = float(args.max_instant_params.removesuffix("%"))
+    except ValueError:
+        number = math.nan
+    if not (0 < number <= 100 if args.max_instant_params.endswith("%") else 0 <= number < math.inf):
+        raise UsageError(
+            f"--max_instant_params takes millions, as in 350, or a share, as in 10%, not {args.max_instant_params!r}."
+        )
+    if number == 0:
+        unused = ["reshuffle_steps", "churn_percent", "sampler", "optimizer_state", "flush_allocator"]
+        refuse_unused(args, unused + ["frozen_dtype"] * (args.frozen_dtype in ("int8", "nf4")), "when all layers train")
 
 
 def main(argv: list[str] | None = None) -> None:

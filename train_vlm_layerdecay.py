@@ -18,42 +18,16 @@ from accelerate import Accelerator
 from accelerate.utils import send_to_device
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModel, AutoModelForImageTextToText, PreTrainedModel
 
-from common.args import VisionArguments, flag, parse_args, refuse_unused
-from common.base import UsageError, gather_rows
-from common.data import Batch, count_steps, load_processor, load_vision_data, training_steps
+from common.args import UsageError, VisionArguments, flag, parse_args, refuse_unused
+from common.data import Batch, count_steps, gather_rows, load_processor, load_vision_data, training_steps
 from common.ema import Ema
 from common.freezing import Weights, reduce_gradients
-from common.model import (
-    TargetLoss,
-    empty_model,
-    load_config,
-    load_model,
-    score_retrieval,
-    score_text,
-    score_with_ema,
-    tune_blocks,
-)
-from common.optim import (
-    Place,
-    build_optimizer,
-    decay_groups,
-    follow_active,
-    locate_parameters,
-    lr_schedule,
-    model_supplied_groups,
-    placement_notes,
-    tower_blocks,
-)
-from common.run import (
-    Checkpoints,
-    RunLog,
-    describe_groups,
-    exit_codes,
-    export_model,
-    launch_options,
-    launched,
-    plan_run,
-)
+from common.model import TargetLoss, empty_model, load_config, load_model, tune_blocks
+from common.model.evaluation import score_retrieval, score_text, score_with_ema
+from common.optim import RotatingOptimizer, decay_groups, lr_schedule, model_supplied_groups, optimizer_from_flags
+from common.optim.towers import Place, locate_parameters, placement_notes, tower_blocks
+from common.run import Checkpoints, exit_codes, export_model, launch_options, launched, plan_run
+from common.run.log import RunLog, describe_groups
 
 _VARIABLES = {
     "vision_layer_decay": "VIT_LAYER_DECAY_RATE",
@@ -126,6 +100,132 @@ def parameter_groups(model: PreTrainedModel, trainable: list[str], args: Argumen
     return groups
 
 
+def embed_pairs(model: PreTrainedModel, accelerator: Accelerator, batch: Batch) -> tuple[torch.Tensor, ...]:
+    """Unit embeddings and ids of the images and captions of all processes, with gradients."""
+    inputs = send_to_device(dict(batch.inputs), accelerator.device)
+    ids = inputs.pop("image_id"), inputs.pop("caption_id")
+    with accelerator.autocast():
+        output = model(**inputs)
+    embeddings = (F.normalize(embeds.float(), dim=-1) for embeds in (output.image_embeds, output.text_embeds))
+    return tuple(gather_rows(rows[: len(batch.indices)]) for rows in (*embeddings, *ids))
+
+
+def contrastive_loss(
+    model: PreTrainedModel,
+    images: torch.Tensor,
+    texts: torch.Tensor,
+    image_ids: torch.Tensor,
+    caption_ids: torch.Tensor,
+) -> torch.Tensor:
+    """Summed over rows. Rows that share an image or a caption are positives of each other."""
+    logits = images @ texts.T * model.logit_scale.float().exp()
+    positives = (image_ids[:, None] == image_ids) | (caption_ids[:, None] == caption_ids)
+    if getattr(model, "logit_bias", None) is not None:  # SigLIP judges each pair by itself
+        return -F.logsigmoid(torch.where(positives, 1, -1) * (logits + model.logit_bias)).sum()
+    targets = positives / positives.sum(dim=1, keepdim=True)
+    return (F.cross_entropy(logits, targets, reduction="sum") + F.cross_entropy(logits.T, targets, reduction="sum")) / 2
+
+
+def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -> None:
+    # Decide what trains, and at which rates, on an outline of the model that has no weights.
+    outline = outline_for_task(args)
+    trainable = trainable_parameters(outline, args)
+    groups = parameter_groups(outline, trainable, args)
+    optimizer = RotatingOptimizer(optimizer_from_flags(groups, args))  # any torch optimizers fit here
+    report = describe_groups(outline, groups) + remarks(outline, args)
+    names, towers = {module: name for name, module in outline.named_modules()}, tower_blocks(outline)
+    vision_blocks, language_blocks = ([names[block] for block in towers[tower]] for tower in ("vision", "language"))
+    # Chat rows need no image, so not every process runs the vision tower: it cannot be gathered block by block.
+    shards = language_blocks if args.task == "chat" else vision_blocks + language_blocks
+    if args.dry_run:
+        return plan_run(outline, args, accelerator, report, shards, [trainable], optimizer=optimizer)
+
+    # Read the data, and then the weights: the base model's, or a checkpoint's.
+    processor = load_processor(args, outline.config)
+    data = load_vision_data(args, processor)
+    total_steps = count_steps(args, len(data.train), accelerator.num_processes)
+    schedule = lr_schedule(args, total_steps)
+    contrasted = args.per_device_train_batch_size * accelerator.num_processes if args.task == "retrieval" else None
+    fixed = {"rows contrasted (--per_device_train_batch_size × processes)": contrasted}
+    model = load_model(outline, args, checkpoints.choose(data, total_steps, fixed))
+    tune_blocks(model, vision_blocks + language_blocks, args)
+    weights = Weights(model, args, accelerator, shards)
+    # For mixed precision. DDP's wrapper is left out, since it fixes what trains; see docs/design.md.
+    model = accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
+    weights.activate(trainable)
+    optimizer.follow(weights)
+    ema = Ema(weights, trainable, args)
+
+    if args.task == "chat":
+        target_loss = TargetLoss(model, args, accelerator, join_rows=False)
+        report += target_loss.report
+        score = partial(score_text, target_loss, weights, data.eval, processor.tokenizer, args, accelerator)
+    else:
+        embed, pair_loss = partial(embed_pairs, model, accelerator), partial(contrastive_loss, model)
+        score = partial(score_retrieval, embed, pair_loss, weights, data.eval, args, accelerator)
+    log = RunLog(args, accelerator, data, total_steps, report)
+
+    def summed_loss(batch: Batch) -> torch.Tensor:
+        if args.task == "chat":
+            return target_loss(batch)
+        return pair_loss(*embed(batch)) / accelerator.num_processes  # each process computes the loss of all rows
+
+    def evaluate(step: int) -> None:
+        log.evaluation(step, score_with_ema(score, ema))
+
+    done = checkpoints.start(weights, optimizer, ema, log, processor)
+    if not done:
+        evaluate(0)
+    for step in training_steps(data.train, args, accelerator, done, total_steps):
+        # Forward and backward. Dividing by the whole step's targets weighs each alike in any micro-batch.
+        own_loss = torch.zeros((), device=accelerator.device)
+        for batch in step.batches:
+            batch_loss = summed_loss(batch) / step.targets
+            accelerator.backward(batch_loss)
+            own_loss += batch_loss.detach()
+        loss, grad_norm = reduce_gradients(weights, accelerator, own_loss)
+
+        # Update the masters, and write them back into the stored weights.
+        learning_rate = schedule(step.number - 1)
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate * group["lr_scale"]
+        if grad_norm.isfinite():  # fp16 skips a step whose loss scale was too high
+            if 0 < args.max_grad_norm < grad_norm:
+                torch.nn.utils.clip_grads_with_norm_(weights.masters.values(), args.max_grad_norm, grad_norm)
+            optimizer.step()
+        weights.write_back(step.number)
+        ema.update(step.number)
+
+        # Log, evaluate and save.
+        log.advance(step, loss)
+        if step.is_due(args.logging_steps):
+            log.training(step.number, learning_rate, grad_norm, weights, optimizer)
+        if step.is_due(args.eval_steps) and not step.is_last:
+            evaluate(step.number)
+        if checkpoints.stop_requested() or step.is_due(args.save_steps):
+            checkpoints.save(step.number)
+
+    export_model(weights, ema, processor, args)
+    evaluate(total_steps)
+    log.finish(weights, optimizer, ema)
+
+
+def outline_for_task(args: Arguments) -> PreTrainedModel:
+    """The model without weights. Also settles `args.task`."""
+    config = load_config(args, longest_default=8192)
+    remote = "AutoModelForImageTextToText" in getattr(config, "auto_map", {})
+    args.task = args.task or ("chat" if remote or type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else "retrieval")
+    outline = empty_model(AutoModelForImageTextToText if args.task == "chat" else AutoModel, config, args)
+    if args.task == "retrieval":
+        if not hasattr(outline, "logit_scale"):
+            raise UsageError(
+                f"--model_name_or_path {args.model_name_or_path} is no dual encoder, which --task retrieval needs. "
+                "Chat models take --task chat, and text-only models train_lisa.py."
+            )
+        refuse_unused(args, ["eval_generate"], "with --task retrieval")
+    return outline
+
+
 def remarks(model: PreTrainedModel, args: Arguments) -> list[str]:
     """Start-up lines on settings that do less, or come from somewhere else, than one might think."""
     lines = [
@@ -153,127 +253,6 @@ def remarks(model: PreTrainedModel, args: Arguments) -> list[str]:
             "Negatives: the rows of one forward pass in all processes. Gradient accumulation adds no negatives."
         )
     return lines
-
-
-def embed_pairs(model: PreTrainedModel, accelerator: Accelerator, batch: Batch) -> tuple[torch.Tensor, ...]:
-    """Unit embeddings and ids of the images and captions of all processes, with gradients."""
-    inputs = send_to_device(dict(batch.inputs), accelerator.device)
-    ids = inputs.pop("image_id"), inputs.pop("caption_id")
-    with accelerator.autocast():
-        output = model(**inputs)
-    embeddings = (F.normalize(embeds.float(), dim=-1) for embeds in (output.image_embeds, output.text_embeds))
-    return tuple(gather_rows(rows[: len(batch.indices)]) for rows in (*embeddings, *ids))
-
-
-def contrastive_loss(
-    model: PreTrainedModel,
-    images: torch.Tensor,
-    texts: torch.Tensor,
-    image_ids: torch.Tensor,
-    caption_ids: torch.Tensor,
-) -> torch.Tensor:
-    """Summed over rows. Rows that share an image or a caption are positives of each other."""
-    logits = images @ texts.T * model.logit_scale.float().exp()
-    positives = (image_ids[:, None] == image_ids) | (caption_ids[:, None] == caption_ids)
-    if getattr(model, "logit_bias", None) is not None:  # SigLIP judges each pair by itself
-        return -F.logsigmoid(torch.where(positives, 1, -1) * (logits + model.logit_bias)).sum()
-    targets = positives / positives.sum(dim=1, keepdim=True)
-    return (F.cross_entropy(logits, targets, reduction="sum") + F.cross_entropy(logits.T, targets, reduction="sum")) / 2
-
-
-def outline_for_task(args: Arguments) -> PreTrainedModel:
-    """The model without weights. Also settles `args.task`."""
-    config = load_config(args, longest_default=8192)
-    remote = "AutoModelForImageTextToText" in getattr(config, "auto_map", {})
-    args.task = args.task or ("chat" if remote or type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else "retrieval")
-    outline = empty_model(AutoModelForImageTextToText if args.task == "chat" else AutoModel, config, args)
-    if args.task == "retrieval":
-        if not hasattr(outline, "logit_scale"):
-            raise UsageError(
-                f"--model_name_or_path {args.model_name_or_path} is no dual encoder, which --task retrieval needs. "
-                "Chat models take --task chat, and text-only models train_lisa.py."
-            )
-        refuse_unused(args, ["eval_generate"], "with --task retrieval")
-    return outline
-
-
-def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -> None:
-    outline = outline_for_task(args)
-    trainable = trainable_parameters(outline, args)
-    groups = parameter_groups(outline, trainable, args)
-    report = describe_groups(outline, groups) + remarks(outline, args)
-    names, towers = {module: name for name, module in outline.named_modules()}, tower_blocks(outline)
-    vision_blocks, language_blocks = ([names[block] for block in towers[tower]] for tower in ("vision", "language"))
-    # Chat rows need no image, so not every process runs the vision tower: it cannot be gathered block by block.
-    shards = language_blocks if args.task == "chat" else vision_blocks + language_blocks
-    if args.dry_run:
-        return plan_run(outline, args, accelerator, report, shards, [trainable])
-
-    processor = load_processor(args, outline.config)
-    data = load_vision_data(args, processor)
-    total_steps = count_steps(args, len(data.train), accelerator.num_processes)
-    schedule = lr_schedule(args, total_steps)
-
-    contrasted = args.per_device_train_batch_size * accelerator.num_processes if args.task == "retrieval" else None
-    fixed = {"rows contrasted (--per_device_train_batch_size × processes)": contrasted}
-    model = load_model(outline, args, checkpoints.choose(data, total_steps, fixed))
-    tune_blocks(model, vision_blocks + language_blocks, args)
-    weights = Weights(model, args, accelerator, shards)
-    weights.activate(trainable)
-    optimizer = build_optimizer(groups, weights, args)
-    follow_active(optimizer, weights)
-    ema = Ema(weights, trainable, args)
-
-    if args.task == "chat":
-        target_loss = TargetLoss(model, args, accelerator, join_rows=False)
-        report += target_loss.report
-        score = partial(score_text, target_loss, weights, data.eval, processor.tokenizer, args, accelerator)
-    else:
-        embed, pair_loss = partial(embed_pairs, model, accelerator), partial(contrastive_loss, model)
-        score = partial(score_retrieval, embed, pair_loss, weights, data.eval, args, accelerator)
-    log = RunLog(args, accelerator, data, total_steps, report)
-
-    def summed_loss(batch: Batch) -> torch.Tensor:
-        if args.task == "chat":
-            return target_loss(batch)
-        return pair_loss(*embed(batch)) / accelerator.num_processes  # each process computes the loss of all rows
-
-    def evaluate(step: int) -> None:
-        log.evaluation(step, score_with_ema(score, ema))
-
-    done = checkpoints.start(weights, optimizer, ema, log, processor)
-    if not done:
-        evaluate(0)
-    for step in training_steps(data.train, args, accelerator, done, total_steps):
-        own_loss = torch.zeros((), device=accelerator.device)
-        for batch in step.batches:
-            # Over the whole step's targets, so that each weighs the same however rows fall into batches.
-            batch_loss = summed_loss(batch) / step.targets
-            accelerator.backward(batch_loss)
-            own_loss += batch_loss.detach()
-        loss, grad_norm = reduce_gradients(weights, accelerator, own_loss)
-
-        learning_rate = schedule(step.number - 1)
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate * group["lr_scale"]
-        if grad_norm.isfinite():  # fp16 skips a step whose loss scale was too high
-            if 0 < args.max_grad_norm < grad_norm:
-                torch.nn.utils.clip_grads_with_norm_(weights.masters.values(), args.max_grad_norm, grad_norm)
-            optimizer.step()
-        weights.write_back(step.number)
-        ema.update(step.number)
-
-        log.advance(step, loss)
-        if step.is_due(args.logging_steps):
-            log.training(step.number, learning_rate, grad_norm, weights, optimizer)
-        if step.is_due(args.eval_steps) and not step.is_last:
-            evaluate(step.number)
-        if checkpoints.stop_requested() or step.is_due(args.save_steps):
-            checkpoints.save(step.number)
-
-    export_model(weights, ema, processor, args)
-    evaluate(total_steps)
-    log.finish(weights, optimizer, ema)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -15,6 +15,7 @@ from unittest import mock
 import train_random_linear
 from common.args import parse_args
 from common.freezing import Weights
+from common.optim import RotatingOptimizer
 
 from .meter import _synchronized_clock
 from .rows import read_jsonl
@@ -22,9 +23,9 @@ from .tables import MIB
 
 
 def _timed(function: Callable[..., None], seconds: list[float]) -> Callable[..., None]:
-    def timed(*args: Any) -> None:
+    def timed(*args: Any, **options: Any) -> None:
         start = _synchronized_clock()
-        function(*args)
+        function(*args, **options)
         seconds.append(_synchronized_clock() - start)
 
     return timed
@@ -37,7 +38,7 @@ def main(argv: list[str] | None = None) -> None:
     following: list[float] = []
     with (
         mock.patch.object(Weights, "activate", _timed(Weights.activate, activating)),
-        mock.patch.object(train_random_linear, "follow_active", _timed(train_random_linear.follow_active, following)),
+        mock.patch.object(RotatingOptimizer, "follow", _timed(RotatingOptimizer.follow, following)),
     ):
         train_random_linear.main(argv)
     steps = [line for line in read_jsonl(folder / "metrics.jsonl") if "memory_bytes" in line]

@@ -1,14 +1,15 @@
-"""An exponential moving average of the weights, whose cost a step is that of the active ones."""
+"""EMA of the weights. Only active weights are updated at each step."""
 
 import contextlib
 import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
-from common.args.flags import TrainingArguments
+from common.args import TrainingArguments
 from common.base.devices import named_device
-from common.freezing.weights import Weights
+from common.freezing import Weights
 
 
 class Ema:
@@ -22,10 +23,10 @@ class Ema:
     def __init__(self, weights: Weights, names: Iterable[str], args: TrainingArguments) -> None:
         self.enabled = args.ema_decay > 0
         self._weights, self._args = weights, args
-        device = named_device(args.ema_device, "ema_device", weights._device)
+        device = named_device(args.ema_device, "ema_device", weights.device)
         # All at once, so that memory stays flat and a lack of it shows at start.
         self._shadows = {
-            name: weights._stored(name).to(device, torch.float32, copy=True) for name in names if self.enabled
+            name: weights.stored(name).to(device, torch.float32, copy=True) for name in names if self.enabled
         }
         self._log_decay = 0.0  # summed over all steps
         self._updated_at: dict[str, float] = {}  # that sum when each shadow was last up to date
@@ -50,21 +51,35 @@ class Ema:
     def applied(self) -> Iterator[None]:
         """Let the model compute with the averaged weights, and then restore its own, bit for bit."""
         weights, originals = self._weights, {}
-        weights._reshard()
+        weights.reshard()
         try:
             for name in self._updated_at:  # the others have never trained
                 average = self._average(name)
-                originals[name] = weights._stored(name).to("cpu", copy=True)
-                weights._store(name, average, seed=f"{self._args.seed}/ema/{name}")
+                originals[name] = weights.stored(name).to("cpu", copy=True)
+                weights.store(name, average, seed=f"{self._args.seed}/ema/{name}")
             yield
         finally:
-            weights._reshard()
+            weights.reshard()
             for name, original in originals.items():
-                weights._store(name, original, seed="")
+                weights.store(name, original, seed="")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Shadows that never moved equal their weights, and are left out."""
+        shadows = {name: self._shadows[name] for name in self._updated_at}
+        return {"log_decay": self._log_decay, "updated_at": self._updated_at, "shadows": shadows}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Call once the weights are restored."""
+        self._log_decay, self._updated_at = state["log_decay"], state["updated_at"]
+        for name, shadow in self._shadows.items():
+            shadow.copy_(state["shadows"][name] if name in self._updated_at else self._weights.stored(name))
+
+    def held_bytes(self) -> int:
+        return sum(shadow.nbytes for shadow in self._shadows.values())
 
     def _average(self, name: str) -> torch.Tensor:
         shadow = self._shadows[name]
         missed = self._log_decay - self._updated_at.get(name, self._log_decay)
         if not missed:
             return shadow
-        return shadow.lerp(self._weights._stored(name).to(shadow.device, torch.float32), -math.expm1(missed))
+        return shadow.lerp(self._weights.stored(name).to(shadow.device, torch.float32), -math.expm1(missed))

@@ -150,9 +150,9 @@ def test_a_full_disk_leaves_the_last_checkpoint(job, undisturbed, tmp_path):
 def spoil_loss(monkeypatch, step, spoil):
     call, calls = TargetLoss.__call__, []
 
-    def spoiled(self, batch):
+    def spoiled(self, *args):
         calls.extend([1] if self.model.training else [])
-        return spoil(call(self, batch)) if self.model.training and len(calls) == step else call(self, batch)
+        return spoil(call(self, *args)) if self.model.training and len(calls) == step else call(self, *args)
 
     monkeypatch.setattr(TargetLoss, "__call__", spoiled)
 

@@ -5,27 +5,41 @@ import re
 
 import pytest
 import torch
-from runs import ROOT, TRAIN_ROWS, assert_same_run, assert_same_weights, metrics, run, run_ranks
+from runs import ROOT, TRAIN_ROWS, assert_same_run, assert_same_weights, metrics, run, run_ranks, saved_weights, summary
 from tiny_models import padded_batch, tiny_model
 
-EDITS = dict(re.findall(r"```diff\n--- (\w+)\.py\n(.*?)```", (ROOT / "docs/forking.md").read_text(), re.DOTALL))
+EDITS = {
+    title: (script, edit)
+    for title, script, edit in re.findall(
+        r"^## ([^\n]*)\n[^#]*?```diff\n--- (\w+)\.py\n(.*?)```", (ROOT / "docs/forking.md").read_text(), re.S | re.M
+    )
+}
 
 
 @pytest.fixture
-def run_fork(tmp_path, monkeypatch):
-    """Runs the fork in one process, and checks that resuming it, also on two, replicated or sharded, gives the same."""
+def make_fork(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
-    def run_fork(script, flags):
+    def make_fork(word, most_lines=15):
+        ((script, edit),) = [value for title, value in EDITS.items() if word in title]
         source = (ROOT / f"{script}.py").read_text()
-        for hunk in EDITS[script].split("@@\n"):
+        for hunk in edit.split("@@\n"):
             old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] == sign) for sign in "-+")
             assert source.count(old) == 1
             source = source.replace(old, new)
-        assert sum(line[0] in "+-" for line in EDITS[script].splitlines()) <= 15
-        fork = f"fork_of_{script}"
-        (tmp_path / f"{fork}.py").write_text(source)
+        assert sum(line[0] in "+-" for line in edit.splitlines()) <= most_lines
+        (tmp_path / f"fork_{word}.py").write_text(source)
+        return f"fork_{word}"
 
+    return make_fork
+
+
+@pytest.fixture
+def run_fork(make_fork, tmp_path):
+    """Runs the fork in one process, and checks that resuming it, also on two, replicated or sharded, gives the same."""
+
+    def run_fork(word, flags, most_lines=15, shards=True, tolerance=2e-5):
+        fork = make_fork(word, most_lines)
         flags = flags | {"save_steps": 3, "save_total_limit": 0, "adam_epsilon": 1e-4}
         whole = run(fork, **flags, output_dir=tmp_path / "whole")
         plan = run(fork, **flags, dry_run=True, output_dir=tmp_path / "plan") / "plan.json"
@@ -33,22 +47,59 @@ def run_fork(tmp_path, monkeypatch):
         flags["resume_from_checkpoint"] = whole / "checkpoint-3"
         assert_same_run(whole, run(fork, **flags, output_dir=tmp_path / "resumed"))
         flags["per_device_train_batch_size"] //= 2
-        assert_same_weights(whole, run_ranks(fork, **flags, output_dir=tmp_path / "two"), tolerance=2e-5)
-        sharded = run_ranks(fork, **flags, fsdp=True, output_dir=tmp_path / "sharded")
-        assert_same_weights(whole, sharded, tolerance=2e-5)
+        assert_same_weights(whole, run_ranks(fork, **flags, output_dir=tmp_path / "two"), tolerance)
+        if shards:
+            assert_same_weights(whole, run_ranks(fork, **flags, fsdp=True, output_dir=tmp_path / "sharded"), tolerance)
         return whole
 
     return run_fork
 
 
+def planned_state(tmp_path):
+    return json.loads((tmp_path / "plan/plan.json").read_text())["parts"]["optimizer_state"]
+
+
+def test_sgd(run_fork, flags, tmp_path):
+    settings = {"max_instant_params": 0, "per_device_train_batch_size": 22, "lr_scheduler_type": "constant"}
+    out = run_fork("SGD", flags | settings | {"train_non_linear_layers": True, "max_grad_norm": 0}, most_lines=6)
+    stock = tiny_model("llama")
+    optimizer = torch.optim.SGD(stock.parameters(), lr=1e-3, momentum=0.9)
+    for _ in range(8):
+        stock(**padded_batch(TRAIN_ROWS)).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.testing.assert_close(saved_weights(out), stock.state_dict(), rtol=0, atol=1e-6)
+    assert planned_state(tmp_path) == metrics(out)[0]["optimizer_state_bytes"] == 4 * stock.num_parameters()
+
+
+def test_muon(run_fork, flags, tmp_path, refusal):
+    flags = flags | {"lisa_step_interval": 2}
+    out = run_fork("Muon", flags, most_lines=6, shards=False, tolerance=2e-4)  # Muon computes in bf16
+    matrices = 2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 64)
+    assert planned_state(tmp_path) == 4 * matrices + 8 * (metrics(out)[0]["active_params"] - matrices)
+    assert metrics(out)[0]["optimizer_state_bytes"] == pytest.approx(planned_state(tmp_path), rel=1e-3)
+    assert "Muon needs whole matrices" in refusal("fork_Muon", **flags, fsdp=True, dry_run=True, dry_run_processes=2)
+
+
+def test_draws_by_gradient(run_fork, flags, capsys):
+    out = run_fork("gradients", flags | {"lisa_n_layers": 1, "lisa_step_interval": 2, "max_steps": 6})
+    before, after = saved_weights(flags["model_name_or_path"]), saved_weights(out)
+    moved = {
+        name[: len("model.layers.0")] for name in before if ".mlp." in name and not before[name].equal(after[name])
+    }
+    assert {block for line in metrics(out) for block in line["active"]} == moved
+    assert summary(out)["coverage"] == len(moved) / 4 == 0.75
+    assert "Coverage" not in capsys.readouterr().out
+
+
 def test_badam(run_fork, flags):
-    out = run_fork("train_lisa", flags | {"lisa_step_interval": 1})
+    out = run_fork("BAdam", flags | {"lisa_step_interval": 1})
     assert [line["active"] for line in metrics(out)] == [[f"model.layers.{step % 4}"] for step in range(8)]
 
 
 def test_label_smoothing(run_fork, flags):
     out = run_fork(
-        "train_random_linear", flags | {"reshuffle_steps": 2, "label_smoothing": 0.5, "per_device_train_batch_size": 22}
+        "smoothing", flags | {"reshuffle_steps": 2, "label_smoothing": 0.5, "per_device_train_batch_size": 22}
     )
     inputs = padded_batch(TRAIN_ROWS)
     logits = tiny_model("llama")(**inputs).logits[:, :-1].flatten(0, 1)
@@ -57,6 +108,6 @@ def test_label_smoothing(run_fork, flags):
 
 
 def test_linear_decay(run_fork, vision_flags):
-    groups = json.loads((run_fork("train_vlm_layerdecay", vision_flags("clip")) / "param_groups.json").read_text())
+    groups = json.loads((run_fork("depth", vision_flags("clip")) / "param_groups.json").read_text())
     scales = [group["lr_scale"] for group in groups if re.fullmatch(r"language\..*\.no_decay", group["name"])]
     assert scales == pytest.approx([0.85, 0.9, 0.95, 1])

@@ -8,22 +8,21 @@ import torch
 import transformers as hf
 from tiny_models import SIZES, tiny_model
 
-from common.model import lean_rotary
+from common.model import lean_ops
 
 TOKENS = torch.randint(288, (2, 9), generator=torch.Generator().manual_seed(0))
 
 
 def with_lean_rotary(stock):
     model = copy.deepcopy(stock)
-    for module in model.modules():
-        lean_rotary.use_lean_rotary(module)
+    lean_ops.use_lean_ops(model)
     return model
 
 
 @pytest.fixture
 def rotations(monkeypatch):
-    calls, cross_halves = [], lean_rotary._cross_halves
-    monkeypatch.setattr(lean_rotary, "_cross_halves", lambda *a, sign: calls.append(sign) or cross_halves(*a, sign))
+    calls, cross_halves = [], lean_ops._cross_halves
+    monkeypatch.setattr(lean_ops, "_cross_halves", lambda *a, sign: calls.append(sign) or cross_halves(*a, sign))
     return calls
 
 
@@ -52,7 +51,7 @@ def test_logits_and_gradients_are_the_models_own(config, lean, rotations):
 
 def test_the_gradient_holds_for_tables_whose_halves_differ():
     states, cos, sin = torch.randn(3, 1, 2, 3, 4, dtype=torch.float64)
-    assert torch.autograd.gradcheck(lambda x: lean_rotary._Rotation.apply(x, cos, sin), states.requires_grad_())
+    assert torch.autograd.gradcheck(lambda x: lean_ops._Rotation.apply(x, cos, sin), states.requires_grad_())
 
 
 def test_generation_with_a_cache_is_the_models_own():

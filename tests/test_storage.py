@@ -92,7 +92,7 @@ def test_frozen_weights_stay_small_through_forward_and_backward(name, kind, limi
     print(f"{kind}: {per_parameter:.3f} bytes a parameter")
     assert per_parameter <= limit
 
-    embedding = next(iter(weights._parameters))
+    embedding = next(iter(weights.parameters))
     weights.activate([embedding])
     saved, inputs = [], padded_batch(TRAIN_ROWS[:3])
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
@@ -191,20 +191,19 @@ def test_live_tensors_do_not_grow_over_switches(flags, tmp_path, monkeypatch, st
 def use_lazy_device():
     import torch._lazy.ts_backend
 
-    from common import optim
+    from common.optim import RotatingOptimizer
 
     torch._lazy.ts_backend.init()
-    build = optim.follow_active
+    follow = RotatingOptimizer.follow
 
-    def check_devices(optimizer, weights, *more):
+    def check_devices(optimizer, weights, **more):
         torch._lazy.mark_step()
         moments = [state["exp_avg"] for state in optimizer.state.values()]
         assert {tensor.device.type for tensor in [*weights.masters.values(), *moments]} == {"lazy"}
         assert {parameter.device.type for parameter in weights.model.parameters()} == {"cpu"}
-        build(optimizer, weights, *more)
+        follow(optimizer, weights, **more)
 
-    for script in ("train_lisa", "train_random_linear"):
-        __import__(script).follow_active = check_devices
+    RotatingOptimizer.follow = check_devices
 
 
 @pytest.mark.parametrize(

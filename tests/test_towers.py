@@ -10,7 +10,7 @@ from tiny_vlms import LANGUAGE_BLOCKS, RETRIEVAL, TINY_VLMS, VISION_BLOCKS
 from torch import nn
 
 from common.base import UsageError
-from common.optim import Place, locate_parameters, placement_notes, tower_blocks
+from common.optim.towers import Place, locate_parameters, placement_notes, tower_blocks
 
 ROOT = Path(__file__).parent.parent
 INTERNVL_G_RULES = yaml.safe_load((ROOT / "configs/internvl_g_rules.yaml").read_text())["layer_rules"]

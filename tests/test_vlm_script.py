@@ -12,7 +12,7 @@ from runs import assert_same_run, run, saved_weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny_vlms import TINY_VLMS
 
-from common.optim import Place
+from common.optim.towers import Place
 from train_vlm_layerdecay import Arguments, contrastive_loss, lr_scale, parameter_groups
 
 SCRIPT = "train_vlm_layerdecay"
@@ -157,7 +157,7 @@ def test_rows_that_share_an_image_or_a_caption_are_positives():
 def test_recall_counts_distinct_images_and_captions():
     from types import SimpleNamespace
 
-    from common.model import score_retrieval
+    from common.model.evaluation import score_retrieval
 
     class Rows:
         def __len__(self):

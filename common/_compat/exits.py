@@ -1,1 +1,1 @@
-from common.run.exits import exit_codes
+from common.run.launch import exit_codes

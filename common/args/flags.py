@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from common.base.errors import UsageError
+from common.base import UsageError
 
 from .parsing import flag, refuse_unused
 

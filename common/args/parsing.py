@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import json
 import math
+import operator
 import os
 import re
 import sys
@@ -16,10 +17,11 @@ from typing import Any, Literal, NoReturn, TypeVar
 
 import yaml
 
-from common.base.errors import UsageError
+from common.base import UsageError
 
 _T = TypeVar("_T")
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_COMPARISONS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
 
 
 def flag(
@@ -239,12 +241,6 @@ def _number(value: Any, kind: type, field: dataclasses.Field) -> float:
         expected = "a whole number" if kind is int else "a number"
         raise UsageError(f"--{field.name} takes {expected}, not {value!r}.") from None
     for words, limit in field.metadata.get("bounds", {}).items():
-        holds = {
-            "at least": number >= limit,
-            "above": number > limit,
-            "at most": number <= limit,
-            "below": number < limit,
-        }
-        if not holds[words]:
+        if not _COMPARISONS[words](number, limit):
             raise UsageError(f"--{field.name} must be {words} {limit}, not {value}.")
     return number

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import broadcast_object_list, reduce
 
 from .errors import RunError, UsageError
 
@@ -16,14 +16,17 @@ _T = TypeVar("_T")
 def sum_over_ranks(*values: float) -> list[float]:
     if not dist.is_initialized():
         return list(values)
-    totals = torch.tensor(values, dtype=torch.float64, device=PartialState().device)
-    dist.all_reduce(totals)
-    return totals.tolist()
+    return reduce(torch.tensor(values, dtype=torch.float64, device=PartialState().device), "sum").tolist()
 
 
 def gather_rows(rows: torch.Tensor) -> torch.Tensor:
     """The rows of all processes, in rank order, with gradients. Processes may hold different numbers of rows."""
-    return _GatherRows.apply(rows) if dist.is_initialized() else rows
+    if not dist.is_initialized():
+        return rows
+    rank = dist.get_rank()
+    counts = [int(n) for n in sum_over_ranks(*(len(rows) * (other == rank) for other in range(dist.get_world_size())))]
+    parts = [rows if other == rank else rows.new_zeros(count, *rows.shape[1:]) for other, count in enumerate(counts)]
+    return _SumOverRanks.apply(torch.cat(parts))
 
 
 def on_main(action: Callable[[], _T]) -> _T:
@@ -40,20 +43,9 @@ def on_main(action: Callable[[], _T]) -> _T:
     return outcome
 
 
-class _GatherRows(torch.autograd.Function):
+class _SumOverRanks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor) -> torch.Tensor:
-        rank = dist.get_rank()
-        own_count = [len(rows) if other == rank else 0 for other in range(dist.get_world_size())]
-        counts = [int(count) for count in sum_over_ranks(*own_count)]
-        ctx.own = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
-        gathered = rows.new_zeros(sum(counts), *rows.shape[1:])
-        gathered[ctx.own] = rows
-        dist.all_reduce(gathered)
-        return gathered
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return reduce(tensor.contiguous(), "sum")
 
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
-        total = gradient.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
-        return total[ctx.own]
+    backward = forward  # type: ignore[assignment]

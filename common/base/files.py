@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,9 +32,7 @@ def staging(folder: Path, name: str) -> Iterator[Path]:
         free = shutil.disk_usage(folder).free
         shutil.rmtree(scratch, ignore_errors=True)
         # safetensors, tokenizers and torch.save each have their own way to report a failed write.
-        if isinstance(error, OSError | SafetensorError) or any(
-            sign in str(error) for sign in ("os error", "inline_container")
-        ):
+        if isinstance(error, OSError | SafetensorError) or re.search("os error|inline_container", str(error)):
             raise RunError(
                 f"Writing {name} in {folder} failed, with {free / 2**20:,.0f} MiB free on the disk: {error}. "
                 "If the disk is full, free some space or lower --save_total_limit."

@@ -3,7 +3,7 @@
 import functools
 import math
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from accelerate.utils import set_seed
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from common.args.flags import TrainingArguments
 from common.base.distributed import sum_over_ranks
@@ -21,7 +21,7 @@ from .splits import Rows
 
 @dataclass(frozen=True)
 class Batch:
-    """One forward pass, on the host.
+    """A micro-batch: the rows of one forward pass, on the host.
 
     A process that is dealt no row gets a filler, so that it takes part in every collective operation.
     A filler has no `indices` and no targets.
@@ -64,7 +64,7 @@ def training_steps(
     rows: Rows, args: TrainingArguments, accelerator: Accelerator, done: int, total: int
 ) -> Iterator[Step]:
     """The steps after the first `done`. Each reseeds the global generators, so dropout needs no saved state."""
-    steps = _Steps(rows, args, accelerator.process_index, accelerator.num_processes)
+    steps = functools.partial(_step_batches, rows, args, accelerator.process_index, accelerator.num_processes)
     for number, batches in enumerate(_load(steps, range(done, total), args), start=done + 1):
         set_seed(int(np.random.SeedSequence([args.seed, number, accelerator.process_index]).generate_state(1)[0]))
         targets, tokens = sum_over_ranks(sum(b.targets for b in batches), sum(b.tokens for b in batches))
@@ -72,8 +72,7 @@ def training_steps(
 
 
 def evaluation_batches(rows: Rows, args: TrainingArguments, accelerator: Accelerator) -> Iterator[Batch]:
-    shares = evaluation_shares(rows, args, accelerator)
-    return _load(_Shares(rows, shares), range(len(shares)), args)
+    return _load(functools.partial(_batch, rows, filler=0), evaluation_shares(rows, args, accelerator), args)
 
 
 def evaluation_shares(rows: Rows, args: TrainingArguments, accelerator: Accelerator) -> list[list[int]]:
@@ -103,35 +102,20 @@ def _epoch_order(seed: int, epoch: int, rows: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(rows)
 
 
-@dataclass
-class _Steps(Dataset):
-    rows: Rows
-    args: TrainingArguments
-    rank: int
-    processes: int
-
-    def __getitem__(self, step: int) -> list[Batch]:
-        size = global_batch(self.args, self.processes)
-        epoch, position = divmod(step, math.ceil(len(self.rows) / size))
-        indices = _epoch_order(self.args.seed, epoch, len(self.rows))[position * size :][:size].tolist()
-        shares = _deal(indices, self.args.per_device_train_batch_size, self.rank, self.processes)
-        return [_batch(self.rows, share, filler=indices[0]) for share in shares]
+def _step_batches(rows: Rows, args: TrainingArguments, rank: int, processes: int, step: int) -> list[Batch]:
+    size = global_batch(args, processes)
+    epoch, position = divmod(step, math.ceil(len(rows) / size))
+    indices = _epoch_order(args.seed, epoch, len(rows))[position * size :][:size].tolist()
+    shares = _deal(indices, args.per_device_train_batch_size, rank, processes)
+    return [_batch(rows, share, filler=indices[0]) for share in shares]
 
 
-@dataclass
-class _Shares(Dataset):
-    rows: Rows
-    shares: list[list[int]]
-
-    def __getitem__(self, index: int) -> Batch:
-        return _batch(self.rows, self.shares[index], filler=0)
-
-
-def _load(dataset: Dataset, indices: range, args: TrainingArguments) -> Iterator[Any]:
+def _load(make: Callable[[Any], Any], keys: Any, args: TrainingArguments) -> Iterator[Any]:
+    """`make` of each of `keys`, in order, in the loader's workers if there are any."""
     loader = DataLoader(
-        dataset,
+        keys,
         batch_size=None,
-        sampler=indices,
+        collate_fn=make,
         num_workers=args.dataloader_num_workers,
         worker_init_fn=_ignore_stop_signals,
         generator=torch.Generator(),  # or the loader draws from the global one

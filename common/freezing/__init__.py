@@ -2,6 +2,7 @@
 
 from .gradients import reduce_gradients
 from .layers import find_blocks, find_linear_layers, parameters_outside
+from .rotation import Rotation
 from .weights import Weights
 
-__all__ = ["Weights", "find_blocks", "find_linear_layers", "parameters_outside", "reduce_gradients"]
+__all__ = ["Rotation", "Weights", "find_blocks", "find_linear_layers", "parameters_outside", "reduce_gradients"]

@@ -3,14 +3,15 @@
 import math
 
 import torch
-import torch.distributed as dist
 from accelerate import Accelerator
 from torch.distributed.tensor import DTensor
 
+from common.base import RunError
 from common.base.distributed import sum_over_ranks
-from common.base.errors import RunError
 
 from .weights import Weights
+
+_REDUCED_AT_ONCE = 1 << 24  # elements; `Accelerator.reduce` works on a copy
 
 
 def reduce_gradients(weights: Weights, accelerator: Accelerator, loss: torch.Tensor) -> tuple[float, torch.Tensor]:
@@ -19,26 +20,22 @@ def reduce_gradients(weights: Weights, accelerator: Accelerator, loss: torch.Ten
     The norm is not finite when fp16's loss scale overflowed, and then the step must be skipped.
     Any other value that is not finite ends the run.
     """
-    total_loss, *users = sum_over_ranks(float(loss), *(name in weights._used for name in weights.masters))
+    own, reached = weights.take_gradients()
+    total_loss, *users = sum_over_ranks(float(loss), *(name in reached for name in weights.masters))
     if not math.isfinite(total_loss):
         raise _diverged("loss", weights)
     # As in one process, the optimizer leaves alone a parameter that no row reached.
     names = [name for name, count in zip(weights.masters, users, strict=True) if count]
-    gradients = {name: weights._gradients.pop(name, None) for name in names}
-    weights._gradients.clear()
-    weights._used.clear()
+    for name in set(names) - own.keys():
+        own[name] = torch.zeros(weights.masters[name].shape, device=accelerator.device)
+    gradients = {name: own.pop(name).contiguous() for name in names}
 
-    whole: list[torch.Tensor] = []
-    shards: list[torch.Tensor] = []
-    for name, gradient in gradients.items():
-        if gradient is None:
-            gradient = torch.zeros(weights.masters[name].shape, device=accelerator.device)
-        gradients[name] = gradient = gradient.contiguous()
-        (shards if isinstance(weights._parameters[name], DTensor) else whole).append(gradient)
-    if dist.is_initialized():
-        for pending in [dist.all_reduce(gradient, async_op=True) for gradient in whole]:
-            pending.wait()
-    squares = _squared_norm(whole) + (sum_over_ranks(_squared_norm(shards))[0] if weights._args.fsdp else 0)
+    shards = [gradients[name] for name in names if isinstance(weights.parameters[name], DTensor)]  # FSDP summed these
+    whole = [gradients[name] for name in names if not isinstance(weights.parameters[name], DTensor)]
+    for gradient in whole if accelerator.num_processes > 1 else ():
+        for piece in gradient.view(-1).split(_REDUCED_AT_ONCE):
+            piece.copy_(accelerator.reduce(piece, "sum"))
+    squares = _squared_norm(whole) + (sum_over_ranks(_squared_norm(shards))[0] if weights.policy.sharded else 0)
     norm = torch.tensor(math.sqrt(squares))
 
     scale = 1.0
@@ -48,7 +45,7 @@ def reduce_gradients(weights: Weights, accelerator: Accelerator, loss: torch.Ten
     if not norm.isfinite() and scale <= 1:
         raise _diverged("gradient", weights)
     for name, gradient in gradients.items():
-        if gradient is not None and gradient.numel():
+        if gradient.numel():
             master = weights.masters[name]
             master.grad = (gradient if scale == 1 else gradient.div_(scale)).to(master.device)
     return total_loss, norm
@@ -68,8 +65,8 @@ def _unscale(norm: torch.Tensor, accelerator: Accelerator) -> torch.Tensor:
 
 
 def _diverged(what: str, weights: Weights) -> RunError:
-    remedy = "--bf16 in place of fp16, or " if weights._args.mixed_precision == "fp16" else ""
+    remedy = "--bf16 in place of fp16, or " if weights.policy.autocast_dtype == torch.float16 else ""
     return RunError(
-        f"The {what} is not finite at step {weights._step + 1}. "
+        f"The {what} is not finite at step {weights.step + 1}. "
         f"Try {remedy}a lower --learning_rate or more --warmup_steps."
     )

@@ -1,11 +1,12 @@
 """Finds a language model's blocks and linear layers from its structure."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from common.base.errors import UsageError
+from common.base import UsageError
 
 
 def find_blocks(model: nn.Module, path: str | None = None) -> dict[str, list[str]]:
@@ -60,3 +61,22 @@ def parameters_outside(model: nn.Module, layers: dict[str, list[str]]) -> list[s
 
 def names_by_parameter(model: nn.Module) -> dict[object, str]:
     return {parameter: name for name, parameter in model.named_parameters()}
+
+
+def parameter_aliases(model: nn.Module) -> dict[str, list[str]]:
+    """All the names of each parameter, by its first. A tied weight has several."""
+    names, aliases = names_by_parameter(model), defaultdict(list)
+    for alias, parameter in model.named_parameters(remove_duplicate=False):
+        aliases[names[parameter]].append(alias)
+    return dict(aliases)
+
+
+def replace_parameter(model: nn.Module, aliases: list[str], parameter: Tensor) -> None:
+    for alias in aliases:
+        module, _, key = alias.rpartition(".")
+        model.get_submodule(module)._parameters[key] = parameter  # type: ignore[assignment]
+
+
+def embedding_names(model: nn.Module) -> set[str]:
+    names = names_by_parameter(model)
+    return {names[module.weight] for module in model.modules() if isinstance(module, nn.Embedding)}

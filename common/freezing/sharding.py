@@ -13,9 +13,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 
-def shard_model(
-    model: nn.Module, blocks: Iterable[nn.Module], device: torch.device, compute_dtype: torch.dtype | None
-) -> None:
+def shard_model(model: nn.Module, blocks: Iterable[nn.Module], device: torch.device, dtype: torch.dtype) -> None:
     """Shard `model`, whose weights only the first process holds, without it ever being whole on a device."""
     whole = {name: tensor.data for name, tensor in (*model.named_parameters(), *model.named_buffers())}
     empty = {}
@@ -30,7 +28,7 @@ def shard_model(
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # no output is changed in place
     options: dict[str, Any] = {
         "mesh": init_device_mesh(device.type, (dist.get_world_size(),)),
-        "mp_policy": MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
         "ignored_params": {p for p in model.parameters() if p.ndim == 0},  # FSDP cannot shard a scalar
     }
     reshard = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "true").lower() != "false"

@@ -7,31 +7,13 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from common.args.flags import TrainingArguments
-from common.base.errors import UsageError
+from common.base import UsageError
 
-FLOAT_DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+from .policy import FLOAT_DTYPES
+
 ROUNDING_CHUNK = 1 << 22  # elements; bounds the temporaries
 INT8_ROW = 128  # elements that share one fp32 scale
-
-
-def frozen_dtype(args: TrainingArguments) -> str:
-    return getattr(args, "frozen_dtype", None) or (
-        "fp32" if args.mixed_precision == "no" else str(args.mixed_precision)
-    )
-
-
-def parameter_dtype(args: TrainingArguments) -> torch.dtype:
-    """The dtype of the export, and of every parameter that is not packed."""
-    frozen = frozen_dtype(args)
-    if args.fsdp and frozen in FLOAT_DTYPES:
-        return FLOAT_DTYPES[frozen]
-    return FLOAT_DTYPES[str(args.mixed_precision)] if frozen in (args.mixed_precision, "int8", "nf4") else torch.float32
-
-
-def packs(args: TrainingArguments) -> bool:
-    """Whether frozen linear weights are stored in another form than the other parameters."""
-    return FLOAT_DTYPES.get(frozen_dtype(args)) != parameter_dtype(args)
+PACKED_BYTES = {"bf16": 2, "fp16": 2, "int8": 1 + 4 / INT8_ROW, "nf4": 1 / 2 + 4 / 64}  # codes and their scales
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
@@ -98,9 +80,8 @@ class PackedWeight:
 
     def as_weight(self, precise: bool = False) -> torch.Tensor:
         layout = torch.empty(self.precise.shape, dtype=self.dtype, device="meta")
-        return LazyWeight(
-            self._expand_precise if precise or self.kind in FLOAT_DTYPES else self._dequantise, layout, self.device
-        )
+        expand = self._expand_precise if precise or self.kind in FLOAT_DTYPES else self._dequantise
+        return LazyWeight(expand, layout, self.device)
 
     def _expand_precise(self) -> torch.Tensor:
         return self.precise.to(self.device, self.dtype)
@@ -122,15 +103,15 @@ class LazyWeight(torch.Tensor):
     Views and casts stay lazy, so what autograd saves for the backward pass is small too.
     """
 
-    _expand: Callable[[], torch.Tensor]
-    _layout: torch.Tensor
+    expand_fully: Callable[[], torch.Tensor]
+    outline: torch.Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, expand: Callable[[], torch.Tensor], layout: torch.Tensor, device: torch.device) -> "LazyWeight":
         self = torch.Tensor._make_wrapper_subclass(
             cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device
         )
-        self._expand, self._layout = expand, layout
+        self.expand_fully, self.outline = expand, layout
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -142,8 +123,8 @@ class LazyWeight(torch.Tensor):
         first = args[0]
         is_cast = op is torch.ops.aten._to_copy.default and kwargs.get("device") in (None, first.device)
         if isinstance(first, cls) and (op.is_view or is_cast):
-            layout = op(first._layout, *args[1:], **{key: value for key, value in kwargs.items() if key != "device"})
+            layout = op(first.outline, *args[1:], **{key: value for key, value in kwargs.items() if key != "device"})
             if isinstance(layout, torch.Tensor):
-                return cls(lambda: op(first._expand(), *args[1:], **kwargs), layout, first.device)
-        args, kwargs = tree_map_only(cls, lambda weight: weight._expand(), (args, kwargs))
+                return cls(lambda: op(first.expand_fully(), *args[1:], **kwargs), layout, first.device)
+        args, kwargs = tree_map_only(cls, lambda weight: weight.expand_fully(), (args, kwargs))
         return op(*args, **kwargs)

@@ -1,18 +1,7 @@
 """Loading a model, its loss, and its held-out scores."""
 
-from .evaluation import score_retrieval, score_text, score_with_ema
 from .loading import empty_model, load_config, load_model, load_tokenizer
 from .loss import TargetLoss
 from .recompute import tune_blocks
 
-__all__ = [
-    "TargetLoss",
-    "empty_model",
-    "load_config",
-    "load_model",
-    "load_tokenizer",
-    "score_retrieval",
-    "score_text",
-    "score_with_ema",
-    "tune_blocks",
-]
+__all__ = ["TargetLoss", "empty_model", "load_config", "load_model", "load_tokenizer", "tune_blocks"]

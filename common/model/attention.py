@@ -27,12 +27,9 @@ def join_rows_of(inputs: dict[str, Any], implementation: str) -> dict[str, Any]:
     if implementation in JOINED_ATTENTION:
         return joined | {"row_lengths": tuple(lengths)}
     bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)  # what flash attention takes
-    return joined | {
-        "cu_seq_lens_q": bounds,
-        "cu_seq_lens_k": bounds,
-        "max_length_q": max(lengths),
-        "max_length_k": max(lengths),
-    }
+    joined["cu_seq_lens_q"] = joined["cu_seq_lens_k"] = bounds
+    joined["max_length_q"] = joined["max_length_k"] = max(lengths)
+    return joined
 
 
 def _attend(
@@ -70,12 +67,8 @@ def _attend(
     for row in zip(*(_split_rows(states, row_lengths) for states in (query, key, value)), strict=True):
         length, mask = row[0].shape[2], None
         if eager or (window and length > window):
-            visible = (
-                torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - (window or length))
-            )
-            mask = torch.zeros_like(visible, dtype=query.dtype).masked_fill(~visible, torch.finfo(query.dtype).min)[
-                None, None
-            ]
+            visible = query.new_ones(length, length, dtype=torch.bool).tril().triu(1 - (window or length))
+            mask = query.new_zeros(1, 1, length, length).masked_fill(~visible, torch.finfo(query.dtype).min)
         outputs.append(attention(module, *row, mask, **options)[0])
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)), None  # `cat` would copy a lone row
 

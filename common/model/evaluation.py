@@ -9,14 +9,16 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object, send_to_device
 
-from common.args.flags import TrainingArguments
+from common.args import TrainingArguments
 from common.base.distributed import sum_over_ranks
 from common.data.batches import Batch, evaluation_batches, evaluation_shares
 from common.data.splits import Rows
 from common.ema import Ema
-from common.freezing.weights import Weights
+from common.freezing import Weights
 
 from .loss import TargetLoss
+
+__all__ = ["score_retrieval", "score_text", "score_with_ema"]
 
 
 def score_text(
@@ -32,14 +34,13 @@ def score_text(
         return {}
     with _evaluating(weights):
         total, targets = 0.0, 0.0
-        with weights._unquantised():  # the loss of the model that is exported
+        with weights.unquantised():  # the loss of the model that is exported
             for batch in evaluation_batches(rows, args, accelerator):
                 total, targets = total + float(loss(batch)), targets + batch.targets
         total, targets = sum_over_ranks(total, targets)
         scores: dict[str, Any] = {"eval_loss": total / targets, "eval_perplexity": math.exp(min(total / targets, 700))}
         if args.eval_generate:
-            if loss._joins:
-                loss._use_attention(joined=False)
+            loss.use_attention(joined=False)
             answers = _generate(weights.model, rows, tokenizer, args, accelerator)
             scores |= {"eval_exact_match": sum(row["correct"] for row in answers) / len(answers), "answers": answers}
     return scores
@@ -79,7 +80,7 @@ def score_with_ema(score: Callable[[], dict[str, Any]], ema: Ema) -> dict[str, A
     scores = score()
     if ema.enabled and scores:
         with ema.applied():
-            averaged = score() if ema._updated_at else scores
+            averaged = score() if ema.state_dict()["shadows"] else scores
         scores = scores | {f"ema_{key}": value for key, value in averaged.items()}
     return scores
 
@@ -92,7 +93,7 @@ def _evaluating(weights: Weights) -> Iterator[None]:
             yield
     finally:
         weights.model.train()
-        weights._reshard()
+        weights.reshard()
 
 
 def _distinct(embeddings: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -132,22 +133,14 @@ def _generate(
                 synced_gpus=args.fsdp,
                 **no_auxiliary_loss,
             )
-        for index, tokens, mask, reference in zip(
-            share, generated.tolist(), inputs["attention_mask"], references, strict=False
-        ):
+        masks = inputs["attention_mask"]
+        for index, tokens, mask, reference in zip(share, generated.tolist(), masks, references, strict=False):
             new = tokens[width:]
             end = next((position for position, token in enumerate(new) if token in stops), len(new))
             answer = tokenizer.decode(new[:end], skip_special_tokens=True).strip()
             prompt = tokenizer.decode(tokens[width - int(mask.sum()) : width], skip_special_tokens=True)
-            answers.append(
-                {
-                    "row": index,
-                    "prompt": prompt,
-                    "reference": reference,
-                    "answer": answer,
-                    "correct": _matches(answer, reference),
-                }
-            )
+            texts = {"prompt": prompt, "reference": reference, "answer": answer}
+            answers.append({"row": index, **texts, "correct": _matches(answer, reference)})
     return sorted(gather_object(answers), key=lambda answer: answer["row"])
 
 

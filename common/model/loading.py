@@ -11,10 +11,11 @@ from accelerate import PartialState
 from accelerate.utils import set_seed
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from common.args.flags import TrainingArguments
+from common.args import TrainingArguments
 from common.base.errors import UsageError, is_out_of_memory
 from common.data.text.chat import stop_token_ids
-from common.freezing.storage import parameter_dtype, require_finite
+from common.freezing.policy import StoragePolicy
+from common.freezing.storage import require_finite
 
 
 def load_config(args: TrainingArguments, longest_default: int = 2048) -> PreTrainedConfig:
@@ -49,14 +50,14 @@ def load_tokenizer(args: TrainingArguments) -> PreTrainedTokenizerBase:
 
 def empty_model(auto_class: Any, config: PreTrainedConfig, args: TrainingArguments) -> PreTrainedModel:
     """The model's structure without weights, for whatever can be checked or planned before they load."""
-    options = {"attn_implementation": args.attn_implementation} if args.attn_implementation else {}
+    options = {"dtype": StoragePolicy(args).dtype, "trust_remote_code": args.trust_remote_code}
+    if args.attn_implementation:
+        options["attn_implementation"] = args.attn_implementation
     try:
         with torch.device("meta"):
-            return auto_class.from_config(
-                copy.deepcopy(config), dtype=parameter_dtype(args), trust_remote_code=args.trust_remote_code, **options
-            )
+            return auto_class.from_config(copy.deepcopy(config), **options)
     except (ValueError, ImportError) as error:
-        attention = f" with --attn_implementation {args.attn_implementation}" if options else ""
+        attention = f" with --attn_implementation {args.attn_implementation}" if args.attn_implementation else ""
         raise UsageError(
             f"--model_name_or_path {args.model_name_or_path} cannot be built as {auto_class.__name__}{attention}: "
             f"{_first_line(error)}"
@@ -68,11 +69,11 @@ def load_model(empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path
     set_seed(args.seed)  # weights that the files lack start alike in every process
     if args.fsdp and not PartialState().is_main_process:
         with torch.device("meta"):
-            return type(empty)._from_config(copy.deepcopy(empty.config), dtype=parameter_dtype(args))
-    model = read_model(empty, args, checkpoint, parameter_dtype(args))
+            return type(empty)._from_config(copy.deepcopy(empty.config), dtype=StoragePolicy(args).dtype)
+    model = read_model(empty, args, checkpoint, StoragePolicy(args).dtype)
     for name, parameter in model.named_parameters():
         # Parameters only: rotary frequencies are buffers, and must stay in fp32.
-        parameter.data = parameter.data.to(parameter_dtype(args))
+        parameter.data = parameter.data.to(StoragePolicy(args).dtype)
         require_finite(name, parameter.data)
     return model
 

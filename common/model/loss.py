@@ -1,8 +1,7 @@
 """Runs a model on a batch to get its loss, by the fastest way that matches the model's own forward pass."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from accelerate import Accelerator
@@ -10,7 +9,7 @@ from accelerate.utils import send_to_device
 from torch import nn
 from transformers import PreTrainedModel
 
-from common.args.flags import TrainingArguments
+from common.args import TrainingArguments
 from common.base.errors import is_out_of_memory
 from common.data.batches import Batch
 
@@ -41,12 +40,8 @@ class TargetLoss:
         if getattr(model, "loss_type", "") is None:  # as for GPT-2: transformers would take this one, with a warning
             model.loss_type = "ForCausalLM"
         vocabulary = model.get_input_embeddings().weight.shape[0]
-        row = torch.randint(
-            vocabulary // 4,
-            vocabulary // 2,
-            (1, min(8, args.max_length or 8)),
-            generator=torch.Generator().manual_seed(0),
-        )
+        length, generator = min(8, args.max_length or 8), torch.Generator().manual_seed(0)
+        row = torch.randint(vocabulary // 4, vocabulary // 2, (1, length), generator=generator)
         model.eval()
         with torch.no_grad(), accelerator.autocast():
             why_whole = self._check_head(row.to(accelerator.device))
@@ -56,15 +51,12 @@ class TargetLoss:
             # Under a frozen language model only images lead back through the blocks, and a process may have none.
             model.get_input_embeddings().register_forward_hook(_require_gradient)
         self._chunks, self._joins = not why_whole, join_rows and not why_padded
-        self.report = [
-            f"Head: falling back to the model's own, at every position: {why_whole}"
-            if why_whole
-            else "Head: applied at targets only, in chunks"
-        ]
+        self.report = ["Head: applied at targets only, in chunks"]
+        if why_whole:
+            self.report = [f"Head: falling back to the model's own, at every position: {why_whole}"]
         if join_rows:
-            self.report.append(
-                f"Rows: falling back to padding: {why_padded}" if why_padded else "Rows: joined, without padding"
-            )
+            rows = f"falling back to padding: {why_padded}" if why_padded else "joined, without padding"
+            self.report.append(f"Rows: {rows}")
 
     def __call__(self, batch: Batch, token_loss: TokenLoss = summed_cross_entropy) -> torch.Tensor:
         """`token_loss(logits, targets)` gets fp32 logits, a row for each target token, and returns their summed loss.
@@ -78,7 +70,7 @@ class TargetLoss:
             real = inputs["attention_mask"].bool()
             labels, following = labels[real][None], following[real][None]
             inputs = attention.join_rows_of(inputs, self._own_attention)
-            self._use_attention(joined=True)  # stays set, for an activation checkpoint's second pass
+            self.use_attention(joined=True)  # stays set, for an activation checkpoint's second pass
         positions = (following.flatten() != -100).nonzero()[:, 0]  # on the host, so the device need not wait
         inputs, positions, targets = send_to_device(
             (inputs, positions, following.flatten()[positions]), self._accelerator.device
@@ -90,12 +82,8 @@ class TargetLoss:
         with self._accelerator.autocast():
             if self._chunks:
                 output, hidden = self._run_without_head(inputs)
-                loss = chunked_loss(
-                    hidden.flatten(0, 1).index_select(0, positions),
-                    self.model.get_output_embeddings(),
-                    targets,
-                    finished_loss,
-                )
+                at_targets = hidden.flatten(0, 1).index_select(0, positions)
+                loss = chunked_loss(at_targets, self.model.get_output_embeddings(), targets, finished_loss)
                 # FSDP begins its backward pass at the model's output, which must be so in every process alike.
                 auxiliary = self._auxiliary(output) + 0 * output.logits[0, 0, 0].float()
             else:
@@ -112,11 +100,10 @@ class TargetLoss:
         loss = loss + auxiliary * len(targets)
         return loss if loss.requires_grad else loss.requires_grad_()
 
-    def _use_attention(self, joined: bool) -> None:
-        if self._own_attention in attention.JOINED_ATTENTION:
-            self._config._attn_implementation = (
-                attention.JOINED_ATTENTION[self._own_attention] if joined else self._own_attention
-            )
+    def use_attention(self, joined: bool) -> None:
+        """Switch between attention over joined rows and the model's own, which `generate` needs."""
+        if joined_name := attention.JOINED_ATTENTION.get(self._own_attention):
+            self._config._attn_implementation = joined_name if joined else self._own_attention
 
     def _auxiliary(self, output: Any) -> torch.Tensor | float:
         auxiliary = getattr(output, "aux_loss", None)
@@ -130,7 +117,7 @@ class TargetLoss:
             caught.append(hidden)
             return hidden[:, :1, :1].repeat(1, 1, self.model.get_output_embeddings().out_features)
 
-        with _replaced_forward(self.model.get_output_embeddings(), catch):
+        with patch.object(self.model.get_output_embeddings(), "forward", catch):
             output = self.model(**inputs, use_cache=False)
         (hidden,) = caught
         return output, hidden
@@ -143,20 +130,17 @@ class TargetLoss:
         # Logits far larger than a model's own show up any cap or scale, in any precision.
         ramp = torch.linspace(-100, 100, head.out_features, device=row.device).expand(*row.shape, -1)
         try:
-            with _replaced_forward(head, lambda hidden: ramp.clone()):
+            with patch.object(head, "forward", lambda hidden: ramp.clone()):
                 own = self.model(input_ids=row, labels=row, use_cache=False)
             _, hidden = self._run_without_head({"input_ids": row})
         except Exception as error:  # whatever an unusual model raises, the answer is its own forward pass
             return _failure(error)
         expected = finish_logits(ramp, self._config)
-        if (
-            hidden.shape[:-1] != row.shape
-            or own.logits.shape != ramp.shape
-            or not torch.allclose(own.logits.float(), expected, atol=1e-3)
-        ):
+        same_shapes = hidden.shape[:-1] == row.shape and own.logits.shape == ramp.shape
+        if not (same_shapes and torch.allclose(own.logits.float(), expected, atol=1e-3)):
             return "the model changes its logits in a way of its own"
         if getattr(own, "aux_loss", None) is not None:
-            with _replaced_forward(head, lambda hidden: torch.zeros_like(ramp)):
+            with patch.object(head, "forward", lambda hidden: torch.zeros_like(ramp)):
                 own = self.model(input_ids=row, labels=row, use_cache=False)
             if abs(own.loss - torch.tensor(head.out_features).log() - self._auxiliary(own)) > 1e-4:
                 return "the model weighs its auxiliary loss in a way of its own"
@@ -177,7 +161,7 @@ class TargetLoss:
             return embedded.index_fill(1, torch.arange(length, device=device), torch.nan)
 
         try:
-            self._use_attention(joined=True)
+            self.use_attention(joined=True)
             joined = self.model(**inputs, use_cache=False).logits.float().view(2, length, -1)
             # NaN reaches the second row through any leak, however faint.
             with self.model.get_input_embeddings().register_forward_hook(poison_first_row):
@@ -185,7 +169,7 @@ class TargetLoss:
         except Exception as error:
             return _failure(error)
         finally:
-            self._use_attention(joined=False)
+            self.use_attention(joined=False)
         if leaks:
             return "joined rows would leak into each other"
         if not (joined - expected).norm() <= (1e-4 if self._checks_fp32 else 5e-2) * expected.norm():
@@ -193,15 +177,6 @@ class TargetLoss:
         if any(window < max_length for window in attention.windows_asked - attention.windows_applied):
             return "the model limits attention in a way of its own"
         return ""
-
-
-@contextlib.contextmanager
-def _replaced_forward(module: nn.Module, forward: Any) -> Iterator[None]:
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
 
 
 def _require_gradient(module: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:

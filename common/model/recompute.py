@@ -5,11 +5,10 @@ from collections.abc import Iterable
 import torch
 from transformers import PreTrainedModel
 
-from common.args.flags import TrainingArguments
-from common.base.errors import UsageError
+from common.args import TrainingArguments
+from common.base import UsageError
 
 from .lean_ops import use_lean_ops
-from .lean_rotary import use_lean_rotary
 
 
 def tune_blocks(model: PreTrainedModel, blocks: Iterable[str], args: TrainingArguments) -> None:
@@ -32,5 +31,3 @@ def tune_blocks(model: PreTrainedModel, blocks: Iterable[str], args: TrainingArg
     else:
         for block in blocks:
             use_lean_ops(model.get_submodule(block))
-            for module in model.get_submodule(block).modules():
-                use_lean_rotary(module)

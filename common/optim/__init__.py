@@ -1,16 +1,7 @@
 """Optimizer groups, and optimizers whose parameters change during a run."""
 
-from .optimizer import build_optimizer, decay_groups, follow_active, lr_schedule, model_supplied_groups
-from .towers import Place, locate_parameters, placement_notes, tower_blocks
+from .groups import decay_groups, lr_schedule, model_supplied_groups
+from .optimizer import RotatingOptimizer, build_optimizer, follow_active, optimizer_from_flags
 
-__all__ = [
-    "Place",
-    "build_optimizer",
-    "decay_groups",
-    "follow_active",
-    "locate_parameters",
-    "lr_schedule",
-    "model_supplied_groups",
-    "placement_notes",
-    "tower_blocks",
-]
+__all__ = ["RotatingOptimizer", "decay_groups", "lr_schedule", "model_supplied_groups", "optimizer_from_flags"]
+__all__ += ["build_optimizer", "follow_active"]  # how the first release's scripts reach RotatingOptimizer

@@ -1,148 +1,163 @@
-"""Optimizer groups, the optimizer, and its state as parameters come and go."""
+"""Torch optimizers whose parameters come and go."""
 
-from collections.abc import Callable, Iterable
-from math import ceil
+import collections
+import copy
+import functools
+import math
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import SchedulerType, get_scheduler
+from accelerate import PartialState
+from torch.optim import Optimizer
 
-from common.args.flags import TrainingArguments
-from common.args.parsing import refuse_unused
-from common.base.errors import UsageError
-from common.freezing.layers import names_by_parameter
-from common.freezing.weights import Weights
+from common.args import TrainingArguments
+from common.base import UsageError
+from common.freezing import Weights
+from common.freezing.layers import embedding_names
+from common.freezing.policy import StoragePolicy
 
-_SCHEDULES = [kind.value for kind in SchedulerType if kind.value not in ("reduce_lr_on_plateau", "greedy")]
-
-
-def decay_groups(
-    model: nn.Module, name: str, parameter_names: Iterable[str], lr_scale: float, weight_decay: float
-) -> list[dict[str, Any]]:
-    """The parameters as up to two groups: matrices, and without weight decay, biases, vectors and scalars."""
-    parameters = dict(model.named_parameters())
-    decays = {key: parameters[key].ndim > 1 and not key.endswith("bias") for key in parameter_names}
-    groups = [
-        _group(f"{name}.decay", [key for key in decays if decays[key]], lr_scale, weight_decay),
-        _group(f"{name}.no_decay", [key for key in decays if not decays[key]], lr_scale, 0.0),
-    ]
-    return [group for group in groups if group["param_names"]]
+_State = dict[str, Any]
+_TRIAL_SIDES = (257, 263, 269)  # unlike each other, so that a state's shape shows which sides it follows
 
 
-def model_supplied_groups(model: nn.Module, trainable: Iterable[str], weight_decay: float) -> list[dict[str, Any]]:
-    """The groups of `model.get_optimizer_parameters()`, checked, and limited to the parameters `trainable`."""
-    names = names_by_parameter(model)
-    remaining, seen, groups = dict.fromkeys(trainable), set(), []
-    problem = f"{type(model).__name__}.get_optimizer_parameters()"
-    for index, supplied in enumerate(model.get_optimizer_parameters()):  # type: ignore[operator]
-        if not isinstance(supplied, dict) or "params" not in supplied:
-            raise UsageError(f"{problem} must return dicts with the key `params`; group {index} is not one.")
-        if unknown := supplied.keys() - {"params", "lr_scale", "use_weight_decay", "name"}:
-            raise UsageError(f"{problem} sets {sorted(unknown)} in group {index}. Use lr_scale and use_weight_decay.")
-        members = []
-        for parameter in [supplied["params"]] if torch.is_tensor(supplied["params"]) else supplied["params"]:
-            if parameter not in names:
-                raise UsageError(f"{problem} lists something in group {index} that is no parameter of the model.")
-            if names[parameter] in seen:
-                raise UsageError(f"{problem} lists {names[parameter]} twice. List each parameter once.")
-            seen.add(names[parameter])
-            members += [names[parameter]] if names[parameter] in remaining else []
-        decay = weight_decay if supplied.get("use_weight_decay", True) else 0.0
-        groups.append(_group(supplied.get("name", f"model.{index}"), members, supplied.get("lr_scale", 1.0), decay))
-    if missing := [name for name in remaining if name not in seen]:
-        raise UsageError(f"{problem} leaves out {len(missing)} trainable parameters, such as {missing[0]}. Add them.")
-    return [group for group in groups if group["param_names"]]
+class RotatingOptimizer(Optimizer):
+    """Steps any torch optimizers as one, on whichever parameters are active.
+
+    Build them from the groups of `decay_groups`, each group in one of them. In a group, `members` names all that
+    can train, and `active` what `params` holds now.
+    """
+
+    def __init__(self, *optimizers: Optimizer) -> None:
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        super().__init__(groups, defaults={})
+        self.optimizers, self.defaults, self.state = optimizers, optimizers[0].defaults, optimizers[0].state
+        self.parked_state: dict[str, _State] = getattr(optimizers[0], "parked_state", {})  # of frozen parameters
+        for optimizer in optimizers:
+            optimizer.state, optimizer.parked_state = self.state, self.parked_state  # type: ignore[attr-defined]
+        for group in groups:
+            group.setdefault("members", group.get("param_names"))
+            group.setdefault("active", [])
+
+    @classmethod
+    def of(cls, optimizer: Optimizer) -> "RotatingOptimizer":
+        return optimizer if isinstance(optimizer, cls) else cls(optimizer)
+
+    def step(self) -> None:  # type: ignore[override]
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+    def follow(self, weights: Weights, frozen_state: str = "reset") -> None:
+        """Point the groups at the present masters. The state of what froze is freed, kept, or moved to the host."""
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                for name, master in zip(group["active"], group["params"], strict=True):
+                    if weights.masters.get(name) is not master:
+                        self._park(name, self.state.pop(master, {}), frozen_state)
+                group["active"] = [name for name in group["members"] if name in weights.masters]
+                group["params"] = [weights.masters[name] for name in group["active"]]
+                for name in self.parked_state.keys() & group["active"]:
+                    state = _moved(self.parked_state.pop(name), weights.master_device, optimizer)
+                    self.state[weights.masters[name]] = state
+            if manager := getattr(optimizer, "mng", None):
+                # bitsandbytes: rare tokens make an embedding's gradients too uneven for 8-bit state.
+                embeddings = embedding_names(weights.model) & weights.masters.keys()
+                manager.initialize()
+                manager.override_config([weights.masters[name] for name in embeddings], "optim_bits", 32)
+        if strays := weights.masters.keys() - {name for group in self.param_groups for name in group["active"]}:
+            raise ValueError(f"{min(strays)} is active, but in no optimizer group")
+
+    def named_states(self) -> dict[str, _State]:
+        """The state of active and frozen parameters, by name."""
+        pairs = (pair for group in self.param_groups for pair in zip(group["active"], group["params"], strict=True))
+        return {name: self.state[master] for name, master in pairs if self.state.get(master)} | self.parked_state
+
+    def load_named_states(self, states: dict[str, _State], weights: Weights) -> None:
+        """Take `states` from the host, in place of all present state."""
+        self.state.clear()
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["active"], group["params"] = [], []
+                for name in states.keys() & group["members"]:
+                    place = weights.master_device if weights.policy.frozen_state == "keep" else torch.device("cpu")
+                    self.parked_state[name] = _moved(states[name], place, optimizer)
+        self.follow(weights)
+
+    def state_bytes(self, device: torch.device | None = None) -> int:
+        """On `device`, or anywhere. 8-bit Adam's code books, which all tensors share, are left out."""
+        values = [value for state in self.named_states().values() for key, value in state.items() if "qmap" not in key]
+        return sum(value.nbytes for value in values if torch.is_tensor(value) and device in (None, value.device))
+
+    def planned_state_bytes(self, model: torch.nn.Module) -> dict[str, int]:
+        """For each parameter that can train. The optimizers show it by a step on a small tensor."""
+        shapes, embeddings = {name: p.shape for name, p in model.named_parameters()}, embedding_names(model)
+        owners = {name: one for one in self.optimizers for group in one.param_groups for name in group["members"]}
+        size = functools.cache(_state_bytes_for)
+        return {name: size(owner, shapes[name], name in embeddings) for name, owner in owners.items()}
+
+    def require_shardable(self) -> None:
+        """Under --fsdp each process updates some rows of a matrix, which must give what the whole would."""
+        gradient = torch.linspace(-1, 2, 32).pow(3).view(8, 4)
+        for one in self.optimizers:
+            if not torch.allclose(_trial_step(one, gradient)[0][:4], _trial_step(one, gradient[:4])[0], atol=1e-5):
+                raise UsageError(f"{type(one).__name__} needs whole matrices, and --fsdp cuts them up. Remove --fsdp.")
+
+    def _park(self, name: str, state: _State, frozen_state: str) -> None:
+        if state and frozen_state != "reset":
+            self.parked_state[name] = _moved(state, torch.device("cpu"), self) if frozen_state == "offload" else state
 
 
-def lr_schedule(args: TrainingArguments, total_steps: int) -> Callable[[int], float]:
-    """The base learning rate as a function of the updates done so far."""
-    if args.lr_scheduler_type not in _SCHEDULES:
-        raise UsageError(f"--lr_scheduler_type must be one of {', '.join(_SCHEDULES)}, not {args.lr_scheduler_type!r}.")
-    if args.lr_scheduler_type == "constant":
-        refuse_unused(args, ["warmup_steps"], "with the schedule `constant`, unlike `constant_with_warmup`")
-    if args.lr_scheduler_type.startswith("constant"):
-        refuse_unused(args, ["lr_scheduler_kwargs"], "with a constant schedule")
-    warmup = ceil(round(args.warmup_steps * total_steps, 6)) if args.warmup_steps < 1 else int(args.warmup_steps)
-    carrier = torch.optim.SGD([torch.zeros(())], lr=args.learning_rate)
-    try:
-        scheduler = get_scheduler(args.lr_scheduler_type, carrier, warmup, total_steps, args.lr_scheduler_kwargs)
-        scheduler.lr_lambdas[0](total_steps - 1)  # some options are first used after the warm-up
-    except (TypeError, ValueError, ZeroDivisionError) as error:
-        raise UsageError(
-            f"--lr_scheduler_type {args.lr_scheduler_type} needs other --lr_scheduler_kwargs: {error}"
-        ) from error
-    return lambda done: args.learning_rate * scheduler.lr_lambdas[0](done)
+def optimizer_from_flags(groups: list[dict[str, Any]], args: TrainingArguments) -> Optimizer:
+    """The torch optimizer that --optim names."""
+    groups = [group | {"params": []} for group in groups]
+    device = (StoragePolicy(args).secondary_device or PartialState().device.type).partition(":")[0]
+    has_kernels = device in ("cpu", "cuda", "xpu") or args.dry_run
+    options: _State = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    if args.optim == "adamw":
+        return torch.optim.AdamW(groups, fused=has_kernels, **options)
+    if not has_kernels:
+        raise UsageError(f"--optim adamw_8bit does not run on {device}. Use --optim adamw.")
+    from bitsandbytes.optim import AdamW8bit  # slow to import
 
-
-def build_optimizer(groups: list[dict[str, Any]], weights: Weights, args: TrainingArguments) -> torch.optim.Optimizer:
-    """AdamW with the given groups, as yet empty: `follow_active` fills them."""
-    options: dict[str, Any] = {
-        "lr": args.learning_rate,
-        "betas": (args.adam_beta1, args.adam_beta2),
-        "eps": args.adam_epsilon,
-    }
-    # torch has a meaning of its own for `param_names`, so that key is set afterwards.
-    empty = [{**{key: value for key, value in group.items() if key != "param_names"}, "params": []} for group in groups]
-    if args.optim == "adamw_8bit":
-        if weights._master_device.type not in ("cpu", "cuda", "xpu"):
-            raise UsageError(f"--optim adamw_8bit does not run on {weights._master_device.type}. Use --optim adamw.")
-        from bitsandbytes.optim import AdamW8bit  # slow to import
-
-        optimizer = AdamW8bit(empty, **options)
-        # The shared manager keys its overrides by id(), which a later tensor can inherit. Use a private one.
-        optimizer.mng = object.__new__(type(optimizer.mng))
-        optimizer.mng.initialize()
-    else:
-        optimizer = torch.optim.AdamW(empty, fused=weights._master_device.type in ("cpu", "cuda", "xpu"), **options)
-    for group, source in zip(optimizer.param_groups, groups, strict=True):
-        group["members"], group["active"] = source["param_names"], []
-    optimizer.parked_state = {}  # by name: the state of frozen parameters, with --optimizer_state keep or offload
+    optimizer = AdamW8bit(groups, **options)
+    # The shared manager keys its overrides by id(), which a later tensor can inherit. Use a private one.
+    optimizer.mng = object.__new__(type(optimizer.mng))
+    optimizer.mng.initialize()
     return optimizer
 
 
-def follow_active(optimizer: torch.optim.Optimizer, weights: Weights, frozen_state: str = "reset") -> None:
-    """Point the groups at the present masters. The state of what froze is freed, kept, or moved to the host."""
-    parked = optimizer.parked_state  # type: ignore[attr-defined]
-    for group in optimizer.param_groups:
-        for name, master in zip(group["active"], group["params"], strict=True):
-            if weights.masters.get(name) is not master:
-                state = optimizer.state.pop(master, None)
-                if state and frozen_state != "reset":
-                    parked[name] = (
-                        moved_state(state, torch.device("cpu"), optimizer) if frozen_state == "offload" else state
-                    )
-        group["active"] = [name for name in group["members"] if name in weights.masters]
-        group["params"] = [weights.masters[name] for name in group["active"]]
-        for name in parked.keys() & group["active"]:
-            optimizer.state[weights.masters[name]] = moved_state(parked.pop(name), weights._master_device, optimizer)
-    if strays := weights.masters.keys() - {name for group in optimizer.param_groups for name in group["active"]}:
-        raise ValueError(f"{min(strays)} is active, but in no optimizer group")
-    if manager := getattr(optimizer, "mng", None):
-        # Rare tokens make an embedding's gradients too uneven for 8-bit state.
-        embeddings = {id(module.weight) for module in weights.model.modules() if isinstance(module, nn.Embedding)}
-        masters = [master for name, master in weights.masters.items() if id(weights._parameters[name]) in embeddings]
+def build_optimizer(groups: list[dict[str, Any]], weights: Weights, args: TrainingArguments) -> RotatingOptimizer:
+    return RotatingOptimizer(optimizer_from_flags(groups, args))
+
+
+def follow_active(optimizer: Optimizer, weights: Weights, frozen_state: str = "reset") -> None:
+    RotatingOptimizer.of(optimizer).follow(weights, frozen_state)
+
+
+def _moved(state: _State, device: torch.device, optimizer: Optimizer) -> _State:
+    stays = () if optimizer.defaults.get("fused") else ("step", "mu_product")  # only fused kernels count on the device
+    moving = {key for key, value in state.items() if torch.is_tensor(value) and key not in stays}
+    return state | {key: state[key].to(device) for key in moving}
+
+
+def _state_bytes_for(optimizer: Optimizer, shape: torch.Size, is_embedding: bool) -> int:
+    small = torch.Size(map(min, shape, _TRIAL_SIDES)) if len(shape) in (2, 3) and shape.numel() > 1 << 16 else shape
+    real_sides, total = dict(zip(small, shape, strict=True)), 0.0
+    for key, value in _trial_step(optimizer, torch.ones(small), is_embedding)[1].items():
+        if torch.is_tensor(value) and value.ndim and "qmap" not in key:
+            # A side that is none of the parameter's, as in 8-bit Adam's scales, grows with its size.
+            sides = [real_sides.get(side, side * shape.numel() / small.numel()) for side in value.shape if side > 1]
+            total += value.itemsize * math.prod(sides)
+    return round(total)
+
+
+def _trial_step(optimizer: Optimizer, gradient: torch.Tensor, is_embedding: bool = False) -> tuple[torch.Tensor, dict]:
+    """The weight and the state after one step of a copy of `optimizer`."""
+    weight, trial = torch.ones_like(gradient), copy.copy(optimizer)
+    weight.grad = gradient.clone()
+    vars(trial).update(vars(optimizer), param_groups=[optimizer.param_groups[0] | {"params": [weight], "lr": 0.1}])
+    trial.state = collections.defaultdict(dict)
+    if manager := getattr(trial, "mng", None):
         manager.initialize()
-        manager.override_config(masters, "optim_bits", 32)
-
-
-def named_states(optimizer: torch.optim.Optimizer) -> dict[str, dict[str, Any]]:
-    """All optimizer state by parameter name, of active and frozen parameters."""
-    pairs = (pair for group in optimizer.param_groups for pair in zip(group["active"], group["params"], strict=True))
-    active = {name: optimizer.state[master] for name, master in pairs if optimizer.state.get(master)}
-    return active | optimizer.parked_state  # type: ignore[attr-defined]
-
-
-def state_bytes(optimizer: torch.optim.Optimizer, device: torch.device) -> int:
-    """Bytes of state on `device`. Where that is the host, offloaded state counts too."""
-    tensors = (value for state in named_states(optimizer).values() for key, value in state.items() if "qmap" not in key)
-    return sum(tensor.nbytes for tensor in tensors if torch.is_tensor(tensor) and tensor.device == device)
-
-
-def moved_state(state: dict[str, Any], device: torch.device, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    stays = () if optimizer.defaults.get("fused") else ("step",)  # only the fused kernel counts on the device
-    return {key: value if key in stays else value.to(device) for key, value in state.items()}
-
-
-def _group(name: str, parameter_names: list[str], lr_scale: float, weight_decay: float) -> dict[str, Any]:
-    return {"name": name, "lr_scale": float(lr_scale), "weight_decay": weight_decay, "param_names": parameter_names}
+        manager.override_config([weight] if is_embedding else [], "optim_bits", 32)
+    trial.step()
+    return weight, trial.state[weight]

@@ -8,7 +8,9 @@ from typing import Any, Literal
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from common.base.errors import UsageError
+from common.base import UsageError
+
+__all__ = ["Place", "locate_parameters", "placement_notes", "tower_blocks"]
 
 _Tower = Literal["vision", "language"]
 _Position = int | Literal["before", "after"]  # a number is a block, from 0

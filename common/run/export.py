@@ -1,22 +1,22 @@
-"""Writes the trained weights as an ordinary transformers model."""
+"""Writes the trained weights as an ordinary transformers model, with any LoRA adapters merged in."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import PartialState
+from transformers.pytorch_utils import Conv1D
 
-from common.args.flags import TrainingArguments
+from common.args import TrainingArguments
+from common.base import RunError
 from common.base.distributed import on_main
-from common.base.errors import RunError
 from common.base.files import move_files, staging
 from common.ema import Ema
-from common.freezing.storage import is_finite
-from common.freezing.weights import Weights
+from common.freezing import Weights
+from common.freezing.storage import is_finite, round_into
 from common.model.loading import own_class
-from common.model.lora import adapter_scale, merge_adapters
 
 
 def export_model(weights: Weights, ema: Ema, processor: Any, args: TrainingArguments) -> None:
@@ -40,8 +40,8 @@ def _export(weights: Weights, processor: Any, folder: Path) -> None:
 
 def exported_weights(weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
     """Each whole weight on the host, one at a time. Under --fsdp, every process must go through them."""
-    weights._reshard()
-    return merge_adapters(weights._parameters, weights._whole, weights.model, adapter_scale(weights.model))
+    weights.reshard()
+    return merge_adapters(weights.parameters, weights.whole, weights.model, adapter_scale(weights.model))
 
 
 def exported_state_dict(weights: Weights) -> dict[str, torch.Tensor]:
@@ -49,7 +49,7 @@ def exported_state_dict(weights: Weights) -> dict[str, torch.Tensor]:
     state: dict[str, torch.Tensor] = {}
     for name, tensor in exported_weights(weights):
         if PartialState().is_main_process:
-            state |= dict.fromkeys(weights._aliases.get(name, [name]), tensor)
+            state |= dict.fromkeys(weights.aliases.get(name, [name]), tensor)
     return state | saved_buffers(weights.model)
 
 
@@ -84,6 +84,26 @@ def as_own_class(model: Any) -> Iterator[None]:
 def refuse_non_finite(tensors: dict[str, torch.Tensor]) -> None:
     for name, tensor in tensors.items():
         if tensor.is_floating_point() and not is_finite(tensor):
-            raise RunError(
-                f"{name} is not finite, so nothing was saved. Try a lower --learning_rate, or bf16 for fp16."
-            )
+            raise RunError(f"{name} is not finite, so nothing was saved. Try a lower --learning_rate, or --bf16.")
+
+
+def adapter_scale(model: torch.nn.Module) -> float | None:
+    """alpha / r, or None for a model without adapters."""
+    return next((module.scaling["default"] for module in model.modules() if hasattr(module, "lora_A")), None)  # type: ignore[index,return-value]
+
+
+def merge_adapters(
+    names: Iterable[str], read: Callable[[str], torch.Tensor], model: torch.nn.Module, scale: float | None
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """The weights `names`, one at a time, as the model without adapters would hold them."""
+    for name in names:
+        layer, adapted, key = name.partition(".base_layer.")
+        if scale is None or not (adapted or ".lora_" in name):
+            yield name, read(name)
+        elif key == "weight":
+            down, up = (read(f"{layer}.lora_{part}.default.weight").float() for part in "AB")
+            module, weight = model.get_submodule(layer), read(name)
+            update = (up @ down).T if isinstance(getattr(module, "base_layer", module), Conv1D) else up @ down
+            yield f"{layer}.weight", round_into(torch.empty_like(weight), weight + scale * update, seed=name)
+        elif adapted:
+            yield f"{layer}.{key}", read(name)

@@ -1,12 +1,18 @@
-"""Checks what the launcher set up, and leaves the process as it was found."""
+"""How a process starts and ends: checks of what the launcher set up, and messages and exit codes."""
 
 import atexit
 import contextlib
 import datetime
+import errno
 import inspect
+import io
 import os
+import re
 import shlex
+import signal
 import sys
+import time
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,11 +22,11 @@ import transformers
 from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState
 from accelerate.tracking import get_available_trackers
-from accelerate.utils import ProjectConfiguration
+from accelerate.utils import ProjectConfiguration, parse_flag_from_env
 
-from common.args.flags import TrainingArguments
+from common.args import TrainingArguments
 from common.base.devices import named_device
-from common.base.errors import UsageError
+from common.base.errors import RunError, UsageError, is_out_of_memory
 
 _USE_FSDP2 = "Use --fsdp, or an Accelerate config with `fsdp_version: 2`."
 _REFUSED = {
@@ -29,19 +35,24 @@ _REFUSED = {
     "ACCELERATE_USE_PARALLELISM_CONFIG": f"Tensor and context parallelism are not supported. {_USE_FSDP2}",
     "FSDP_OFFLOAD_PARAMS": "fsdp_offload_params is not supported. Use --secondary_device cpu.",
 }
+_OUT_OF_MEMORY = (
+    "Out of memory. Try --gradient_checkpointing, or a smaller --per_device_train_batch_size with more "
+    "--gradient_accumulation_steps (both may change on resume). --dry_run shows what takes the memory."
+)
 
 
 def launch_options(args: TrainingArguments) -> dict[str, Any]:
     """Keyword arguments for `Accelerator`. Refuses launcher settings that the scripts would not honour."""
     for variable, message in _REFUSED.items():
-        if _is_set(variable):
+        if parse_flag_from_env(variable):
             raise UsageError(message)
-    if _is_set("ACCELERATE_USE_FSDP"):
+    if parse_flag_from_env("ACCELERATE_USE_FSDP"):
         if os.environ.get("FSDP_VERSION") != "2":
             raise UsageError(f"FSDP1 is not supported: it cannot change which parameters train. {_USE_FSDP2}")
-        args.gradient_checkpointing |= _is_set("FSDP_ACTIVATION_CHECKPOINTING")
+        args.gradient_checkpointing |= parse_flag_from_env("FSDP_ACTIVATION_CHECKPOINTING")
         del os.environ["ACCELERATE_USE_FSDP"]  # Accelerate's plugin would upcast the weights; see sharding.py
-    if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no" and not args.torch_compile:
+    # Taken out, or `prepare_model` would compile the whole model, and again at every switch.
+    if os.environ.pop("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no" and not args.torch_compile:
         raise UsageError("The launcher's dynamo backend is not used. Remove it, or pass --torch_compile.")
     accumulation = os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1")  # or the loss is divided twice
     if accumulation not in ("1", str(args.gradient_accumulation_steps)):
@@ -104,11 +115,47 @@ def resume_command(args: TrainingArguments, accelerator: Accelerator) -> str:
     if processes > local:
         launcher += f" --nnodes {processes // local} --node_rank $NODE_RANK"
         launcher += f" --master_addr {shlex.quote(os.environ['MASTER_ADDR'])} --master_port {os.environ['MASTER_PORT']}"
-    if _is_set("ACCELERATE_USE_CPU"):
+    if parse_flag_from_env("ACCELERATE_USE_CPU"):
         launcher = f"ACCELERATE_USE_CPU=true {launcher}"
     script, config = inspect.getfile(type(args)), str(Path(args.output_dir, "run_config.yaml"))
     return f"{launcher} {shlex.join([script, '--config', config, '--resume_from_checkpoint', 'auto'])}"
 
 
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("true", "1", "yes")
+@contextlib.contextmanager
+def exit_codes() -> Iterator[None]:
+    """Turn the failures that a user can act on into a message and an exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a log in a narrow encoding must not end the run
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None
+    except SystemExit as stop:
+        if stop.code:
+            raise
+    except Exception as error:
+        cause = _explain(error)
+        code = 2 if isinstance(error, UsageError) else 1
+        if cause is None and not torch.distributed.is_initialized():
+            raise
+        if os.environ.get("RANK", "0") != "0" and cause is not None:
+            time.sleep(3)  # if the first process has the same to say, the launcher ends this one meanwhile
+        notes = [error.last_checkpoint] if hasattr(error, "last_checkpoint") else []
+        print(traceback.format_exc() if cause is None else "\n".join([f"error: {cause}", *notes]), file=sys.stderr)
+        if torch.distributed.is_initialized():
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(code)  # an orderly shutdown would wait for processes that are waiting for this one
+        raise SystemExit(code) from None
+
+
+def _explain(error: Exception) -> str | None:
+    if isinstance(error, UsageError | RunError):
+        return str(error)
+    if is_out_of_memory(error):
+        return f"{_OUT_OF_MEMORY}\n{str(error)[:200]}".strip()
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"The disk is full ({error}). Free some space, or lower --save_total_limit."
+    if isinstance(error, RuntimeError) and re.search("(closed|reset) by peer|remote process exited", str(error)):
+        return "Another process ended. Its output gives the cause."
+    return None

@@ -12,22 +12,15 @@ from typing import Any
 import filelock
 import yaml
 
-from common.args.flags import TrainingArguments
-from common.base.errors import UsageError
+from common.args import TrainingArguments
+from common.base import UsageError
 from common.base.files import SCRATCH_PREFIX, remove_path, write_atomically
 
 _LOCK = ".lock"
 _LOGS = ["summary.json", "metrics.jsonl", "layer_norms.jsonl", "param_groups.json", "generations", "runs"]
 _MODEL = ["config.json", "README.md", "model.safetensors*", "model-*-of-*.safetensors", "ema"]
-_MODEL_EXTRAS = [
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "additional_chat_templates",
-    "*processor_config.json",
-]
+_MODEL += ["generation_config.json", "*processor_config.json", "tokenizer.json", "tokenizer.model"]
+_MODEL += ["tokenizer_config.json", "chat_template.jinja", "additional_chat_templates"]
 
 
 @contextlib.contextmanager
@@ -67,7 +60,7 @@ def _step_of(checkpoint: Path) -> int:
 
 def require_free(folder: Path, args: TrainingArguments) -> None:
     """For a run that does not continue the one in `folder`."""
-    found = [*checkpoint_folders(folder), *_matching(folder, ["run_config.yaml", *_LOGS, *_MODEL, *_MODEL_EXTRAS])]
+    found = [*checkpoint_folders(folder), *_matching(folder, ["run_config.yaml", *_LOGS, *_MODEL])]
     if not found:
         return
     # A run that was killed before its first checkpoint starts again, but no other run may replace its export.
@@ -112,10 +105,10 @@ def claim_folder(folder: Path, args: TrainingArguments, continues_from: int | No
     for path in _matching(folder, [f"{SCRATCH_PREFIX}*", "summary.json"]):
         remove_path(path)
     if continues_from is None:
-        for path in [*checkpoint_folders(folder), *_matching(folder, [*_MODEL, *_MODEL_EXTRAS, *_LOGS])]:
+        for path in [*checkpoint_folders(folder), *_matching(folder, [*_MODEL, *_LOGS])]:
             remove_path(path)
     else:
-        # Later checkpoints belong to a future that is being redone. They are kept, out of `auto`'s sight.
+        # Resuming from an earlier step: rename later checkpoints so that `auto` skips them.
         for path in checkpoint_folders(folder):
             if _step_of(path) > continues_from:
                 copies = len(list(folder.glob(f"set-aside-*-{path.name}")))

@@ -10,30 +10,23 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from transformers.dynamic_module_utils import custom_object_save
 
-from common.args.flags import TrainingArguments
+from common.args import TrainingArguments
+from common.base import UsageError
 from common.base.distributed import on_main
-from common.base.errors import UsageError
 from common.base.files import remove_path, staging, sync_path
 from common.data.batches import global_batch
 from common.data.splits import Splits
 from common.ema import Ema
-from common.freezing.weights import Weights
+from common.freezing import Weights
 from common.model.loading import model_fingerprint, own_class, settle_generation
-from common.model.lora import adapter_scale
+from common.optim import RotatingOptimizer
 from common.run import output_dir
-from common.run.export import as_own_class, exported_state_dict, save_model
+from common.run.export import adapter_scale, as_own_class, exported_state_dict, save_model
 from common.run.launch import resume_command
 from common.run.log.metrics import JOURNALS, RunLog
 from common.run.signals import StopSignal
 
-from .manifest import (
-    DamagedCheckpoint,
-    content_checksum,
-    fixed_settings,
-    read_manifest,
-    require_same_settings,
-    write_manifest,
-)
+from . import manifest
 from .state_files import load_training_state, save_training_state
 
 
@@ -70,12 +63,11 @@ class Checkpoints:
         `fixed` holds further values, by description, that a resumed run must not change.
         """
         args, processes = self._args, self._accelerator.num_processes
-        self._settings = fixed_settings(args) | {
+        rows_a_step = global_batch(args, processes)
+        self._settings = manifest.fixed_settings(args) | {
             "the model (--model_name_or_path)": on_main(lambda: model_fingerprint(args)),
             "the training rows (--dataset, its flags, --tokenizer, --chat_template)": data.fingerprint,
-            "rows a step (--per_device_train_batch_size × --gradient_accumulation_steps × processes)": global_batch(
-                args, processes
-            ),
+            "rows a step (--per_device_train_batch_size × --gradient_accumulation_steps × processes)": rows_a_step,
         }
         self._settings |= fixed or {}
         if args.resume_from_checkpoint == "auto" and on_main(lambda: self._is_finished(total_steps)):
@@ -84,7 +76,7 @@ class Checkpoints:
         self._latest, self._manifest = on_main(self._find)
         if self._latest is None:
             return None
-        require_same_settings(self._latest, self._manifest["settings"], self._settings, args)
+        manifest.require_same_settings(self._latest, self._manifest["settings"], self._settings, args)
         if self._manifest["step"] > total_steps:
             raise UsageError(
                 f"{self._latest} is past the run's {total_steps} steps. Raise --max_steps or --num_train_epochs."
@@ -102,20 +94,28 @@ class Checkpoints:
         self._weights, self._ema, self._log, self._processor = weights, ema, log, processor
         settle_generation(weights.model, processor)
         accelerator, resumed, done = self._accelerator, self._latest, self._manifest.get("step", 0)
-        accelerator.register_save_state_pre_hook(
-            lambda _, __, path: save_training_state(Path(path), weights, optimizer, ema)
-        )
-        accelerator.register_load_state_pre_hook(
-            lambda _, path: load_training_state(Path(path), weights, optimizer, ema)
-        )
+        optimizer = RotatingOptimizer.of(optimizer)
+        if self._args.fsdp:
+            optimizer.require_shardable()
+
+        # The hooks take over from Accelerate's own handling of a prepared model, which knows no packed weights.
+        def save_hook(models: list, model_states: list, folder: str) -> None:
+            model_states.clear()
+            save_training_state(Path(folder), weights, optimizer, ema)
+
+        def load_hook(models: list, folder: str) -> None:
+            models.clear()
+            load_training_state(Path(folder), weights, optimizer, ema, self._manifest["ema"])
+
+        accelerator.register_save_state_pre_hook(save_hook)
+        accelerator.register_load_state_pre_hook(load_hook)
         if resumed:
-            ema._log_decay, ema._updated_at = self._manifest["ema"]["log_decay"], self._manifest["ema"]["updated_at"]
             accelerator.load_state(str(resumed))
             weights.write_back(done)
-            log._history = self._manifest["history"]
+            log.load_state_dict(self._manifest["history"])
         on_main(lambda: output_dir.claim_folder(self._folder, self._args, done if self._is_own(resumed) else None))
-        self._cleanup.callback(log._close)
-        log._open(done, resumed, optimizer, content_checksum(self._settings))
+        self._cleanup.callback(log.close)
+        log.open(done, resumed, optimizer, manifest.content_checksum(self._settings))
         self._signal.listen()
         self._cleanup.callback(self._signal.close)
         self._started = True
@@ -137,10 +137,10 @@ class Checkpoints:
             on_main(lambda: self._seal(scratch, target, step, state))
         self._latest = target
         on_main(self._rotate)
-        self._log._restart_clock()
+        self._log.restart_clock()
         if self._stop_number:
             command = resume_command(self._args, self._accelerator)
-            self._log._say(f"Stopped after step {step}, which is saved in {target}. To resume:\n{command}")
+            self._log.say(f"Stopped after step {step}, which is saved in {target}. To resume:\n{command}")
             self._accelerator.wait_for_everyone()
             raise SystemExit(128 + self._stop_number)
 
@@ -165,10 +165,10 @@ class Checkpoints:
             "shards": self._accelerator.num_processes if self._args.fsdp else 1,
             "model_class": own_class(model).__name__,
             "adapter_scale": adapter_scale(model),
-            "ema": {"log_decay": self._ema._log_decay, "updated_at": self._ema._updated_at},
-            "history": self._log._history,
+            "ema": {key: value for key, value in self._ema.state_dict().items() if key != "shadows"},
+            "history": self._log.state_dict(),
         }
-        write_manifest(scratch, content)
+        manifest.write_manifest(scratch, content)
         scratch.rename(target)
         sync_path(self._folder)
 
@@ -183,7 +183,7 @@ class Checkpoints:
     def _is_finished(self, total_steps: int) -> bool:
         """From a last checkpoint, the export is simply written again. Without one, training would be redone."""
         return not (self._folder / f"checkpoint-{total_steps}").exists() and output_dir.holds_finished(
-            self._folder, self._args, content_checksum(self._settings)
+            self._folder, self._args, manifest.content_checksum(self._settings)
         )
 
     def _find(self) -> tuple[Path | None, dict[str, Any]]:
@@ -195,12 +195,12 @@ class Checkpoints:
                 )
             if not self._is_own(Path(wanted)):
                 output_dir.require_free(self._folder, self._args)
-            return Path(wanted), read_manifest(Path(wanted))
+            return Path(wanted), manifest.read_manifest(Path(wanted))
         candidates = output_dir.checkpoint_folders(self._folder) if wanted else []
         for candidate in reversed(candidates):
             try:
-                return candidate, read_manifest(candidate)
-            except DamagedCheckpoint as damage:
+                return candidate, manifest.read_manifest(candidate)
+            except manifest.DamagedCheckpoint as damage:
                 if candidate == candidates[0]:
                     raise UsageError(
                         f"{damage} There is no earlier one. To start again, remove the checkpoints."

@@ -7,11 +7,10 @@ import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from common.base.errors import UsageError
+from common.base import UsageError
 from common.base.files import move_files, staging
-from common.model.lora import merge_adapters
-from common.run.exits import exit_codes
-from common.run.export import save_model
+from common.run.export import merge_adapters, save_model
+from common.run.launch import exit_codes
 
 from .manifest import read_manifest
 from .state_files import StateFiles
@@ -26,12 +25,8 @@ def main(argv: list[str] | None = None) -> None:
         manifest = read_manifest(args.checkpoint)
         if manifest["shards"] > 1:
             model = _empty_model(args.checkpoint, manifest["model_class"], args.trust_remote_code)
-            files = StateFiles(args.checkpoint)
-            state = dict(
-                merge_adapters(
-                    files.names("weight"), lambda name: files.whole(f"weight/{name}"), model, manifest["adapter_scale"]
-                )
-            )
+            files, scale = StateFiles(args.checkpoint), manifest["adapter_scale"]
+            state = dict(merge_adapters(files.names("weight"), lambda n: files.whole(f"weight/{n}"), model, scale))
             model.to(next(iter(state.values())).dtype)
             state |= {name: files.whole(f"buffer/{name}") for name in files.names("buffer")}
             with staging(args.checkpoint, "the-model") as scratch:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import xxhash
 
-from common.args.flags import TrainingArguments
-from common.base.errors import UsageError
+from common.args import TrainingArguments
+from common.base import UsageError
 from common.base.files import sync_path, write_atomically
 
 _FORMAT_VERSION = 1
@@ -68,9 +68,8 @@ def require_same_settings(
     folder: Path, saved: dict[str, Any], current: dict[str, Any], args: TrainingArguments
 ) -> None:
     # A flag that is newer than the checkpoint was at its default.
-    saved = {
-        f"--{field.name}": field.default for field in dataclasses.fields(args) if f"--{field.name}" in current
-    } | saved
+    defaults = {f"--{field.name}": field.default for field in dataclasses.fields(args)}
+    saved = {name: default for name, default in defaults.items() if name in current} | saved
     changes = [
         f"  {name}: was {saved[name]}, is now {current.get(name, 'not a setting of this script')}"
         for name in saved

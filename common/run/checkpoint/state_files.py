@@ -7,30 +7,30 @@ of its parts along the first dimension.
 
 from pathlib import Path
 
+import numpy as np
 import torch
 from accelerate import PartialState
 from safetensors import safe_open
 from safetensors.torch import save_file
 
 from common.ema import Ema
+from common.freezing import Weights
 from common.freezing.sharding import own_part
-from common.freezing.weights import Weights
-from common.optim.optimizer import follow_active, moved_state, named_states
+from common.optim import RotatingOptimizer
 from common.run.export import refuse_non_finite, saved_buffers
 
 _FOLDER = "training_state"
 
 
-def save_training_state(folder: Path, weights: Weights, optimizer: torch.optim.Optimizer, ema: Ema) -> None:
-    sharded, rank = weights._args.fsdp, PartialState().process_index
+def save_training_state(folder: Path, weights: Weights, optimizer: RotatingOptimizer, ema: Ema) -> None:
+    sharded, rank = weights.policy.sharded, PartialState().process_index
     if rank and not sharded:
         return
-    tensors = {f"master/{name}": master for name, master in weights.masters.items()}
-    tensors |= {f"ema/{name}": ema._shadows[name] for name in ema._updated_at}
-    for name, state in named_states(optimizer).items():
-        tensors |= {f"optimizer/{name}/{key}": torch.as_tensor(value) for key, value in state.items()}
-    if sharded:
-        tensors |= {f"weight/{name}": weights._stored(name) for name in weights._parameters}
+    tensors = weights.state_dict() | {f"ema/{name}": shadow for name, shadow in ema.state_dict()["shadows"].items()}
+    for name, state in optimizer.named_states().items():
+        for key, value in state.items():
+            if value is not None:  # a Python number is saved in 64 bits, which no state tensor has
+                tensors[f"optimizer/{name}/{key}"] = value if torch.is_tensor(value) else torch.tensor(np.array(value))
     # safetensors refuses tensors that share memory, as a master and its weight, or 8-bit Adam's code books, do.
     seen: set[int] = set()
     for key, tensor in tensors.items():
@@ -57,26 +57,24 @@ class StateFiles:
         return torch.cat(parts) if parts[0].ndim else parts[0].clone()
 
 
-def load_training_state(folder: Path, weights: Weights, optimizer: torch.optim.Optimizer, ema: Ema) -> None:
-    """Restore the active set and all state. `ema` must know already which shadows have moved."""
+def load_training_state(folder: Path, weights: Weights, optimizer: RotatingOptimizer, ema: Ema, counts: dict) -> None:
+    """Restore the active set and all state. `counts` is the part of the EMA's state that the manifest holds."""
     files, process = StateFiles(folder), PartialState()
-    sharded = weights._args.fsdp
-    same_layout = len(files.files) == (process.num_processes if sharded else 1)
-    own = process.process_index if sharded and same_layout else 0
+    same_layout = len(files.files) == (process.num_processes if weights.policy.sharded else 1)
+    own = process.process_index if weights.policy.sharded and same_layout else 0
 
     def read(key: str, name: str) -> torch.Tensor:
         if same_layout:
-            return files.files[own].get_tensor(key).clone()
+            return files.files[own].get_tensor(key)
         whole = files.whole(key)
-        return own_part(whole, weights._parameters[name]).clone() if whole.ndim else whole
+        return own_part(whole, weights.parameters[name]).clone() if whole.ndim else whole
 
-    weights._reshard()
+    weights.reshard()
     for name in files.names("weight"):
-        weights._store(name, read(f"weight/{name}", name), seed="")
+        weights.store(name, read(f"weight/{name}", name), seed="")
     for name in files.names("buffer"):
         weights.model.get_buffer(name).copy_(files.whole(f"buffer/{name}"))
-    for name in ema._shadows:
-        ema._shadows[name].copy_(read(f"ema/{name}", name) if name in ema._updated_at else weights._stored(name))
+    ema.load_state_dict(counts | {"shadows": {name: read(f"ema/{name}", name) for name in files.names("ema")}})
     weights.activate(files.names("master"))
     for name, master in weights.masters.items():
         master.copy_(read(f"master/{name}", name).to(master.device))
@@ -84,12 +82,7 @@ def load_training_state(folder: Path, weights: Weights, optimizer: torch.optim.O
     states: dict[str, dict] = {}
     for entry in files.names("optimizer"):
         name, _, key = entry.rpartition("/")
-        if weights._stored(name).numel():  # a shard can be empty
-            value = read(f"optimizer/{entry}", name)
-            states.setdefault(name, {})[key] = int(value) if value.dtype == torch.int64 else value
-    if getattr(weights._args, "optimizer_state", None) == "keep":
-        states = {name: moved_state(state, weights._master_device, optimizer) for name, state in states.items()}
-    for group in optimizer.param_groups:
-        group["active"], group["params"] = [], []
-    optimizer.parked_state.update(states)  # type: ignore[attr-defined]
-    follow_active(optimizer, weights)
+        if weights.stored(name).numel():  # a shard can be empty
+            value = read(f"optimizer/{entry}", name).clone()
+            states.setdefault(name, {})[key] = value.item() if value.itemsize == 8 and not value.ndim else value
+    optimizer.load_named_states(states, weights)

@@ -8,8 +8,8 @@ import torch
 import transformers
 from accelerate import PartialState
 
-from common.args.flags import TrainingArguments
-from common.freezing.weights import Weights
+from common.args import TrainingArguments
+from common.freezing import Weights
 from common.model.loading import read_model
 from common.run.export import exported_weights
 
@@ -27,9 +27,8 @@ def layer_norms(
     for name, weight in exported_weights(weights):
         if not is_main:
             continue
-        layer = squares[
-            next((block for block in blocks if name.startswith(f"{block}.")), name.rpartition(".")[0] or name)
-        ]
+        block = next((block for block in blocks if name.startswith(f"{block}.")), None)
+        layer = squares[block or name.rpartition(".")[0] or name]
         parts = weight.reshape(-1).split(1 << 20)
         origins = start.pop(name).reshape(-1).split(1 << 20) if step else parts
         for part, origin in zip(parts, origins, strict=True):

@@ -1,7 +1,6 @@
 """Records a run: the console, `metrics.jsonl`, the trackers and `summary.json`."""
 
 import contextlib
-import dataclasses
 import importlib.metadata
 import inspect
 import json
@@ -18,7 +17,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from tqdm import tqdm
 
-from common.args.flags import TrainingArguments
+from common.args import TrainingArguments
 from common.base.devices import memory_in_use, peak_memory
 from common.base.distributed import on_main
 from common.base.files import write_atomically
@@ -26,11 +25,10 @@ from common.base.progress import progress_bar
 from common.data.batches import Step
 from common.data.splits import Splits
 from common.ema import Ema
-from common.freezing.weights import Weights
-from common.optim.optimizer import state_bytes
+from common.freezing import Weights
+from common.optim import RotatingOptimizer
 from common.run.output_dir import run_config
 
-from .memory import held_bytes
 from .report import group_title, model_card, turns_picture
 
 JOURNALS = ("metrics.jsonl", "layer_norms.jsonl")  # a checkpoint carries a copy of each
@@ -56,7 +54,7 @@ class RunLog:
         self._report, self._folder = report, Path(args.output_dir)
         self._script = Path(inspect.getfile(type(args))).stem
         self._modules = {name: number for number, name in enumerate(rotating)}
-        self._history: dict[str, Any] = {"tokens": 0, "seconds": 0.0, "turns": [], "before": {}}  # kept by checkpoints
+        self._history: dict[str, Any] = {"tokens": 0, "seconds": 0.0, "turns": [], "before": {}}
         self._scores: dict[str, float] = {}
         self._bar = tqdm(disable=True)
 
@@ -64,7 +62,7 @@ class RunLog:
         """Count a finished step."""
         self._history["seconds"] += time.perf_counter() - self._clock
         self._history["tokens"] += step.tokens
-        self._restart_clock()
+        self.restart_clock()
         self._loss, self._active, turns = loss, list(active), self._history["turns"]
         numbers = sorted(self._modules[name] for name in self._active)
         if numbers and not (turns and turns[-1][1] == numbers):
@@ -89,20 +87,19 @@ class RunLog:
             "grad_norm": float(grad_norm) if grad_norm.isfinite() else None,  # None: fp16 skipped the step
             "tokens_per_second": self._speed(),
             "train_seconds": self._history["seconds"],
-            "active_params": sum(weights._parameters[name].numel() for name in weights.masters),
-            "optimizer_state_bytes": state_bytes(optimizer, weights._master_device),
+            "active_params": sum(weights.parameters[name].numel() for name in weights.masters),
+            "optimizer_state_bytes": RotatingOptimizer.of(optimizer).state_bytes(weights.master_device),
             "memory_bytes": memory_in_use(self._accelerator.device),
         }
         self._append("metrics.jsonl", {"step": step, **values, "active": self._active})
         if self._modules:
             values |= {"active_modules": len(self._active), "coverage": self._coverage()}
         curves = {f"train/{key}": value for key, value in values.items() if value is not None}
-        self._accelerator.log(
-            curves | {f"rates/{group_title(group)}": group["lr"] for group in optimizer.param_groups}, step
-        )
+        rates = {f"rates/{group_title(group)}": group["lr"] for group in optimizer.param_groups}
+        self._accelerator.log(curves | rates, step)
         if self._bar.disable:
             left = tqdm.format_interval(self._history["seconds"] / step * (self._total - step))
-            self._say(f"step {step}/{self._total}: loss {self._loss:.4f}, {self._speed():,.0f} tokens/s, {left} left")
+            self.say(f"step {step}/{self._total}: loss {self._loss:.4f}, {self._speed():,.0f} tokens/s, {left} left")
 
     def evaluation(
         self, step: int, scores: dict[str, Any], layer_norms: dict[str, dict[str, float]] | None = None
@@ -110,37 +107,29 @@ class RunLog:
         answers = {key: rows for key, rows in scores.items() if key.endswith("answers")}
         self._scores = {key: value for key, value in scores.items() if key not in answers}
         if step == 0:
-            self._history["before"] = {
-                f"{key}_before": value for key, value in self._scores.items() if key.startswith("eval_")
-            }
+            live = {key: value for key, value in self._scores.items() if key.startswith("eval_")}
+            self._history["before"] = {f"{key}_before": value for key, value in live.items()}
         if self._accelerator.is_main_process:
             if self._scores:
                 self._append("metrics.jsonl", {"step": step, **self._scores})
-                self._accelerator.log(
-                    {key.replace("eval_", "eval/"): value for key, value in self._scores.items()}, step
-                )
-                self._say(
-                    f"step {step}, held out: " + ", ".join(f"{key} {value:.4f}" for key, value in self._scores.items())
-                )
+                curves = {key.replace("eval_", "eval/"): value for key, value in self._scores.items()}
+                self._accelerator.log(curves, step)
+                listed = ", ".join(f"{key} {value:.4f}" for key, value in self._scores.items())
+                self.say(f"step {step}, held out: {listed}")
             for key, rows in answers.items():
                 self._write_answers(step, key, rows)
             if layer_norms:
                 self._append("layer_norms.jsonl", {"step": step, "layers": layer_norms})
-                self._accelerator.log(
-                    {
-                        f"weight_{key}/{layer}": value
-                        for layer, both in layer_norms.items()
-                        for key, value in both.items()
-                    },
-                    step,
-                )
+                for layer, measures in layer_norms.items():
+                    self._accelerator.log({f"weight_{key}/{layer}": value for key, value in measures.items()}, step)
             if self._history["turns"] and (board := self._tensorboard()):
                 picture = turns_picture(list(self._modules), self._history["turns"], step)
                 board.add_image("train/which_layers_trained_when", picture, step, dataformats="HWC")
-        self._restart_clock()
+        self.restart_clock()
 
     def finish(self, weights: Weights, optimizer: torch.optim.Optimizer, ema: Ema) -> None:
         """Write the model card and, last of all, the summary that marks the run as finished."""
+        held = weights.held_bytes() + RotatingOptimizer.of(optimizer).state_bytes() + ema.held_bytes()
         summary = {
             "steps": self._total,
             "num_processes": self._accelerator.num_processes,
@@ -150,36 +139,34 @@ class RunLog:
             "train_seconds": self._history["seconds"],
             "tokens_per_second": self._speed(),
             "peak_memory_bytes": max(gather_object([peak_memory(self._accelerator.device)])),
-            "state_bytes": max(gather_object([held_bytes(weights, optimizer, ema)])),
+            "state_bytes": max(gather_object([held])),
             **({"coverage": self._coverage()} if self._modules else {}),
             **self._history["before"],
             **self._scores,
             "fingerprint": self._fingerprint,
             "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES},
         }
-        defaults = {field.name: field.default for field in dataclasses.fields(self._args)}
-        settings = {
-            key: value
-            for key, value in run_config(self._args).items()
-            if value != defaults[key] and key != "output_dir"
-        }
 
         def write() -> None:
             for folder in [self._folder, self._folder / "ema"] if ema.enabled else [self._folder]:
-                write_atomically(
-                    folder / "README.md",
-                    model_card(self._args, self._script, settings, summary, folder != self._folder),
-                )
+                card = model_card(self._args, self._script, summary, averaged=folder != self._folder)
+                write_atomically(folder / "README.md", card)
             write_atomically(self._folder / "summary.json", json.dumps(summary, indent=2) + "\n")
 
         on_main(write)
-        self._close()
-        self._say(
+        self.close()
+        self.say(
             f"Done: {self._speed():,.0f} tokens/s, peak memory {summary['peak_memory_bytes'] / 2**20:,.0f} MiB. "
             f"The model is in {self._folder}"
         )
 
-    def _open(self, done: int, resumed: Path | None, optimizer: torch.optim.Optimizer, fingerprint: str) -> None:
+    def state_dict(self) -> dict[str, Any]:
+        return self._history
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._history = state
+
+    def open(self, done: int, resumed: Path | None, optimizer: torch.optim.Optimizer, fingerprint: str) -> None:
         self._fingerprint = fingerprint
         if self._accelerator.is_main_process:
             for name in JOURNALS:
@@ -188,15 +175,8 @@ class RunLog:
                     write_atomically(self._folder / name, (resumed / name).read_text(encoding="utf-8"))
                 else:
                     (self._folder / name).unlink(missing_ok=True)
-            groups = [
-                {
-                    "name": g["name"],
-                    "lr_scale": g["lr_scale"],
-                    "weight_decay": g["weight_decay"],
-                    "param_names": g["members"],
-                }
-                for g in optimizer.param_groups
-            ]
+            keys = {"name": "name", "lr_scale": "lr_scale", "weight_decay": "weight_decay", "param_names": "members"}
+            groups = [{saved: group[key] for saved, key in keys.items()} for group in optimizer.param_groups]
             write_atomically(self._folder / "param_groups.json", json.dumps(groups, indent=2) + "\n")
         options = {"tensorboard": {"purge_step": done + 1}} if resumed else {}  # hides what is about to be redone
         self._accelerator.init_trackers(self._script, init_kwargs=options)
@@ -213,20 +193,20 @@ class RunLog:
             f"on {self._accelerator.device.type}, mixed precision {args.mixed_precision}",
             *([f"Resuming from {resumed}, after step {done}"] if resumed else []),
         ]
-        self._say("\n".join(lines))
+        self.say("\n".join(lines))
         self._bar = progress_bar(total=self._total, initial=done, unit="step", shown=self._accelerator.is_main_process)
-        self._restart_clock()
+        self.restart_clock()
 
-    def _close(self) -> None:
+    def close(self) -> None:
         self._bar.close()
 
-    def _say(self, text: str) -> None:
+    def say(self, text: str) -> None:
         if self._accelerator.is_main_process:
             with contextlib.suppress(BrokenPipeError):  # Ctrl-C ends a `| tee` first, and the step must still be saved
                 tqdm.write(text)
                 sys.stdout.flush()
 
-    def _restart_clock(self) -> None:
+    def restart_clock(self) -> None:
         self._clock = time.perf_counter()
 
     def _speed(self) -> float:
@@ -249,11 +229,8 @@ class RunLog:
         parts = ("prompt", "answer", "reference")
         if key == "answers":
             shown = {part: " ".join(rows[0][part].split()) for part in parts}
-            self._say(
-                "\n".join(
-                    f"  {part}: {text[-200:] if part == 'prompt' else text[:200]}" for part, text in shown.items()
-                )
-            )
+            for part, text in shown.items():
+                self.say(f"  {part}: {text[-200:] if part == 'prompt' else text[:200]}")
         if board := self._tensorboard():
             samples = (
                 "\n\n".join(f"**{part}**\n\n{textwrap.indent(row[part], '    ')}" for part in parts) for row in rows[:4]

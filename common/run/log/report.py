@@ -1,5 +1,6 @@
 """Puts a run into words and pictures: start-up lines, the picture of turns, and the model card."""
 
+import dataclasses
 import json
 import os
 import re
@@ -11,7 +12,9 @@ import yaml
 from PIL import Image, ImageDraw
 from torch import nn
 
-from common.args.flags import TrainingArguments
+from common.args import TrainingArguments
+from common.freezing import Rotation
+from common.run.output_dir import run_config
 
 
 def describe_rotation(
@@ -41,6 +44,12 @@ def describe_rotation(
             f"get a turn in {len(draws)} period(s){advice}"
         )
     return lines
+
+
+def describe_run(model: nn.Module, rotation: Rotation, steps: int | None) -> list[str]:
+    """What trains in a run of `steps` steps. Coverage is left out where it cannot be known beforehand."""
+    knows_draws = bool(steps) and rotation.foreseeable
+    return describe_rotation(model, rotation.modules, rotation.always, rotation.forecast(steps), knows_draws)
 
 
 def describe_groups(model: nn.Module, groups: list[dict[str, Any]]) -> list[str]:
@@ -93,9 +102,9 @@ def turns_picture(modules: list[str], turns: list[list[Any]], steps: int) -> np.
     return np.array(picture)
 
 
-def model_card(
-    args: TrainingArguments, script: str, settings: dict[str, Any], summary: dict[str, Any], averaged: bool
-) -> str:
+def model_card(args: TrainingArguments, script: str, summary: dict[str, Any], averaged: bool) -> str:
+    defaults = {field.name: field.default for field in dataclasses.fields(args)} | {"output_dir": args.output_dir}
+    settings = {key: value for key, value in run_config(args).items() if value != defaults[key]}
     header: dict[str, Any] = {"library_name": "transformers", "tags": ["fine-tuned", script]}
     if not Path(args.model_name_or_path).exists():  # the Hub accepts only its own ids here
         header["base_model"] = args.model_name_or_path

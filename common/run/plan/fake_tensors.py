@@ -97,12 +97,9 @@ class LiveBytes(TorchDispatchMode):
             return result
         (shape, stride, offset, dtype), is_view = self._results[key]
         with in_kernel_invocation_manager(self._fakes):
+            result = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
             if is_view:
-                result = torch.empty(0, dtype=dtype, device="meta").set_(
-                    args[0].untyped_storage(), offset, shape, stride
-                )
-            else:
-                result = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+                result.set_(args[0].untyped_storage(), offset, shape, stride)
         return FakeTensor(self._fakes, result, torch.device("cpu"))
 
 

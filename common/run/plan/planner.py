@@ -12,19 +12,19 @@ from accelerate import Accelerator
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from common.args.flags import TrainingArguments
+from common.args import TrainingArguments
+from common.base import UsageError
 from common.base.distributed import on_main
-from common.base.errors import UsageError
 from common.base.files import write_atomically
 from common.model.head import TokenLoss
 from common.model.loading import load_config
 from common.model.loss import summed_cross_entropy
 from common.model.recompute import tune_blocks
-from common.optim.optimizer import lr_schedule
+from common.optim import RotatingOptimizer, decay_groups, lr_schedule, optimizer_from_flags
 
 from .footprint import Footprint, Usage
-from .longest_batch import planned_image_side
 from .rehearsal import Rehearsal, estimate_activations
+from .workload import Workload, planned_image_side
 
 
 def plan_run(
@@ -36,19 +36,26 @@ def plan_run(
     active_sets: list[list[str]],
     linear_layers: dict[str, list[str]] | None = None,
     token_loss: TokenLoss = summed_cross_entropy,
+    optimizer: torch.optim.Optimizer | None = None,
 ) -> None:
     """Print `report` and the planned peak memory, and write plan.json if there is an --output_dir.
 
     `model` is on the meta device. `active_sets` name the parameters that train in each period. `blocks` and
-    `linear_layers` are what `Weights` would get, and `token_loss` what `TargetLoss` would.
+    `linear_layers` are what `Weights` would get, and `token_loss` what `TargetLoss` would. The `optimizer` is
+    by default the one that the flags name.
     """
     processes = args.dry_run_processes or accelerator.num_processes
     if args.fsdp and processes == 1:
         raise UsageError("--fsdp needs several processes. Add --dry_run_processes N, or remove it.")
     lr_schedule(args, args.max_steps or 1000)  # refuses what the run would refuse
+    if optimizer is None:
+        optimizer = optimizer_from_flags(decay_groups(model, "all", dict(model.named_parameters()), 1, 0), args)
+    optimizer = RotatingOptimizer.of(optimizer)
+    if args.fsdp:
+        optimizer.require_shardable()
 
     def plan_and_report() -> None:
-        plan = _plan(model, args, processes, blocks, active_sets, linear_layers or {}, token_loss)
+        plan = _plan(Workload(model, args, processes, blocks, active_sets, linear_layers or {}, token_loss, optimizer))
         print("\n".join([*report, *_describe(plan, args, planned_image_side(model, args))]), flush=True)
         if args.output_dir:
             try:
@@ -60,18 +67,9 @@ def plan_run(
     on_main(plan_and_report)
 
 
-def _plan(
-    model: nn.Module,
-    args: TrainingArguments,
-    processes: int,
-    blocks: list[str],
-    active_sets: list[list[str]],
-    linear_layers: dict[str, list[str]],
-    token_loss: TokenLoss,
-) -> dict[str, Any]:
-    footprint = Footprint(model, args, processes, blocks, active_sets, linear_layers)
-    periods = _heaviest_periods(active_sets, footprint.sizes)
-    training, evaluation, source = _passes(model, args, processes, blocks, footprint.packable, periods, token_loss)
+def _plan(work: Workload) -> dict[str, Any]:
+    args, footprint, periods = work.args, Footprint(work), _heaviest_periods(work.active_sets, work.sizes)
+    training, evaluation, source = _passes(work, periods)
     file_dtype = load_config(args).dtype or torch.float32
     phases = [("loading", footprint.reading(file_dtype)), ("loading", footprint.placing(file_dtype))]
     for active, peak in zip(periods, training, strict=True):
@@ -87,10 +85,10 @@ def _plan(
     host = "device" if args.dry_run_device == "cpu" else "host"
     further = sorted({place for _, usage in phases for place in usage} - {"device", "host"})
     return {
-        "total_params": sum(footprint.sizes.values()),
-        "active_params": sum(footprint.sizes[name] for name in periods[0]),
+        "total_params": sum(work.sizes.values()),
+        "active_params": sum(work.sizes[name] for name in periods[0]),
         "device": args.dry_run_device,
-        "num_processes": processes,
+        "num_processes": work.processes,
         "activations_from": source,
         **_peak(phases, "device"),
         "host": _peak(phases, host),
@@ -110,26 +108,18 @@ def _heaviest_periods(active_sets: list[list[str]], sizes: dict[str, int]) -> li
     return [{names[index] for index in period} for period in dict.fromkeys([largest, periods[0]])]
 
 
-def _passes(
-    model: Any,
-    args: TrainingArguments,
-    processes: int,
-    blocks: list[str],
-    packable: set[str],
-    periods: list[set[str]],
-    token_loss: TokenLoss,
-) -> tuple[list[Counter[str]], Counter[str], str]:
+def _passes(work: Workload, periods: list[set[str]]) -> tuple[list[Counter[str]], Counter[str], str]:
     """The peak of each period's training pass, that of evaluation, and where the figures come from."""
-    evaluates = args.eval_dataset_size != 0
+    model, args, evaluates = work.model, work.args, work.args.eval_dataset_size != 0
     uncompiled = copy.copy(args)
     uncompiled.torch_compile = False
     layers = [name for name, module in model.named_modules() if isinstance(module, GradientCheckpointingLayer)]
-    tune_blocks(model, {*blocks, *layers}, uncompiled)  # a vision tower's blocks need not be among `blocks`
+    tune_blocks(model, {*work.blocks, *layers}, uncompiled)  # a vision tower's blocks need not be among the first
     logging.disable(logging.ERROR)  # fake tensors log each failure at length
     try:
         for join in (False,) if planned_image_side(model, args) else (True, False):
             try:
-                rehearsal = Rehearsal(copy.deepcopy(model), args, processes, blocks, packable, join, token_loss)
+                rehearsal = Rehearsal(work, join)
                 training = [rehearsal.train(active) for active in periods]
                 return training, rehearsal.evaluate() if evaluates else Counter(), "fake tensors"
             except UsageError:
@@ -139,23 +129,11 @@ def _passes(
     finally:
         logging.disable(logging.NOTSET)
 
-    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
-    activations = estimate_activations(model, args, blocks, args.per_device_train_batch_size, training=True)
-    training = [
-        Counter(
-            activations=activations,
-            gradients=4 * sum(map(sizes.__getitem__, active)) // (processes if args.fsdp else 1),
-        )
-        for active in periods
-    ]
-    evaluation = (
-        estimate_activations(model, args, blocks, args.per_device_eval_batch_size, training=False) if evaluates else 0
-    )
-    return (
-        training,
-        +Counter(activations=evaluation),
-        f"layer shapes, as the model does not run on fake tensors ({reason})",
-    )
+    activations = estimate_activations(work, args.per_device_train_batch_size, training=True)
+    training = [Counter(activations=activations, gradients=4 * sum(map(work.own.__getitem__, p))) for p in periods]
+    evaluation = estimate_activations(work, args.per_device_eval_batch_size, training=False) if evaluates else 0
+    source = f"layer shapes, as the model does not run on fake tensors ({reason})"
+    return training, +Counter(activations=evaluation), source
 
 
 def _peak(phases: list[tuple[str, Usage]], place: str) -> dict[str, Any]:
@@ -177,11 +155,9 @@ def _describe(plan: dict[str, Any], args: TrainingArguments, image_side: int) ->
     if args.dry_run_device == "gpu":
         places["Host" if plan["num_processes"] == 1 else "Host, for all processes"] = plan["host"]
     for title, peak in places.items():
-        lines.append(f"{title}: {_size(peak['peak_memory_bytes']).strip()} at the peak, in {peak['peak_phase']}")
-        lines += [f"  {part.replace('_', ' '):<17}{_size(size)}" for part, size in peak["parts"].items()]
-        others = [
-            f"{phase} {_size(size).strip()}" for phase, size in peak["phases"].items() if phase != peak["peak_phase"]
-        ]
+        lines.append(f"{title}: {_size(peak['peak_memory_bytes'])} at the peak, in {peak['peak_phase']}")
+        lines += [f"  {part.replace('_', ' '):<17}{_size(size):>10}" for part, size in peak["parts"].items()]
+        others = [f"{phase} {_size(size)}" for phase, size in peak["phases"].items() if phase != peak["peak_phase"]]
         lines += [f"  other phases: {', '.join(others)}"] if others else []
     if any("mapped_files" in peak["parts"] for peak in places.values()):
         lines.append("Mapped files are page cache, which the system takes back when it is short of memory.")
@@ -190,12 +166,10 @@ def _describe(plan: dict[str, Any], args: TrainingArguments, image_side: int) ->
     if plan["activations_from"] != "fake tensors":
         lines.append(f"warning: activations are a rough estimate from {plan['activations_from']}")
     unplanned = [f"--{name}" for name in ("eval_generate", "torch_compile") if getattr(args, name)]
-    besides = ["the CUDA context"] if args.dry_run_device == "gpu" else []
-    lines.append(
-        f"Not counted: {', '.join([*unplanned, *besides, 'the allocator’s slack', 'Python and its libraries'])}"
-    )
+    unplanned += ["the CUDA context"] if args.dry_run_device == "gpu" else []
+    lines.append(f"Not counted: {', '.join([*unplanned, 'the allocator’s slack', 'Python and its libraries'])}")
     return lines
 
 
 def _size(size: int) -> str:
-    return f"{size / 1e9:7.2f} GB" if size >= 1e9 else f"{size / 1e6:7.1f} MB"
+    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

@@ -1,26 +1,25 @@
 """Finds the memory that a forward and a backward pass take, by running them on fake tensors."""
 
 import contextlib
+import copy
 import functools
-import os
 import types
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from common.args.flags import TrainingArguments
 from common.data.batches import Batch
 from common.data.vision.processors import side_in_pixels
-from common.freezing.storage import FLOAT_DTYPES, LazyWeight, parameter_dtype
+from common.freezing.layers import parameter_aliases, replace_parameter
+from common.freezing.storage import LazyWeight
 from common.model.attention import JOINED_ATTENTION
-from common.model.head import TokenLoss
 from common.model.loss import TargetLoss
 
 from .fake_tensors import LiveBytes, as_on_gpu
-from .longest_batch import longest_batch, planned_image_side
+from .workload import Workload, longest_batch, planned_image_side
 
 
 class _UncheckedJoin(TargetLoss):
@@ -35,50 +34,39 @@ class Rehearsal:
     `train` and `evaluate` return the bytes, by part, that are held at their peak beyond weights and state.
     """
 
-    def __init__(
-        self,
-        model: Any,
-        args: TrainingArguments,
-        processes: int,
-        blocks: list[str],
-        packable: set[str],
-        join: bool,
-        token_loss: TokenLoss,
-    ) -> None:
-        self._model, self._args, self._processes, self._packable = model, args, processes, packable
-        self._memory = LiveBytes()
+    def __init__(self, work: Workload, join: bool) -> None:
+        self._work, self._args, self._dtype = work, work.args, work.policy.compute_dtype
+        self._model = model = copy.deepcopy(work.model)
+        self._memory, args = LiveBytes(), work.args
         self._reduce_buffer: torch.Tensor | None = None
-        self._dtype = _compute_dtype(args)
-        self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
-        self._units = _units(self._shapes, blocks)
-        first_names = {id(parameter): name for name, parameter in model.named_parameters()}
-        self._aliases = {alias: first_names[id(p)] for alias, p in model.named_parameters(remove_duplicate=False)}
+        self._aliases = parameter_aliases(model)
         for module in model.modules():
             for key, buffer in module.named_buffers(recurse=False):
                 fake = self._memory.fake(buffer.shape, buffer.dtype, None)
                 setattr(module, key, fake if buffer.is_floating_point() else torch.zeros_like(buffer, device="cpu"))
         self._install(set())
 
-        precision = FLOAT_DTYPES[str(args.mixed_precision)]
-        self._autocast = functools.partial(torch.autocast, "cpu", precision, args.mixed_precision != "no")
+        precision = work.policy.autocast_dtype
+        self._autocast = functools.partial(torch.autocast, "cpu", precision, enabled=precision != torch.float32)
         accelerator: Any = types.SimpleNamespace(device=torch.device("cpu"), autocast=self._autocast)
         self._loss: Any = self._pair_loss
         if getattr(args, "task", None) != "retrieval":
             with self._memory:
-                self._loss = functools.partial(_UncheckedJoin(model, args, accelerator, join), token_loss=token_loss)
+                target_loss = _UncheckedJoin(model, args, accelerator, join)
+            self._loss = functools.partial(target_loss, token_loss=work.token_loss)
 
     def train(self, active: set[str]) -> Counter[str]:
         self._gradients: dict[str, torch.Tensor] = {}
         self._unreduced: dict[str, dict[str, nn.Parameter]] = {}
-        self._awaited = Counter(self._units[name] for name in active)
+        self._awaited = Counter(self._work.block_of[name] for name in active)
         self._install(active)
         self._model.train()
         with self._running(self._args.per_device_train_batch_size) as batch:
             for name in active if self._args.gradient_accumulation_steps > 1 else ():
                 self._accumulate(name)  # as the step's earlier passes leave them
             for name in active if self._args.fsdp else ():
-                if not self._units[name]:  # see `_watch_use`
-                    gradient = self._memory.fake(self._shapes[name], self._dtype, "gradients")
+                if not self._work.block_of[name]:  # see `watch_use`
+                    gradient = self._memory.fake(self._work.shapes[name], self._dtype, "gradients")
                     self._model.get_parameter(name).grad = gradient
             self._loss(batch).backward()
             for unit in list(self._unreduced):
@@ -104,14 +92,15 @@ class Rehearsal:
     def _pair_loss(self, batch: Batch) -> torch.Tensor:
         with self._autocast():
             output = self._model(**batch.inputs)
-        images, texts = (rows.float().repeat(self._processes, 1) for rows in (output.image_embeds, output.text_embeds))
+        embeddings = output.image_embeds, output.text_embeds
+        images, texts = (rows.float().repeat(self._work.processes, 1) for rows in embeddings)
         logits = images @ texts.T * self._model.logit_scale.float()
         return logits.log_softmax(0).sum() + logits.log_softmax(1).sum()
 
     def _install(self, active: set[str]) -> None:
         weights: dict[str, torch.Tensor] = {}
-        for name, shape in self._shapes.items():
-            if name in self._packable and name not in active:
+        for name, shape in self._work.shapes.items():
+            if name in self._work.packable and name not in active:
                 expand = functools.partial(self._memory.fake, shape, self._dtype, "expanded_weights")
                 layout = torch.empty(shape, dtype=self._dtype, device="meta")
                 weights[name] = LazyWeight(expand, layout, torch.device("cpu"))
@@ -119,16 +108,15 @@ class Rehearsal:
             weights[name] = nn.Parameter(self._memory.fake(shape, self._dtype, None), name in active)
             if name in active:
                 weights[name].register_post_accumulate_grad_hook(functools.partial(self._collect, name))
-        for alias, name in self._aliases.items():
-            module, _, key = alias.rpartition(".")
-            self._model.get_submodule(module)._parameters[key] = weights[name]
+        for name, weight in weights.items():
+            replace_parameter(self._model, self._aliases[name], weight)
 
     def _collect(self, name: str, parameter: nn.Parameter) -> None:
         """What `Weights` does with a gradient. FSDP first waits for all those of the block."""
         assert parameter.grad is not None
         self._memory.count(parameter.grad, "gradients")
         if self._args.fsdp:
-            unit = self._units[name]
+            unit = self._work.block_of[name]
             self._unreduced.setdefault(unit, {})[name] = parameter
             if unit and len(self._unreduced[unit]) == self._awaited[unit]:
                 self._reduce(unit)
@@ -140,8 +128,7 @@ class Rehearsal:
 
     def _accumulate(self, name: str) -> None:
         if name not in self._gradients:
-            size = shard_size(self._shapes[name], self._processes if self._args.fsdp else 1)
-            self._gradients[name] = self._memory.fake(size, torch.float32, "gradients")
+            self._gradients[name] = self._memory.fake(self._work.own[name], torch.float32, "gradients")
 
     def _reduce(self, unit: str) -> None:
         parameters = self._unreduced.pop(unit)
@@ -150,17 +137,17 @@ class Rehearsal:
         self._reduce_buffer = self._memory.fake(size, torch.float32, "gradients")
         for parameter in parameters.values():
             parameter.grad = None
-        reduced = self._memory.fake(size // self._processes, torch.float32, "gradients")
+        reduced = self._memory.fake(size // self._work.processes, torch.float32, "gradients")
         for name in parameters:
             self._accumulate(name)
         del reduced
 
 
-def estimate_activations(model: Any, args: TrainingArguments, blocks: list[str], rows: int, training: bool) -> int:
+def estimate_activations(work: Workload, rows: int, training: bool) -> int:
     """Activations from the layer shapes: each linear layer keeps its input and output, and the logits exist whole."""
+    model, args, units = work.model, work.args, work.block_of
     text, vision = model.config.get_text_config(), getattr(model.config, "vision_config", None)
-    tokens, size = rows * (args.max_length or 0), FLOAT_DTYPES[str(args.mixed_precision)].itemsize
-    units = _units(dict(model.named_parameters()), blocks)
+    tokens, size = rows * (args.max_length or 0), work.policy.autocast_dtype.itemsize
     widths: Counter[str] = Counter()
     for name, weight in model.named_parameters():
         if weight.ndim in (2, 3) and units[name]:
@@ -177,28 +164,3 @@ def estimate_activations(model: Any, args: TrainingArguments, blocks: list[str],
         depth = getattr(vision, "num_hidden_layers", 1) if training and not args.gradient_checkpointing else 1
         total += patches * size * depth * 18 * getattr(vision, "hidden_size", 0)  # a ViT block's widths add up to 18
     return total
-
-
-def gathered_bytes(shapes: dict[str, torch.Size], blocks: list[str], args: TrainingArguments) -> int:
-    """Under FSDP: all outside the blocks, the block that runs, and the buffers in which it and the next one arrive."""
-    sizes: Counter[str] = Counter()
-    for name, unit in _units(shapes, blocks).items():
-        sizes[unit] += shapes[name].numel()
-    outside, largest = sizes.pop("", 0), max(sizes.values(), default=0)
-    reshards = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "true").lower() != "false"
-    return (outside + (2 * largest if reshards else sizes.total() + largest)) * _compute_dtype(args).itemsize
-
-
-def _compute_dtype(args: TrainingArguments) -> torch.dtype:
-    dtype = parameter_dtype(args)
-    return torch.float32 if args.fsdp and dtype != FLOAT_DTYPES[str(args.mixed_precision)] else dtype
-
-
-def _units(names: Iterable[str], blocks: list[str]) -> dict[str, str]:
-    """Each parameter's block, or an empty name outside the blocks."""
-    return {name: next((block for block in blocks if name.startswith(f"{block}.")), "") for name in names}
-
-
-def shard_size(shape: torch.Size, shards: int) -> int:
-    """Elements in the first process, whose shard is the largest."""
-    return -(-shape[0] // shards) * shape[1:].numel() if shape else 1

@@ -1,15 +1,44 @@
-"""Makes up the largest batch that the flags allow, from the model's config and without a processor."""
+"""What the planner knows of a run, and the largest batch that its flags allow, made up from the model's config."""
 
 import inspect
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from common.args.flags import TrainingArguments, VisionArguments
-from common.base.errors import UsageError
+from common.args import TrainingArguments, VisionArguments
+from common.base import UsageError
 from common.data.vision.processors import side_in_pixels
+from common.freezing.policy import StoragePolicy
+from common.model.head import TokenLoss
+from common.optim import RotatingOptimizer
 
 _FLEXIBLE_SIDE = 448  # pixels, for towers whose config states no size
+
+
+@dataclass
+class Workload:
+    """The arguments of `plan_run`, and what follows from them."""
+
+    model: Any
+    args: TrainingArguments
+    processes: int
+    blocks: list[str]
+    active_sets: list[list[str]]
+    linear_layers: dict[str, list[str]]
+    token_loss: TokenLoss
+    optimizer: RotatingOptimizer
+
+    def __post_init__(self) -> None:
+        self.policy = StoragePolicy(self.args)
+        self.packable = self.policy.packable(self.linear_layers)
+        self.shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
+        self.sizes = {name: shape.numel() for name, shape in self.shapes.items()}
+        # Each parameter's block, or an empty name outside the blocks.
+        self.block_of = {name: next((b for b in self.blocks if name.startswith(f"{b}.")), "") for name in self.shapes}
+        # Elements in the first process, whose shard is the largest.
+        shards = self.processes if self.args.fsdp else 1
+        self.own = {name: -(-s[0] // shards) * s[1:].numel() if s else 1 for name, s in self.shapes.items()}
 
 
 def planned_image_side(model: Any, args: TrainingArguments) -> int:
