@@ -26,6 +26,8 @@ EVALUATION_FLAGS = ["eval_steps", "eval_generate", "max_eval_samples"]
 class TrainingArguments:
     """Flags of all three scripts."""
 
+    given = frozenset[str]()  # no flag: the names of those that the user set, as `parse_args` found them
+
     seed: int = flag(42, "seeds the data order, the draws and dropout", group="Config", at_least=0, below=2**32)
     dry_run: bool = flag(False, "plan memory from the model's config, and stop", group="Config", may_change=True)
     dry_run_processes: int | None = flag(

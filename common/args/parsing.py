@@ -58,7 +58,10 @@ def flag(
 
 
 def parse_args(cls: type[_T], argv: list[str] | None = None, environment: dict[str, str] | None = None) -> _T:
-    """Build `cls` from the command line, then `--config`, then the variable that `environment` names for a flag."""
+    """Build `cls` from the command line, then `--config`, then the variable that `environment` names for a flag.
+
+    Where `cls` has the attribute `given`, it gets the names of the fields that the command line or the config file set.
+    """
     fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     hints = typing.get_type_hints(cls)
     words = [_with_underscores(word) for word in (sys.argv[1:] if argv is None else argv)]
@@ -68,7 +71,8 @@ def parse_args(cls: type[_T], argv: list[str] | None = None, environment: dict[s
     given = {word.partition("=")[0].lstrip("-"): None for word in unknown[:1]} or vars(namespace)
     config = given.pop("config", None)
     values = {name: os.environ[variable] for name, variable in (environment or {}).items() if variable in os.environ}
-    values |= _by_field(_read_config(config), fields, f"key {{}} in {config}", "") if config else {}
+    configured = _by_field(_read_config(config), fields, f"key {{}} in {config}", "") if config else {}
+    values |= configured
     typed = _by_field(given, fields, "flag {}", "--")
     for name, value in typed.items():
         if value != values.get(name):
@@ -88,6 +92,9 @@ def parse_args(cls: type[_T], argv: list[str] | None = None, environment: dict[s
     for shorthand, name, value in switched_off:
         if getattr(args, name) == value:
             raise UsageError(f"--{shorthand} is false, yet the launcher or another flag implies it. Set --{name}.")
+    if hasattr(cls, "given") and "given" not in fields:
+        names = {*(configured.keys() & values), *typed, *(name for _, name, _ in switched_off)}
+        args.given = frozenset(names)  # type: ignore[attr-defined]
     return args
 
 
