@@ -123,7 +123,7 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     done = checkpoints.start(weights, optimizer, ema, log, tokenizer)
     if not done:
         evaluate(0)
-    for step in training_steps(data.train, args, accelerator, done, total_steps):
+    for step in training_steps(data.train, args, accelerator, done, total_steps, joined=target_loss.joins_rows):
         # Switch. What freezes loses its fp32 master and, unless --optimizer_state keeps it, its optimizer state.
         if rotation.switches_at(step.number):
             weights.activate(rotation.parameters_of(rotation.drawn_at(step.number)))

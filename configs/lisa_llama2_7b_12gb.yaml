@@ -9,7 +9,7 @@ lisa_n_layers: 2
 
 # Ours: what makes it fit.
 max_length: 1024
-per_device_train_batch_size: 1
+max_batch_tokens: 1024  # short rows share a pass
 per_device_eval_batch_size: 1
 mixed_precision: bf16
 gradient_checkpointing: true
@@ -22,4 +22,5 @@ lisa_step_interval: 10
 learning_rate: 5.0e-5
 lr_scheduler_type: cosine
 warmup_steps: 0.03
-gradient_accumulation_steps: 128
+per_device_train_batch_size: 1
+gradient_accumulation_steps: 128  # with the line above, 128 rows a step

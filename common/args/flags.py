@@ -76,6 +76,9 @@ class TrainingArguments:
     per_device_train_batch_size: int = _length(8, "rows in one forward pass of one process", at_least=1)
     per_device_eval_batch_size: int = _length(8, "the same, in evaluation", at_least=1)
     gradient_accumulation_steps: int = _length(1, "forward passes in one step", at_least=1)
+    max_batch_tokens: int | None = _length(
+        None, "text only: deal a step's rows into passes of this many tokens; a longer row goes alone", at_least=1
+    )
 
     learning_rate: float = _optimizer(5e-5, "peak learning rate", at_least=0)
     lr_scheduler_type: str = _optimizer("linear", "a transformers schedule: linear, cosine, constant_with_warmup, …")
@@ -194,3 +197,7 @@ class VisionArguments(TrainingArguments):
     image_size: int | None = _data(
         None, "side of the images in pixels (default: the processor's)", at_least=1, may_change=False
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        refuse_unused(self, ["max_batch_tokens"], "on data with images")

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from common.args.flags import TrainingArguments
 from common.base.distributed import sum_over_ranks
 
+from .passes import fill_passes
 from .splits import Rows
 
 
@@ -61,10 +62,13 @@ def count_steps(args: TrainingArguments, rows: int, processes: int) -> int:
 
 
 def training_steps(
-    rows: Rows, args: TrainingArguments, accelerator: Accelerator, done: int, total: int
+    rows: Rows, args: TrainingArguments, accelerator: Accelerator, done: int, total: int, joined: bool = False
 ) -> Iterator[Step]:
-    """The steps after the first `done`. Each reseeds the global generators, so dropout needs no saved state."""
-    steps = functools.partial(_step_batches, rows, args, accelerator.process_index, accelerator.num_processes)
+    """The steps after the first `done`. Each reseeds the global generators, so dropout needs no saved state.
+
+    `joined` says that the model sees the rows without padding, which then does not count against --max_batch_tokens.
+    """
+    steps = functools.partial(_step_batches, rows, args, accelerator.process_index, accelerator.num_processes, joined)
     for number, batches in enumerate(_load(steps, range(done, total), args), start=done + 1):
         set_seed(int(np.random.SeedSequence([args.seed, number, accelerator.process_index]).generate_state(1)[0]))
         targets, tokens = sum_over_ranks(sum(b.targets for b in batches), sum(b.tokens for b in batches))
@@ -102,11 +106,17 @@ def _epoch_order(seed: int, epoch: int, rows: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(rows)
 
 
-def _step_batches(rows: Rows, args: TrainingArguments, rank: int, processes: int, step: int) -> list[Batch]:
+def _step_batches(
+    rows: Rows, args: TrainingArguments, rank: int, processes: int, joined: bool, step: int
+) -> list[Batch]:
     size = global_batch(args, processes)
     epoch, position = divmod(step, math.ceil(len(rows) / size))
     indices = _epoch_order(args.seed, epoch, len(rows))[position * size :][:size].tolist()
-    shares = _deal(indices, args.per_device_train_batch_size, rank, processes)
+    if args.max_batch_tokens:
+        lengths = {index: _batch(rows, [index], index).tokens for index in indices}
+        shares = fill_passes(lengths, args.max_batch_tokens, processes, padded=not joined)[rank::processes]
+    else:
+        shares = _deal(indices, args.per_device_train_batch_size, rank, processes)
     return [_batch(rows, share, filler=indices[0]) for share in shares]
 
 

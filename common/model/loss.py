@@ -100,6 +100,10 @@ class TargetLoss:
         loss = loss + auxiliary * len(targets)
         return loss if loss.requires_grad else loss.requires_grad_()
 
+    @property
+    def joins_rows(self) -> bool:
+        return self._joins
+
     def use_attention(self, joined: bool) -> None:
         """Switch between attention over joined rows and the model's own, which `generate` needs."""
         if joined_name := attention.JOINED_ATTENTION.get(self._own_attention):

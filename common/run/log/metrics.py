@@ -191,6 +191,11 @@ class RunLog:
             f"Run: {self._total} steps{length} of {args.per_device_train_batch_size} rows "
             f"× {args.gradient_accumulation_steps} batch(es) × {processes} {'sharded ' * args.fsdp}process(es) "
             f"on {self._accelerator.device.type}, mixed precision {args.mixed_precision}",
+            *(
+                [f"Passes: filled up to {args.max_batch_tokens:,} tokens, or one longer row"]
+                if args.max_batch_tokens
+                else []
+            ),
             *([f"Resuming from {resumed}, after step {done}"] if resumed else []),
         ]
         self.say("\n".join(lines))

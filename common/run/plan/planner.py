@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import math
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from common.optim import RotatingOptimizer, decay_groups, lr_schedule, optimizer
 
 from .footprint import Footprint, Usage
 from .rehearsal import Rehearsal, estimate_activations
-from .workload import Workload, planned_image_side
+from .workload import Workload, largest_pass, planned_image_side
 
 
 def plan_run(
@@ -129,7 +130,7 @@ def _passes(work: Workload, periods: list[set[str]]) -> tuple[list[Counter[str]]
     finally:
         logging.disable(logging.NOTSET)
 
-    activations = estimate_activations(work, args.per_device_train_batch_size, training=True)
+    activations = estimate_activations(work, math.ceil(largest_pass(args)), training=True)
     training = [Counter(activations=activations, gradients=4 * sum(map(work.own.__getitem__, p))) for p in periods]
     evaluation = estimate_activations(work, args.per_device_eval_batch_size, training=False) if evaluates else 0
     source = f"layer shapes, as the model does not run on fake tensors ({reason})"
@@ -149,7 +150,7 @@ def _describe(plan: dict[str, Any], args: TrainingArguments, image_side: int) ->
     image = f" with one image of {image_side} px" if image_side else ""
     lines = [
         f"Planned, not measured, for {plan['num_processes']} {args.dry_run_device.upper()} process(es) and batches of "
-        f"{args.per_device_train_batch_size} row(s) of {args.max_length:,} tokens{image}"
+        f"{largest_pass(args):g} row(s) of {args.max_length:,} tokens{image}"
     ]
     places = {"Device": plan, **plan["other_devices"]}
     if args.dry_run_device == "gpu":

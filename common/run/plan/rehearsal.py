@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import math
 import types
 from collections import Counter
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from common.data.batches import Batch
+from common.data.batches import Batch, global_batch
 from common.data.vision.processors import side_in_pixels
 from common.freezing.layers import parameter_aliases, replace_parameter
 from common.freezing.storage import LazyWeight
@@ -19,7 +20,7 @@ from common.model.attention import JOINED_ATTENTION
 from common.model.loss import TargetLoss
 
 from .fake_tensors import LiveBytes, as_on_gpu
-from .workload import Workload, longest_batch, planned_image_side
+from .workload import Workload, largest_pass, longest_batch, planned_image_side
 
 
 class _UncheckedJoin(TargetLoss):
@@ -61,8 +62,8 @@ class Rehearsal:
         self._awaited = Counter(self._work.block_of[name] for name in active)
         self._install(active)
         self._model.train()
-        with self._running(self._args.per_device_train_batch_size) as batch:
-            for name in active if self._args.gradient_accumulation_steps > 1 else ():
+        with self._running(largest_pass(self._args)) as batch:
+            for name in active if largest_pass(self._args) < global_batch(self._args, processes=1) else ():
                 self._accumulate(name)  # as the step's earlier passes leave them
             for name in active if self._args.fsdp else ():
                 if not self._work.block_of[name]:  # see `watch_use`
@@ -82,10 +83,10 @@ class Rehearsal:
         return self._memory.peak
 
     @contextlib.contextmanager
-    def _running(self, rows: int) -> Iterator[Batch]:
+    def _running(self, rows: float) -> Iterator[Batch]:
         with self._memory, as_on_gpu() if self._args.dry_run_device == "gpu" else contextlib.nullcontext():
             with self._autocast():
-                batch = Batch(longest_batch(self._model, self._args, rows), list(range(rows)))
+                batch = Batch(longest_batch(self._model, self._args, rows), list(range(math.ceil(rows))))
             self._memory.peak = Counter()
             yield batch
 

@@ -1,6 +1,7 @@
 """What the planner knows of a run, and the largest batch that its flags allow, made up from the model's config."""
 
 import inspect
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 from common.args import TrainingArguments, VisionArguments
 from common.base import UsageError
+from common.data.batches import global_batch
 from common.data.vision.processors import side_in_pixels
 from common.freezing.policy import StoragePolicy
 from common.model.head import TokenLoss
@@ -49,10 +51,24 @@ def planned_image_side(model: Any, args: TrainingArguments) -> int:
     return args.image_size or side_in_pixels(getattr(vision, "image_size", 0)) or _FLEXIBLE_SIDE
 
 
-def longest_batch(model: Any, args: TrainingArguments, rows: int) -> dict[str, torch.Tensor]:
-    """`rows` rows of --max_length tokens, all of them targets but for those of one image. Runs the vision tower."""
+def largest_pass(args: TrainingArguments) -> float:
+    """The most tokens in a training pass, in rows of --max_length."""
+    if not (args.max_batch_tokens and args.max_length):
+        return args.per_device_train_batch_size
+    return min(max(1, args.max_batch_tokens / args.max_length), global_batch(args, processes=1))
+
+
+def longest_batch(model: Any, args: TrainingArguments, full_rows: float) -> dict[str, torch.Tensor]:
+    """Rows of --max_length tokens, all of them targets but for those of one image. Runs the vision tower.
+
+    A fraction of a row becomes a shorter one.
+    """
+    rows = math.ceil(full_rows)
     ids = torch.full((rows, args.max_length or 0), model.config.get_text_config().vocab_size // 2)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.clone()}
+    if rows > full_rows:
+        end = round(full_rows % 1 * ids.shape[1])
+        inputs["attention_mask"][-1, end:], inputs["labels"][-1, end:] = 0, -100
     if not planned_image_side(model, args):
         return inputs
     if getattr(args, "task", None) == "retrieval":
