@@ -26,7 +26,7 @@ from common.model import TargetLoss, empty_model, load_config, load_model, load_
 from common.model.evaluation import score_text, score_with_ema
 from common.optim import RotatingOptimizer, decay_groups, lr_schedule, optimizer_from_flags
 from common.run import Checkpoints, exit_codes, export_model, launch_options, launched, plan_run
-from common.run.log import RunLog, describe_run, layer_norms
+from common.run.log import RunLog, describe_run, layer_norms, planned_steps
 
 
 @dataclass
@@ -95,8 +95,9 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     groups += decay_groups(outline, "embeddings", always, args.embedding_lr_scale, args.weight_decay)
     optimizer = RotatingOptimizer(optimizer_from_flags(groups, args))  # any torch optimizers fit here
     if args.dry_run:
-        report = describe_run(outline, rotation, args.max_steps)
-        active_sets = [rotation.parameters_of(drawn) for drawn in rotation.forecast(args.max_steps)]
+        steps = planned_steps(outline, args, accelerator.num_processes)
+        report = describe_run(outline, rotation, steps, args)
+        active_sets = [rotation.parameters_of(drawn) for drawn in rotation.forecast(steps)]
         summed_loss = partial(token_loss, args)
         return plan_run(outline, args, accelerator, report, list(blocks), active_sets, layers, summed_loss, optimizer)
 
@@ -113,7 +114,7 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     model = accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
     ema = Ema(weights, rotation.parameters_of(rotation.modules), args)
     target_loss = TargetLoss(model, args, accelerator)
-    report = describe_run(outline, rotation, total_steps) + target_loss.report
+    report = describe_run(outline, rotation, total_steps, args) + target_loss.report
     log = RunLog(args, accelerator, data, total_steps, report, rotating=rotation.modules)
 
     def evaluate(step: int) -> None:

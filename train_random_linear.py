@@ -25,19 +25,24 @@ from common.model import TargetLoss, empty_model, load_config, load_model, load_
 from common.model.evaluation import score_text, score_with_ema
 from common.optim import RotatingOptimizer, decay_groups, lr_schedule, optimizer_from_flags
 from common.run import Checkpoints, exit_codes, export_model, launch_options, launched, plan_run
-from common.run.log import RunLog, describe_run, layer_norms
+from common.run.log import RunLog, describe_run, layer_norms, planned_steps
 
 
 @dataclass
 class Arguments(RotationArguments):
     """Fine-tune a causal language model by rotating through its linear layers."""
 
-    max_instant_params: str = flag("10%", "most parameters that train at once, in millions or as a share; 0: no limit")
+    max_instant_params: str = flag(
+        "10%",
+        "most that trains at once: millions, a share of the model, or as in 15%linear of its linear layers; 0: all",
+    )
     reshuffle_steps: int = flag(10, "steps between draws", at_least=1)
     churn_percent: float = flag(
         100.0, "share of the active layers that leaves at a draw, oldest first", above=0, at_most=100
     )
     train_non_linear_layers: bool = flag(False, "train embeddings, norms and head throughout, within the budget")
+    train_embeddings: bool = flag(False, "train embeddings, norms and head throughout, outside the budget")
+    embedding_lr_scale: float = flag(1.0, "multiplies the learning rate of embeddings, norms and head", above=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,10 +52,11 @@ class Arguments(RotationArguments):
 def linear_budget(layer_sizes: dict[str, int], always_size: int, model_size: int, args: Arguments) -> int:
     """The parameters that the linear layers may use, once what trains throughout has had its part."""
     text = args.max_instant_params
-    number = float(text.removesuffix("%"))
+    number, unit = split_budget(text)
     if number == 0:
         return sum(layer_sizes.values())
-    budget = math.floor(round(number * (model_size / 100 if text.endswith("%") else 1e6), 3))
+    unit_size = {"": 1e6, "%": model_size / 100, "%linear": sum(layer_sizes.values()) / 100}[unit]
+    budget = math.floor(round(number * unit_size, 3))
     largest = max(layer_sizes, key=layer_sizes.__getitem__)
     if budget < always_size + layer_sizes[largest]:
         besides = f", beside the {always_size:,} of --train_non_linear_layers" if always_size else ""
@@ -104,21 +110,24 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     outline = empty_model(AutoModelForCausalLM, load_config(args), args)
     blocks = find_blocks(outline)
     layers = find_linear_layers(outline, blocks)
-    always = parameters_outside(outline, layers) if args.train_non_linear_layers else []
+    always = parameters_outside(outline, layers) if args.train_non_linear_layers or args.train_embeddings else []
     sizes = {name: parameter.numel() for name, parameter in outline.named_parameters()}
     layer_sizes = {layer: sum(sizes[name] for name in names) for layer, names in layers.items()}
-    budget = linear_budget(layer_sizes, sum(sizes[name] for name in always), sum(sizes.values()), args)
+    within_budget = sum(sizes[name] for name in always) if args.train_non_linear_layers else 0
+    budget = linear_budget(layer_sizes, within_budget, sum(sizes.values()), args)
     draws = partial(endless_draws, layer_sizes, budget, args)
     rotation = Rotation.from_sequence(layers, always, args.reshuffle_steps, draws)
-    # What trains throughout is updated this many times as often as a linear layer, so its rate is that much lower.
-    turnover = math.ceil(sum(layer_sizes.values()) / sum(layer_sizes[layer] for layer in rotation.drawn_at(1)))
+    always_scale = args.embedding_lr_scale
+    if args.train_non_linear_layers:  # QRotaryTraining lowers their rate by how much more often they are updated
+        always_scale /= math.ceil(sum(layer_sizes.values()) / sum(layer_sizes[layer] for layer in rotation.drawn_at(1)))
     in_layers = [name for names in layers.values() for name in names]
     groups = decay_groups(outline, "linear", in_layers, 1, args.weight_decay)
-    groups += decay_groups(outline, "non_linear", always, 1 / turnover, args.weight_decay)
+    groups += decay_groups(outline, "non_linear", always, always_scale, args.weight_decay)
     optimizer = RotatingOptimizer(optimizer_from_flags(groups, args))  # any torch optimizers fit here
     if args.dry_run:
-        report = describe_run(outline, rotation, args.max_steps)
-        active_sets = [rotation.parameters_of(drawn) for drawn in rotation.forecast(args.max_steps)]
+        steps = planned_steps(outline, args, accelerator.num_processes)
+        report = describe_run(outline, rotation, steps, args)
+        active_sets = [rotation.parameters_of(drawn) for drawn in rotation.forecast(steps)]
         summed_loss = partial(token_loss, args)
         return plan_run(outline, args, accelerator, report, list(blocks), active_sets, layers, summed_loss, optimizer)
 
@@ -134,7 +143,7 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     model = accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
     ema = Ema(weights, rotation.parameters_of(rotation.modules), args)
     target_loss = TargetLoss(model, args, accelerator)
-    report = describe_run(outline, rotation, total_steps) + target_loss.report
+    report = describe_run(outline, rotation, total_steps, args) + target_loss.report
     log = RunLog(args, accelerator, data, total_steps, report, rotating=rotation.modules)
 
     def evaluate(step: int) -> None:
@@ -184,16 +193,27 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     log.finish(weights, optimizer, ema)
 
 
-def check_flags(args: Arguments) -> None:
-    """Refuse flags that are malformed, or that would have no effect."""
+def split_budget(text: str) -> tuple[float, str]:
+    """The number and the unit of --max_instant_params."""
+    digits, percent, of = text.partition("%")
     try:
-        number = float(args.max_instant_params.removesuffix("%"))
+        number = float(digits)
     except ValueError:
         number = math.nan
-    if not (0 < number <= 100 if args.max_instant_params.endswith("%") else 0 <= number < math.inf):
+    if of not in ("", "linear") or not (0 < number <= 100 if percent else 0 <= number < math.inf):
         raise UsageError(
-            f"--max_instant_params takes millions, as in 350, or a share, as in 10%, not {args.max_instant_params!r}."
+            f"--max_instant_params takes millions, as in 350, or a share, as in 10% or 15%linear, not {text!r}."
         )
+    return number, percent + of
+
+
+def check_flags(args: Arguments) -> None:
+    """Refuse flags that are malformed, or that would have no effect."""
+    if args.train_embeddings and args.train_non_linear_layers:
+        raise UsageError("--train_embeddings and --train_non_linear_layers train the same weights. Keep one.")
+    if not (args.train_embeddings or args.train_non_linear_layers):
+        refuse_unused(args, ["embedding_lr_scale"], "without --train_embeddings")
+    number, _ = split_budget(args.max_instant_params)
     if number == 0:
         unused = ["reshuffle_steps", "churn_percent", "sampler", "optimizer_state", "flush_allocator"]
         refuse_unused(args, unused + ["frozen_dtype"] * (args.frozen_dtype in ("int8", "nf4")), "when all layers train")

@@ -10,6 +10,7 @@ import torch
 from common.args import TrainingArguments
 from common.base.devices import named_device
 from common.freezing import Weights
+from common.freezing.storage import PIECE
 
 
 class Ema:
@@ -43,8 +44,10 @@ class Ema:
         decay = min(self._args.ema_decay, (1 + step) / (10 + step)) if self._args.ema_warmup else self._args.ema_decay
         self._log_decay += math.log(decay)
         for name, master in self._weights.masters.items():
-            shadow = self._shadows[name]
-            shadow.lerp_(master.to(shadow.device), 1 - decay)
+            for shadow, weight in zip(
+                self._shadows[name].view(-1).split(PIECE), master.view(-1).split(PIECE), strict=True
+            ):
+                shadow.lerp_(weight.to(shadow.device).float(), 1 - decay)
             self._updated_at[name] = self._log_decay
 
     @contextlib.contextmanager

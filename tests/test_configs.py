@@ -11,7 +11,11 @@ from common.args import parse_args
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 SCRIPTS = dict.fromkeys(["lisa_", "lora_", "full_"], "train_lisa")
-SCRIPTS |= {"random_linear_": "train_random_linear", "vlm_": "train_vlm_layerdecay"}
+SCRIPTS |= {
+    "random_linear_": "train_random_linear",
+    "recommended": "train_random_linear",
+    "vlm_": "train_vlm_layerdecay",
+}
 RECIPES = sorted(path.name for path in CONFIGS.glob("*.yaml") if not path.name.endswith("_rules.yaml"))
 
 
@@ -19,6 +23,8 @@ RECIPES = sorted(path.name for path in CONFIGS.glob("*.yaml") if not path.name.e
 def test_recipe_parses_and_says_where_its_values_come_from(name, tmp_path):
     (script,) = [script for prefix, script in SCRIPTS.items() if name.startswith(prefix)]
     argv = ["--config", str(CONFIGS / name), "--output_dir", str(tmp_path)]
+    if name == "recommended.yaml":
+        argv += ["--model_name_or_path", "any", "--dataset", "any"]
     args = parse_args(importlib.import_module(script).Arguments, argv)
     if script == "train_lisa":
         assert name.startswith(args.method)

@@ -102,7 +102,7 @@ def test_frozen_weights_stay_small_through_forward_and_backward(name, kind, limi
     stock(**inputs).loss.backward()
     expected = stock.get_parameter(embedding).grad
     if name != "mixture":  # there, a small change can send a token to another expert
-        assert (weights._gradients[embedding] - expected).norm() < error * expected.norm()
+        assert (weights.gradients[embedding].total - expected).norm() < error * expected.norm()
 
 
 @pytest.mark.parametrize("file_dtype", [torch.float32, torch.bfloat16])

@@ -1,1 +1,1 @@
-from common.run.log.report import describe_groups, describe_rotation
+from common.run.log import describe_groups, describe_rotation

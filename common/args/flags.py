@@ -89,8 +89,10 @@ class TrainingArguments:
     adam_beta2: float = _optimizer(0.999, "decay of Adam's second moment", at_least=0, below=1)
     adam_epsilon: float = _optimizer(1e-8, "added to Adam's denominator", above=0)
     max_grad_norm: float = _optimizer(1.0, "clip the gradient to this norm; 0: never", at_least=0)
-    optim: Literal["adamw", "adamw_8bit"] = _optimizer(
-        "adamw", "8-bit state takes 2 bytes a parameter instead of 8", shorthands={"adam8bit": "adamw_8bit"}
+    optim: Literal["adamw", "adamw_8bit", "adafactor"] = _optimizer(
+        "adamw",
+        "state takes 8 bytes a parameter, 2 in 8 bits, and almost none with adafactor",
+        shorthands={"adam8bit": "adamw_8bit"},
     )
 
     mixed_precision: Literal["no", "bf16", "fp16"] | None = _memory(
@@ -147,6 +149,8 @@ class TrainingArguments:
             refuse_unused(self, EVALUATION_FLAGS, "with --eval_dataset_size 0")
         if not self.dry_run:
             refuse_unused(self, ["dry_run_processes", "dry_run_device"], "without --dry_run")
+        if self.optim == "adafactor":
+            refuse_unused(self, ["adam_beta1", "adam_beta2", "adam_epsilon"], "with --optim adafactor")
         if not self.ema_decay:
             refuse_unused(self, ["ema_device", "ema_warmup"], "without --ema_decay")
         if not self.eval_generate:
@@ -161,7 +165,7 @@ class RotationArguments(TrainingArguments):
         "uniform", "uniform: independent draws; shuffle: everything gets a turn before anything gets a second"
     )
     optimizer_state: Literal["reset", "keep", "offload"] = flag(
-        "reset", "Adam state of what freezes: freed, kept on its device, or kept on the host"
+        "reset", "optimizer state of what freezes: freed, kept on its device, or kept on the host"
     )
     log_layer_norms: bool = _output(True, "at each evaluation, log every layer's norm and distance from its start")
     frozen_dtype: Literal["fp32", "bf16", "fp16", "int8", "nf4"] | None = _memory(

@@ -7,7 +7,7 @@ from accelerate import Accelerator
 from torch.distributed.tensor import DTensor
 
 from common.base import RunError
-from common.base.distributed import sum_over_ranks
+from common.base.distributed import gather_rows, sum_over_ranks
 
 from .weights import Weights
 
@@ -20,21 +20,26 @@ def reduce_gradients(weights: Weights, accelerator: Accelerator, loss: torch.Ten
     The norm is not finite when fp16's loss scale overflowed, and then the step must be skipped.
     Any other value that is not finite ends the run.
     """
-    own, reached = weights.take_gradients()
-    total_loss, *users = sum_over_ranks(float(loss), *(name in reached for name in weights.masters))
+    sums = [weights.gradients[name] for name in weights.masters]
+    reached, dense = [one.reached for one in sums], [one.total is not None and not one.total.is_sparse for one in sums]
+    total_loss, *counts = sum_over_ranks(float(loss), *reached, *dense)
     if not math.isfinite(total_loss):
         raise _diverged("loss", weights)
-    # As in one process, the optimizer leaves alone a parameter that no row reached.
-    names = [name for name, count in zip(weights.masters, users, strict=True) if count]
-    for name in set(names) - own.keys():
-        own[name] = torch.zeros(weights.masters[name].shape, device=accelerator.device)
-    gradients = {name: own.pop(name).contiguous() for name in names}
 
-    shards = [gradients[name] for name in names if isinstance(weights.parameters[name], DTensor)]  # FSDP summed these
-    whole = [gradients[name] for name in names if not isinstance(weights.parameters[name], DTensor)]
-    for gradient in whole if accelerator.num_processes > 1 else ():
-        for piece in gradient.view(-1).split(_REDUCED_AT_ONCE):
-            piece.copy_(accelerator.reduce(piece, "sum"))
+    gradients, whole, shards = {}, [], []
+    for name, users, dense_users in zip(weights.masters, counts, counts[len(sums) :], strict=False):
+        gradient = weights.gradients[name].take()
+        if not users:
+            continue  # as in one process, the optimizer leaves alone a parameter that no row reached
+        if dense_users and (gradient is None or gradient.is_sparse):
+            zeros = weights.gradients[name].zeros()
+            gradient = zeros if gradient is None else zeros.add_(gradient)
+        if isinstance(weights.parameters[name], DTensor):  # FSDP has summed it
+            gradients[name] = weights.gradients[name].zeros() if gradient is None else gradient.contiguous()
+            shards.append(gradients[name])
+        else:
+            gradients[name] = _summed(gradient, weights.masters[name].shape, accelerator)
+            whole.append(gradients[name].values() if gradients[name].is_sparse else gradients[name])
     squares = _squared_norm(whole) + (sum_over_ranks(_squared_norm(shards))[0] if weights.policy.sharded else 0)
     norm = torch.tensor(math.sqrt(squares))
 
@@ -45,10 +50,24 @@ def reduce_gradients(weights: Weights, accelerator: Accelerator, loss: torch.Ten
     if not norm.isfinite() and scale <= 1:
         raise _diverged("gradient", weights)
     for name, gradient in gradients.items():
-        if gradient.numel():
+        if gradient.numel() or weights.policy.factored:  # Adafactor's sums need the empty shards too
             master = weights.masters[name]
             master.grad = (gradient if scale == 1 else gradient.div_(scale)).to(master.device)
     return total_loss, norm
+
+
+def _summed(gradient: torch.Tensor | None, shape: torch.Size, accelerator: Accelerator) -> torch.Tensor:
+    """Over the processes. None stands for a sparse gradient without rows."""
+    if gradient is not None and not gradient.is_sparse:
+        gradient = gradient.contiguous()
+        for piece in gradient.view(-1).split(_REDUCED_AT_ONCE) if accelerator.num_processes > 1 else ():
+            piece.copy_(accelerator.reduce(piece.to(accelerator.device), "sum"))
+        return gradient
+    rows, values = torch.zeros(0, dtype=torch.long), torch.zeros(0, *shape[1:])
+    if gradient is not None:
+        rows, values = gradient.indices()[0], gradient.values()
+    rows, values = (gather_rows(part.to(accelerator.device)) for part in (rows, values))
+    return torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=False).coalesce()
 
 
 def _squared_norm(gradients: list[torch.Tensor]) -> float:

@@ -11,6 +11,9 @@ class StoragePolicy:
     def __init__(self, args: TrainingArguments) -> None:
         self.sharded = args.fsdp
         self.autocast_dtype = FLOAT_DTYPES[str(args.mixed_precision)]
+        # Adafactor rounds its updates into the weights itself, and takes an embedding's gradient as the rows seen.
+        self.factored = args.optim == "adafactor"
+        self.lean_embeddings = self.factored and not self.sharded
         # A script need not have these flags.
         self.secondary_device: str | None = getattr(args, "secondary_device", None)
         self.frozen_state: str = getattr(args, "optimizer_state", "reset")
@@ -32,6 +35,6 @@ class StoragePolicy:
             return set()
         return {name for names in linear_layers.values() for name in names if not name.endswith("bias")}
 
-    def needs_master(self, on_secondary_device: bool) -> bool:
+    def needs_master(self, shape: torch.Size, on_secondary_device: bool) -> bool:
         """Whether an active weight needs a separate fp32 copy for the optimizer to update."""
-        return on_secondary_device or self.dtype != torch.float32
+        return on_secondary_device or (self.dtype != torch.float32 and not (self.factored and len(shape) > 1))

@@ -11,7 +11,7 @@ from common.base import UsageError
 
 from .policy import FLOAT_DTYPES
 
-ROUNDING_CHUNK = 1 << 22  # elements; bounds the temporaries
+PIECE = 1 << 22  # elements of a large tensor that are worked on at once, which bounds the temporaries
 INT8_ROW = 128  # elements that share one fp32 scale
 PACKED_BYTES = {"bf16": 2, "fp16": 2, "int8": 1 + 4 / INT8_ROW, "nf4": 1 / 2 + 4 / 64}  # codes and their scales
 
@@ -36,16 +36,21 @@ def round_into(target: torch.Tensor, source: torch.Tensor, seed: str) -> torch.T
     """
     if target.dtype in (torch.float32, source.dtype) or source.numel() == 0:
         return target.copy_(source.to(target.device) if source.device.type == "lazy" else source)
-    info = torch.finfo(target.dtype)
-    levels = round(info.eps * 2**23)  # fp32 values from one 16-bit value to the next
-    generator = torch.Generator(target.device).manual_seed(zlib.crc32(seed.encode()))
-    pieces = zip(target.view(-1).split(ROUNDING_CHUNK), source.reshape(-1).split(ROUNDING_CHUNK), strict=True)
+    device = source.device if source.is_cuda else target.device
+    generator = torch.Generator(device).manual_seed(zlib.crc32(seed.encode()))
+    pieces = zip(target.view(-1).split(PIECE), source.reshape(-1).split(PIECE), strict=True)
     for rounded, exact in pieces:
-        exact = exact.to(target.device).float()
-        power_of_two = (exact.view(torch.int32) & 0x7F800000).view(torch.float32)
-        spacing = power_of_two.clamp_min_(max(info.smallest_normal, 2.0**-100)).mul_(info.eps)
-        noise = torch.randint(levels, exact.shape, generator=generator, device=target.device, dtype=torch.float32)
-        rounded.copy_(noise.div_(levels).addcdiv_(exact, spacing).floor_().mul_(spacing))
+        exact = exact.to(device).float()
+        if target.dtype == torch.bfloat16:
+            # bf16 is the upper half of fp32. Add noise to the lower half, and keep whatever it carries over.
+            bits = torch.randint(1 << 16, exact.shape, generator=generator, device=device, dtype=torch.int32)
+            rounded.view(torch.int16).copy_(bits.add_(exact.view(torch.int32)).view(torch.int16)[1::2])
+        else:
+            # fp16 has an exponent range of its own, so the distance between its values must be worked out.
+            power_of_two = (exact.view(torch.int32) & 0x7F800000).view(torch.float32)
+            spacing = power_of_two.clamp_min_(2.0**-14).mul_(2.0**-10)
+            noise = torch.randint(1 << 13, exact.shape, generator=generator, device=device, dtype=torch.float32)
+            rounded.copy_(noise.div_(1 << 13).addcdiv_(exact, spacing).floor_().mul_(spacing))
     return target
 
 

@@ -15,6 +15,7 @@ from common.base import RunError
 from common.base.devices import flush_allocator, keep_heap, named_device
 from common.base.distributed import sum_over_ranks
 
+from .gradient_sum import GradientSum
 from .layers import parameter_aliases, replace_parameter
 from .policy import StoragePolicy
 from .sharding import local_part, shard_model, watch_use
@@ -25,8 +26,8 @@ class Weights:
     """Puts a host model on its device, all frozen, and gives fp32 masters to the parameters that are activated.
 
     The model computes with its stored weights. The optimizer updates `masters`, and `write_back` rounds them
-    into the model. An fp32 weight on the compute device is its own master. Under --fsdp, masters and
-    gradients are this process's shard, as plain tensors.
+    into the model. An fp32 weight on the compute device is its own master, and so is any matrix under Adafactor.
+    Under --fsdp, masters and gradients are this process's shard, as plain tensors.
 
     `blocks` name the units of sharding. `linear_layers` hold the weights that --frozen_dtype packs.
     """
@@ -44,10 +45,8 @@ class Weights:
         self.policy = StoragePolicy(args)
         self.device = torch.empty(0, device=accelerator.device).device  # with its index, as tensors report it
         self.master_device = named_device(self.policy.secondary_device, "secondary_device", self.device)
-        self._has_masters = self.policy.needs_master(self.master_device != self.device)
-        self._seed, self._processes = args.seed, accelerator.num_processes
-        self._gradients: dict[str, torch.Tensor] = {}  # fp32, on the compute device, until they are reduced
-        self._used: set[str] = set()  # got a gradient from this process's rows
+        self.seed, self._processes = args.seed, accelerator.num_processes
+        self.gradients: dict[str, GradientSum] = {}  # of the active parameters, until they are reduced
         self._hooks: dict[str, torch.utils.hooks.RemovableHandle] = {}
         self._packed: dict[str, PackedWeight] = {}
         self.step = 0
@@ -56,13 +55,16 @@ class Weights:
             parameter.data = parameter.data.to(self.policy.dtype)  # adapters that were added after loading
         if args.fsdp:
             shard_model(model, map(model.get_submodule, blocks), self.device, self.policy.compute_dtype)
-            watch_use(model, lambda name: self._used.add(name))
+            watch_use(model, self._note_use)
         model.requires_grad_(False).train()
         self.parameters: dict[str, torch.Tensor] = dict(model.named_parameters())
         self.aliases = parameter_aliases(model)
         self._packable = self.policy.packable(linear_layers or {})
         if not args.fsdp:
             self._place()
+        for module in model.modules():
+            if isinstance(module, nn.Embedding) and self.policy.lean_embeddings:
+                module.sparse = True
         flush_allocator(self.device)  # what loading left behind
         if self.device.type == "cpu":
             keep_heap()
@@ -74,17 +76,22 @@ class Weights:
         self.reshard()
         for name in [name for name in self.masters if name not in wanted]:
             self._hooks.pop(name).remove()
-            del self.masters[name]
+            del self.masters[name], self.gradients[name]
             self.parameters[name].requires_grad_(False)
             if name in self._packable:
-                self._pack(name, self.parameters[name], seed=f"{self._seed}/{self.step}/{name}")
+                self._pack(name, self.parameters[name], seed=f"{self.seed}/{self.step}/{name}")
         if self.policy.flushes:
             flush_allocator(self.device)
         for name in wanted - self.masters.keys():
             if name in self._packable:
                 self._install(name, nn.Parameter(self._packed.pop(name).precise.to(self.device, self.policy.dtype)))
             parameter = self.parameters[name].requires_grad_(True)
-            self.masters[name] = local_part(parameter).float().to(self.master_device)
+            master = local_part(parameter)
+            self.masters[name] = master.float().to(self.master_device) if self._has_master(name) else master
+            self.masters[name].grad_dtype = torch.float32
+            self.gradients[name] = GradientSum(master.shape, self.device)
+            if self.policy.lean_embeddings:
+                parameter.gradient_sum = self.gradients[name]  # type: ignore[attr-defined]  # for the head; see head.py
             self._hooks[name] = parameter.register_post_accumulate_grad_hook(
                 lambda parameter, name=name: self._collect(name, parameter)  # type: ignore[misc]
             )
@@ -96,13 +103,8 @@ class Weights:
         self.reshard()
         for name, master in self.masters.items():
             master.grad = None
-            if self._has_masters:
-                round_into(self.stored(name), master, f"{self._seed}/{step}/{name}")
-
-    def take_gradients(self) -> tuple[dict[str, torch.Tensor], set[str]]:
-        """This process's gradients since the last call, and the parameters that its rows really reached."""
-        taken, self._gradients, self._used = (self._gradients, self._used), {}, set()
-        return taken
+            if self._has_master(name):
+                round_into(self.stored(name), master, f"{self.seed}/{step}/{name}")
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """The masters and, since no model file holds them when they are sharded, this process's weights."""
@@ -113,7 +115,7 @@ class Weights:
         """Of this process's weights and masters, on any device."""
         tensors = [self.stored(name) for name in self.parameters]
         tensors += [part for packed in self._packed.values() if self.policy.quantised for part in packed.on_device]
-        tensors += self.masters.values() if self._has_masters else []
+        tensors += [master for name, master in self.masters.items() if self._has_master(name)]
         return sum(tensor.nbytes for tensor in tensors)
 
     @contextlib.contextmanager
@@ -179,11 +181,14 @@ class Weights:
         if isinstance(parameter, DTensor):
             gradient = gradient.float() * self._processes  # FSDP takes the mean; the loss is divided already
         else:
-            self._used.add(name)
-        if name in self._gradients:
-            self._gradients[name].add_(gradient)
-        else:
-            self._gradients[name] = gradient.float()
+            self._note_use(name)
+        self.gradients[name].add(gradient)
+
+    def _note_use(self, name: str) -> None:
+        self.gradients[name].reached = True
+
+    def _has_master(self, name: str) -> bool:
+        return self.policy.needs_master(self.parameters[name].shape, self.master_device != self.device)
 
     def _require_agreement(self, names: set[str]) -> None:
         checksum = zlib.crc32(" ".join(sorted(names)).encode())

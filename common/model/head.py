@@ -1,9 +1,12 @@
 """Applies the output head and the loss a chunk at a time, so that the logits never exist in full."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from common.freezing.storage import PIECE
 
 TokenLoss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 _PIECES = 8  # of a chunk. Products want many rows, but a loss makes several fp32 copies of what it is given.
@@ -44,8 +47,50 @@ def _loss_in_place(logits: torch.Tensor, targets: torch.Tensor, token_loss: Toke
     return torch.stack(losses).sum()
 
 
+def _add_product(total: torch.Tensor, gradient: torch.Tensor, hidden: torch.Tensor, scale: Any) -> None:
+    """Add `scale` times the head's gradient for one chunk to `total`."""
+    if hidden.dtype == torch.float32:
+        total.addmm_(gradient.T, hidden * scale)
+        return
+    # No loss scale protects this sum over rows, so it gets room to spare in fp16.
+    hidden, size = hidden / 64, max(1, 4 * PIECE // hidden.shape[1])
+    for part, part_gradient in zip(total.split(size), gradient.split(size, dim=1), strict=True):
+        part.addcmul_(part_gradient.T @ hidden, torch.as_tensor(64.0 * scale))
+
+
+def _run_chunks(
+    inputs: tuple[Any, ...], token_loss: TokenLoss, dtype: torch.dtype, gradients: list[Any], scale: Any = 1.0
+) -> torch.Tensor:
+    """The summed loss. Also fills those of `gradients`, for the hidden states, weight and bias, that are not None."""
+    hidden, weight, bias, targets = inputs
+    hidden_gradient, weight_gradient, bias_gradient = gradients
+    hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    total = torch.zeros((), device=hidden.device)
+    size = rows_per_chunk(weight)
+    buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
+    for start in range(0, len(hidden), size):
+        rows = slice(start, start + size)
+        logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(targets[rows])])
+        if bias is not None:
+            logits += bias
+        total += _loss_in_place(logits, targets[rows], token_loss, any(one is not None for one in gradients))
+        gradient = logits  # overwritten just above
+        if hidden_gradient is not None:
+            hidden_gradient[rows] = gradient @ weight
+        if weight_gradient is not None:
+            _add_product(weight_gradient, gradient, hidden[rows], scale)
+        if bias_gradient is not None:
+            bias_gradient += gradient.sum(dim=0, dtype=torch.float32)
+    return total
+
+
 class _ChunkedLoss(torch.autograd.Function):
-    """Takes each chunk's gradient in the forward pass, while its logits exist. Nothing is computed twice."""
+    """Takes each chunk's gradient in the forward pass, while its logits exist.
+
+    A weight with a `gradient_sum` never has a second gradient beside that sum. The first micro-batch's gradient
+    becomes the sum. Later ones are added to it in the backward pass, once their scale is known, which costs
+    computing the logits again.
+    """
 
     @staticmethod
     def forward(
@@ -59,33 +104,24 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> torch.Tensor:
         kind = hidden.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
-        hidden_gradient, weight_gradient, bias_gradient = ctx.gradients = [
-            torch.zeros_like(tensor, dtype=torch.float32) if training and needed and tensor is not None else None
-            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        ]
-        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-        total = torch.zeros((), device=hidden.device)
-        size = rows_per_chunk(weight)
-        buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
-        for start in range(0, len(hidden), size):
-            rows = slice(start, start + size)
-            logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(targets[rows])])
-            if bias is not None:
-                logits += bias
-            total += _loss_in_place(logits, targets[rows], token_loss, training)
-            gradient = logits  # overwritten just above
-            if hidden_gradient is not None:
-                hidden_gradient[rows] = gradient @ weight
-            if weight_gradient is not None and dtype == torch.float32:
-                weight_gradient.addmm_(gradient.T, hidden[rows])
-            elif weight_gradient is not None:
-                # No loss scale protects this sum over rows, so it gets room to spare in fp16.
-                weight_gradient.add_(gradient.T @ (hidden[rows] / 64), alpha=64)
-            if bias_gradient is not None:
-                bias_gradient += gradient.sum(dim=0, dtype=torch.float32)
-        return total
+        needs_hidden, needs_weight, needs_bias = (training and needed for needed in ctx.needs_input_grad[:3])
+        ctx.sum = getattr(weight, "gradient_sum", None) if needs_weight else None
+        run = functools.partial(_run_chunks, (hidden.detach(), weight, bias, targets), token_loss, dtype)
+        ctx.run_again = run if ctx.sum and ctx.sum.open_total() is not None else None
+
+        zeros: Any = functools.partial(torch.zeros_like, dtype=torch.float32)
+        ctx.gradients = [zeros(hidden) if needs_hidden else None, None, zeros(bias) if needs_bias else None]
+        if needs_weight and not ctx.run_again:
+            ctx.gradients[1] = ctx.sum.zeros() if ctx.sum else hidden.new_zeros(weight.shape, dtype=torch.float32)
+        return run(ctx.gradients)
 
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
-        gradients, ctx.gradients = ctx.gradients, None  # let go, so that autograd can take them without a copy
-        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None, None
+        gradients = [None if gradient is None else gradient.mul_(scale) for gradient in ctx.gradients]
+        run_again, ctx.run_again, ctx.gradients = ctx.run_again, None, None  # so that autograd need not copy them
+        if run_again:
+            run_again([None, ctx.sum.open_total(), None], scale)
+        elif ctx.sum:
+            ctx.sum.add(gradients[1])
+            ctx.sum.reached, gradients[1] = True, None
+        return *gradients, None, None, None

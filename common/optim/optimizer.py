@@ -16,6 +16,8 @@ from common.freezing import Weights
 from common.freezing.layers import embedding_names
 from common.freezing.policy import StoragePolicy
 
+from .adafactor import Adafactor
+
 _State = dict[str, Any]
 _TRIAL_SIDES = (257, 263, 269)  # unlike each other, so that a state's shape shows which sides it follows
 
@@ -58,6 +60,10 @@ class RotatingOptimizer(Optimizer):
                 for name in self.parked_state.keys() & group["active"]:
                     state = _moved(self.parked_state.pop(name), weights.master_device, optimizer)
                     self.state[weights.masters[name]] = state
+            if isinstance(optimizer, Adafactor):
+                optimizer.weights = weights
+            elif weights.policy.factored:
+                raise UsageError(f"--optim adafactor has no effect: this script uses {type(optimizer).__name__}.")
             if manager := getattr(optimizer, "mng", None):
                 # bitsandbytes: rare tokens make an embedding's gradients too uneven for 8-bit state.
                 embeddings = embedding_names(weights.model) & weights.masters.keys()
@@ -98,6 +104,8 @@ class RotatingOptimizer(Optimizer):
         """Under --fsdp each process updates some rows of a matrix, which must give what the whole would."""
         gradient = torch.linspace(-1, 2, 32).pow(3).view(8, 4)
         for one in self.optimizers:
+            if isinstance(one, Adafactor):
+                continue  # it sums over the shards itself
             if not torch.allclose(_trial_step(one, gradient)[0][:4], _trial_step(one, gradient[:4])[0], atol=1e-5):
                 raise UsageError(f"{type(one).__name__} needs whole matrices, and --fsdp cuts them up. Remove --fsdp.")
 
@@ -109,6 +117,8 @@ class RotatingOptimizer(Optimizer):
 def optimizer_from_flags(groups: list[dict[str, Any]], args: TrainingArguments) -> Optimizer:
     """The torch optimizer that --optim names."""
     groups = [group | {"params": []} for group in groups]
+    if args.optim == "adafactor":
+        return Adafactor(groups, lr=args.learning_rate)
     device = (StoragePolicy(args).secondary_device or PartialState().device.type).partition(":")[0]
     has_kernels = device in ("cpu", "cuda", "xpu") or args.dry_run
     options: _State = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}

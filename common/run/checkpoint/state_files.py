@@ -2,7 +2,7 @@
 
 Keys are `master/NAME`, `optimizer/NAME/KEY`, `ema/NAME` and, when sharded, `weight/NAME` and `buffer/NAME`.
 A replicated run writes one file. A sharded run writes one for each process, and a tensor is the concatenation
-of its parts along the first dimension.
+of its parts along the first dimension, unless it is a scalar or Adafactor's moment of a matrix's columns.
 """
 
 from pathlib import Path
@@ -17,6 +17,7 @@ from common.ema import Ema
 from common.freezing import Weights
 from common.freezing.sharding import own_part
 from common.optim import RotatingOptimizer
+from common.optim.adafactor import is_replicated
 from common.run.export import refuse_non_finite, saved_buffers
 
 _FOLDER = "training_state"
@@ -54,7 +55,7 @@ class StateFiles:
 
     def whole(self, key: str) -> torch.Tensor:
         parts = [file.get_tensor(key) for file, keys in zip(self.files, self.keys, strict=True) if key in keys]
-        return torch.cat(parts) if parts[0].ndim else parts[0].clone()
+        return parts[0].clone() if is_replicated(key, parts[0]) else torch.cat(parts)
 
 
 def load_training_state(folder: Path, weights: Weights, optimizer: RotatingOptimizer, ema: Ema, counts: dict) -> None:
@@ -67,7 +68,7 @@ def load_training_state(folder: Path, weights: Weights, optimizer: RotatingOptim
         if same_layout:
             return files.files[own].get_tensor(key)
         whole = files.whole(key)
-        return own_part(whole, weights.parameters[name]).clone() if whole.ndim else whole
+        return whole if is_replicated(key, whole) else own_part(whole, weights.parameters[name]).clone()
 
     weights.reshard()
     for name in files.names("weight"):

@@ -32,6 +32,7 @@ from common.run.output_dir import run_config
 from .report import group_title, model_card, turns_picture
 
 JOURNALS = ("metrics.jsonl", "layer_norms.jsonl")  # a checkpoint carries a copy of each
+_TURNS_KEPT = 500  # more than their picture can show; in a longer run, neighbours are merged
 _LIBRARIES = ("torch", "transformers", "accelerate", "datasets", "bitsandbytes", "peft")
 
 
@@ -65,7 +66,10 @@ class RunLog:
         self.restart_clock()
         self._loss, self._active, turns = loss, list(active), self._history["turns"]
         numbers = sorted(self._modules[name] for name in self._active)
-        if numbers and not (turns and turns[-1][1] == numbers):
+        span = math.ceil(self._total / _TURNS_KEPT)
+        if turns and (turns[-1][0] - 1) // span == (step.number - 1) // span:
+            turns[-1][1] = sorted({*turns[-1][1], *numbers})
+        elif numbers and not (turns and turns[-1][1] == numbers):
             turns.append([step.number, numbers])
         self._bar.set_postfix_str(f"loss {loss:.4f}, {self._speed():,.0f} tokens/s", refresh=False)
         self._bar.update()

@@ -13,43 +13,7 @@ from PIL import Image, ImageDraw
 from torch import nn
 
 from common.args import TrainingArguments
-from common.freezing import Rotation
 from common.run.output_dir import run_config
-
-
-def describe_rotation(
-    model: nn.Module,
-    rotating: dict[str, list[str]],
-    always: list[str],
-    draws: list[list[str]],
-    knows_length: bool = True,
-) -> list[str]:
-    """What trains. `rotating` has each module's parameter names, and `draws` the modules of each period."""
-    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
-    module_sizes = {module: sum(sizes[name] for name in names) for module, names in rotating.items()}
-    total, steady = sum(sizes.values()), sum(sizes[name] for name in always)
-    most = steady + max(sum(module_sizes[module] for module in draw) for draw in draws)
-    never = total - sum(sizes[name] for name in {*always, *(name for names in rotating.values() for name in names)})
-    counts = sorted({min(map(len, draws)), max(map(len, draws))})
-    lines = [
-        f"Trains: at most {_count(most)} of {_count(total)} parameters at once ({most / total:.1%}): "
-        f"{' to '.join(map(str, counts))} of {len(rotating)} modules, and {_count(steady)} outside them throughout",
-        f"Never trains: {_count(never)} parameters ({never / total:.1%})",
-    ]
-    if knows_length:
-        covered = len({module for draw in draws for module in draw})
-        advice = "; --sampler shuffle or a shorter interval reaches more" if covered < len(rotating) else ""
-        lines.append(
-            f"Coverage: {covered} of {len(rotating)} modules ({covered / len(rotating):.0%}) "
-            f"get a turn in {len(draws)} period(s){advice}"
-        )
-    return lines
-
-
-def describe_run(model: nn.Module, rotation: Rotation, steps: int | None) -> list[str]:
-    """What trains in a run of `steps` steps. Coverage is left out where it cannot be known beforehand."""
-    knows_draws = bool(steps) and rotation.foreseeable
-    return describe_rotation(model, rotation.modules, rotation.always, rotation.forecast(steps), knows_draws)
 
 
 def describe_groups(model: nn.Module, groups: list[dict[str, Any]]) -> list[str]:
@@ -64,18 +28,18 @@ def describe_groups(model: nn.Module, groups: list[dict[str, Any]]) -> list[str]
         decayed = sum(count for count, group in zip(counts, members, strict=True) if group["weight_decay"])
         numbers = dict.fromkeys(group_title(group).removeprefix(stem) for group in (members[0], members[-1]))
         scales = dict.fromkeys(f"{group['lr_scale']:.3g}" for group in (members[0], members[-1]))
-        table.append((stem + " to ".join(numbers), " to ".join(scales), _count(sum(counts)), _count(decayed)))
+        table.append((stem + " to ".join(numbers), " to ".join(scales), short_count(sum(counts)), short_count(decayed)))
         trained += sum(counts)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-    return [f"Trains: {_count(trained)} of {_count(sum(sizes.values()))} parameters", *lines]
+    return [f"Trains: {short_count(trained)} of {short_count(sum(sizes.values()))} parameters", *lines]
 
 
 def group_title(group: dict[str, Any]) -> str:
     return group["name"].removesuffix(".decay").removesuffix(".no_decay")
 
 
-def _count(number: int) -> str:
+def short_count(number: int) -> str:
     size, unit = next((pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "k")) if number >= pair[0]), (1, ""))
     return f"{number / size:.1f}{unit}" if unit else str(number)
 

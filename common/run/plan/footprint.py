@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from common.base import UsageError
-from common.freezing.storage import PACKED_BYTES, ROUNDING_CHUNK
+from common.freezing.storage import PACKED_BYTES, PIECE
 
 from .workload import Workload
 
@@ -35,7 +35,10 @@ class Footprint:
         # A shadow exists from the start for all that could be drawn, however short the run.
         rotating = work.linear_layers if any(map(self._trained.intersection, work.linear_layers.values())) else {}
         self._averaged = self._trained | {name for names in rotating.values() for name in names}
-        self._has_masters = self._policy.needs_master(self._masters != "device")
+        self._mastered = {
+            n for n, shape in shapes.items() if self._policy.needs_master(shape, self._masters != "device")
+        }
+        self._gradient_sizes = work.own | work.rows_seen()
         whole_state = work.optimizer.planned_state_bytes(model)
         self._state = Counter({name: size * self._own[name] // self._sizes[name] for name, size in whole_state.items()})
 
@@ -74,10 +77,11 @@ class Footprint:
     def updating(self, active: set[str]) -> Usage:
         usage = self._held(active)
         for place in {"device", self._masters}:
-            self._add(usage, place, "gradients", 4 * self._elements(active))
+            self._add(usage, place, "gradients", 4 * sum(self._gradient_sizes[name] for name in active))
         largest, temporary = max(self._own[name] for name in active), Counter[str]()
-        if self._bytes == 2:
-            temporary["device"] = 3 * 4 * min(largest, ROUNDING_CHUNK)
+        # Pieces in fp32: one of noise for bf16 and three for fp16, and Adafactor's squares or its exact weights.
+        pieces = {torch.bfloat16: 1, torch.float16: 3}.get(self._policy.dtype, 0) + self._policy.factored
+        temporary["device"] = pieces * 4 * min(largest, PIECE)
         if self._args.optim == "adamw_8bit" and self._masters == self._host:
             # On a CPU, bitsandbytes updates a tensor through five fp32 copies, or three if its state is 32-bit.
             copies = max(4 * self._own[n] * (5 if self._state[n] < 8 * self._own[n] else 3) for n in active)
@@ -110,8 +114,8 @@ class Footprint:
             for part in ("masters", "optimizer_state", "ema", *(["weights"] if args.fsdp else []))
             if place != self._host and args.save_steps
         )
-        if args.save_steps and not self._on_cpu and not args.fsdp and not self._has_masters:
-            state += 4 * self._elements(active)
+        if args.save_steps and not self._on_cpu and not args.fsdp:
+            state += self._bytes * self._elements(active - self._mastered)
         checkpoint = shards * state + (0 if args.fsdp else model)
         usage[self._host]["saved_copies"] = max(model + set_aside, checkpoint)
         return usage
@@ -124,8 +128,7 @@ class Footprint:
         usage["device"]["weights"] = unpacked + int(PACKED_BYTES.get(self._policy.frozen, 0) * self._elements(packed))
         if self._quantised:
             self._add(usage, self._host, "precise_weights", self._bytes * self._elements(packed))
-        if self._has_masters:
-            self._add(usage, self._masters, "masters", 4 * self._elements(active))
+        self._add(usage, self._masters, "masters", 4 * self._elements(active & self._mastered))
         self._add(usage, self._masters, "optimizer_state", sum(self._state[name] for name in active))
         if self._policy.frozen_state != "reset":
             place = self._host if self._policy.frozen_state == "offload" else self._masters

@@ -7,7 +7,9 @@ import math
 import types
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -29,6 +31,25 @@ class _UncheckedJoin(TargetLoss):
         return "" if self._own_attention in JOINED_ATTENTION else "no joined rows"
 
 
+@dataclass
+class _FakeSum:
+    """Stands in for the `GradientSum` that the head adds to."""
+
+    memory: LiveBytes
+    name: str
+    shape: torch.Size
+    totals: dict[str, torch.Tensor]
+
+    def zeros(self) -> torch.Tensor:
+        return self.memory.fake(self.shape, torch.float32, "gradients")
+
+    def open_total(self) -> torch.Tensor | None:
+        return self.totals.get(self.name)
+
+    def add(self, term: torch.Tensor) -> None:
+        self.totals.setdefault(self.name, term)
+
+
 class Rehearsal:
     """Gives a model on the meta device fake weights, of which those in `packable` are packed while frozen.
 
@@ -40,6 +61,7 @@ class Rehearsal:
         self._model = model = copy.deepcopy(work.model)
         self._memory, args = LiveBytes(), work.args
         self._reduce_buffer: torch.Tensor | None = None
+        self._gradient_shapes = (work.own if args.fsdp else work.shapes) | work.rows_seen()
         self._aliases = parameter_aliases(model)
         for module in model.modules():
             for key, buffer in module.named_buffers(recurse=False):
@@ -84,11 +106,24 @@ class Rehearsal:
 
     @contextlib.contextmanager
     def _running(self, rows: float) -> Iterator[Batch]:
-        with self._memory, as_on_gpu() if self._args.dry_run_device == "gpu" else contextlib.nullcontext():
+        on_gpu = as_on_gpu() if self._args.dry_run_device == "gpu" else contextlib.nullcontext()
+        with self._memory, on_gpu, self._embeddings():
             with self._autocast():
                 batch = Batch(longest_batch(self._model, self._args, rows), list(range(math.ceil(rows))))
             self._memory.peak = Counter()
             yield batch
+
+    def _embeddings(self) -> contextlib.AbstractContextManager:
+        """Fake tensors cannot be sparse. In place of the rows that were seen, the output keeps its gradient."""
+        if not self._work.policy.lean_embeddings:
+            return contextlib.nullcontext()
+        embedding = nn.functional.embedding
+
+        def embed(ids: torch.Tensor, weight: torch.Tensor, *options: Any) -> torch.Tensor:
+            rows = embedding(ids, weight.detach(), *options)
+            return rows.requires_grad_(weight.requires_grad).clone()
+
+        return patch.object(nn.functional, "embedding", embed)
 
     def _pair_loss(self, batch: Batch) -> torch.Tensor:
         with self._autocast():
@@ -109,12 +144,15 @@ class Rehearsal:
             weights[name] = nn.Parameter(self._memory.fake(shape, self._dtype, None), name in active)
             if name in active:
                 weights[name].register_post_accumulate_grad_hook(functools.partial(self._collect, name))
+                if self._work.policy.lean_embeddings:
+                    weights[name].gradient_sum = _FakeSum(self._memory, name, shape, self._gradients)  # type: ignore[attr-defined]
         for name, weight in weights.items():
             replace_parameter(self._model, self._aliases[name], weight)
 
     def _collect(self, name: str, parameter: nn.Parameter) -> None:
         """What `Weights` does with a gradient. FSDP first waits for all those of the block."""
-        assert parameter.grad is not None
+        if parameter.grad is None:
+            return
         self._memory.count(parameter.grad, "gradients")
         if self._args.fsdp:
             unit = self._work.block_of[name]
@@ -129,7 +167,7 @@ class Rehearsal:
 
     def _accumulate(self, name: str) -> None:
         if name not in self._gradients:
-            self._gradients[name] = self._memory.fake(self._work.own[name], torch.float32, "gradients")
+            self._gradients[name] = self._memory.fake(self._gradient_shapes[name], torch.float32, "gradients")
 
     def _reduce(self, unit: str) -> None:
         parameters = self._unreduced.pop(unit)

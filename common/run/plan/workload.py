@@ -11,6 +11,7 @@ from common.args import TrainingArguments, VisionArguments
 from common.base import UsageError
 from common.data.batches import global_batch
 from common.data.vision.processors import side_in_pixels
+from common.freezing.layers import embedding_names, parameter_aliases
 from common.freezing.policy import StoragePolicy
 from common.model.head import TokenLoss
 from common.optim import RotatingOptimizer
@@ -41,6 +42,15 @@ class Workload:
         # Elements in the first process, whose shard is the largest.
         shards = self.processes if self.args.fsdp else 1
         self.own = {name: -(-s[0] // shards) * s[1:].numel() if s else 1 for name, s in self.shapes.items()}
+
+    def rows_seen(self) -> dict[str, int]:
+        """For each embedding whose gradient is sparse, the most elements that a step's tokens can give it."""
+        tokens = global_batch(self.args, self.processes) * (self.args.max_length or 0)
+        aliases = parameter_aliases(self.model)
+        untied = [
+            name for name in embedding_names(self.model) if len(aliases[name]) == 1 and self.policy.lean_embeddings
+        ]
+        return {name: min(tokens * self.shapes[name][1], self.sizes[name]) for name in untied}
 
 
 def planned_image_side(model: Any, args: TrainingArguments) -> int:

@@ -1,0 +1,98 @@
+"""Start-up lines on what a run will train, and on what it will leave out."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import yaml
+from torch import nn
+
+from common.args import TrainingArguments, UsageError
+from common.data import count_steps, load_text_data
+from common.freezing import Rotation
+from common.freezing.policy import StoragePolicy
+from common.model import load_tokenizer
+
+from .report import short_count
+
+_LARGEST_COUNTED = 1 << 27  # bytes of data that --dry_run reads to learn a run's length
+
+
+def describe_run(model: nn.Module, rotation: Rotation, steps: int | None, args: TrainingArguments) -> list[str]:
+    """What trains in a run of `steps` steps. Coverage is left out where it cannot be known beforehand."""
+    draws = rotation.forecast(steps)
+    lines = describe_rotation(model, rotation.modules, rotation.always, draws, bool(steps) and rotation.foreseeable)
+    missing, periods = set(rotation.modules), 0
+    while missing and periods < len(draws):
+        missing, periods = missing - set(draws[periods]), periods + 1
+    if rotation.foreseeable and not steps and not missing:
+        needed = (periods - 1) * rotation.interval + 1
+        lines.append(f"Coverage: every module has had a turn by step {needed:,}. --max_steps shows a shorter run's")
+    if rotation.foreseeable and steps and missing and _earlier_seed(args) == args.seed:
+        lines.append(
+            f"warning: {args.model_name_or_path} was itself trained with --seed {args.seed}, so the same modules "
+            "are drawn again and the others stay untrained. Give another --seed."
+        )
+    policy = StoragePolicy(args)
+    if policy.factored and policy.frozen_state == "reset" and len(draws[0]) < len(rotation.modules):
+        lines.append("Adafactor's state is freed at each switch. It is small enough for --optimizer_state keep")
+    return lines
+
+
+def describe_rotation(
+    model: nn.Module,
+    rotating: dict[str, list[str]],
+    always: list[str],
+    draws: list[list[str]],
+    knows_length: bool = True,
+) -> list[str]:
+    """What trains. `rotating` has each module's parameter names, and `draws` the modules of each period."""
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+    module_sizes = {module: sum(sizes[name] for name in names) for module, names in rotating.items()}
+    total, steady = sum(sizes.values()), sum(sizes[name] for name in always)
+    most = steady + max(sum(module_sizes[module] for module in draw) for draw in draws)
+    counts = sorted({min(map(len, draws)), max(map(len, draws))})
+    covered = {module for draw in draws for module in draw} if knows_length else set(rotating)
+    never = total - sum(sizes[name] for name in {*always, *(name for module in covered for name in rotating[module])})
+    lines = [
+        f"Trains: at most {short_count(most)} of {short_count(total)} parameters at once ({most / total:.1%}): "
+        f"{' to '.join(map(str, counts))} of {len(rotating)} modules, "
+        f"and {short_count(steady)} outside them throughout",
+        f"Never trains: {short_count(never)} parameters ({never / total:.1%})",
+    ]
+    if not knows_length:
+        lines[-1] += ", and any module that the run ends too soon to draw"
+        return lines
+    share = len(covered) / len(rotating)
+    lines.append(
+        f"Coverage: {len(covered)} of {len(rotating)} modules ({share:.0%}) get a turn in {len(draws)} period(s)"
+    )
+    if share < 0.9:
+        lines.append(
+            f"warning: {len(rotating) - len(covered)} of {len(rotating)} modules will never train. Use --sampler "
+            "shuffle and fewer steps between draws (--lisa_step_interval, --reshuffle_steps), or "
+            "train_random_linear.py with configs/recommended.yaml, which draws at every step."
+        )
+    return lines
+
+
+def planned_steps(model: nn.Module, args: TrainingArguments, processes: int) -> int | None:
+    """A text run's length for --dry_run: --max_steps, or else counted from data that is at hand and not too large."""
+    source = Path(args.dataset).expanduser()
+    if args.max_steps or not (args.dataset == "demo" or (args.dataset and source.exists())):
+        return args.max_steps
+    if sum(path.stat().st_size for path in [source, *source.rglob("*")] if path.is_file()) <= _LARGEST_COUNTED:
+        with contextlib.suppress(UsageError):  # a plan needs no more than the model's config
+            rows = len(load_text_data(args, load_tokenizer(args), model).train)
+            return count_steps(args, rows, args.dry_run_processes or processes)
+    return None
+
+
+def _earlier_seed(args: TrainingArguments) -> int | None:
+    """The seed of the run that wrote the base model, if it is an export or a checkpoint in that run's folder."""
+    folder = Path(args.model_name_or_path).resolve()
+    if re.fullmatch(r"ema|checkpoint-\d+", folder.name):
+        folder = folder.parent
+    with contextlib.suppress(OSError, yaml.YAMLError, KeyError, TypeError):
+        return yaml.safe_load((folder / "run_config.yaml").read_bytes())["seed"]
+    return None

@@ -1,0 +1,13 @@
+# Trains every weight of any language model, with little more memory than the weights take.
+#   accelerate launch train_random_linear.py --config configs/recommended.yaml \
+#       --model_name_or_path MODEL --dataset DATA --output_dir outputs/mine
+# Ours: every value.
+optim: adafactor
+optimizer_state: keep
+max_instant_params: 15%linear
+sampler: shuffle
+reshuffle_steps: 1
+train_embeddings: true
+learning_rate: 1.5e-3
+lr_scheduler_type: linear
+warmup_steps: 0.04

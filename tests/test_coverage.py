@@ -1,0 +1,60 @@
+"""A run says beforehand what it will leave untrained."""
+
+import itertools
+import json
+
+import pytest
+from runs import run, summary
+
+from common.freezing import Rotation
+
+SHORT = {"lisa_n_layers": 1, "max_steps": 2}
+
+
+@pytest.mark.parametrize("more", [{}, {"dry_run": True}, {"dry_run": True, "max_steps": None}], ids=str)
+def test_untrained_blocks_are_counted_and_warned_of(flags, tmp_path, capsys, more):
+    run("train_lisa", **flags | SHORT | more, output_dir=tmp_path)
+    output = capsys.readouterr().out
+    assert "Never trains: 27.8k parameters" in output and "Coverage: 1 of 4" in output
+    assert "warning: 3 of 4 modules will never train. Use --sampler shuffle" in output
+
+
+def test_a_plan_without_a_length_says_how_long_a_run_must_be(flags, tmp_path, capsys):
+    run(
+        "train_lisa",
+        **flags | {"max_steps": None, "dataset": None},
+        sampler="shuffle",
+        dry_run=True,
+        output_dir=tmp_path,
+    )
+    output = capsys.readouterr().out
+    assert "every module has had a turn by step 21" in output and "warning" not in output
+
+
+def test_a_second_run_with_the_same_seed_is_warned_of(flags, tmp_path, capsys):
+    first = run("train_lisa", **flags | SHORT, output_dir=tmp_path / "first")
+    for base, seed in ((first, 42), (first / "checkpoint-2", 42), (first, 1)):
+        capsys.readouterr()
+        run("train_lisa", **flags | SHORT | {"model_name_or_path": base}, seed=seed, dry_run=True, output_dir=tmp_path)
+        assert ("Give another --seed" in capsys.readouterr().out) == (seed == 42)
+
+
+def test_draws_are_made_only_when_needed():
+    made = []
+
+    def draws():
+        for period in itertools.count():
+            made.append(period)
+            yield [f"layer {period % 3}"]
+
+    rotation = Rotation.from_sequence({}, [], 1, draws)
+    assert len(rotation.forecast(10_000_000)) == len(made) == 1000
+    assert [rotation.drawn_at(step) for step in (5, 1)] == [["layer 1"], ["layer 0"]]
+
+
+def test_the_record_of_turns_is_bounded_and_keeps_the_coverage(flags, tmp_path, monkeypatch):
+    monkeypatch.setattr("common.run.log.metrics._TURNS_KEPT", 2)
+    settings = {"lisa_n_layers": 1, "lisa_step_interval": 1, "sampler": "shuffle", "max_steps": 4}
+    out = run("train_lisa", **flags | settings, output_dir=tmp_path)
+    turns = json.loads((out / "checkpoint-4/checkpoint.json").read_text())["history"]["turns"]
+    assert [(step, len(blocks)) for step, blocks in turns] == [(1, 2), (3, 2)] and summary(out)["coverage"] == 1
