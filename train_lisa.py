@@ -22,7 +22,15 @@ from common.args import RotationArguments, UsageError, flag, parse_args, refuse_
 from common.data import count_steps, load_text_data, training_steps
 from common.ema import Ema
 from common.freezing import Rotation, Weights, find_blocks, find_linear_layers, parameters_outside, reduce_gradients
-from common.model import TargetLoss, empty_model, load_config, load_model, load_tokenizer, tune_blocks
+from common.model import (
+    TargetLoss,
+    empty_model,
+    end_token_warning,
+    load_config,
+    load_model,
+    load_tokenizer,
+    tune_blocks,
+)
 from common.model.evaluation import score_text, score_with_ema
 from common.optim import RotatingOptimizer, decay_groups, lr_schedule, optimizer_from_flags
 from common.run import Checkpoints, exit_codes, export_model, launch_options, launched, plan_run
@@ -115,6 +123,7 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     ema = Ema(weights, rotation.parameters_of(rotation.modules), args)
     target_loss = TargetLoss(model, args, accelerator)
     report = describe_run(outline, rotation, total_steps, args) + target_loss.report
+    report += end_token_warning(model, tokenizer, data.end_token, always, "Use LISA without --freeze_embeddings")
     log = RunLog(args, accelerator, data, total_steps, report, rotating=rotation.modules)
 
     def evaluate(step: int) -> None:

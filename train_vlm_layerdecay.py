@@ -22,7 +22,7 @@ from common.args import UsageError, VisionArguments, flag, parse_args, refuse_un
 from common.data import Batch, count_steps, gather_rows, load_processor, load_vision_data, training_steps
 from common.ema import Ema
 from common.freezing import Weights, reduce_gradients
-from common.model import TargetLoss, empty_model, load_config, load_model, tune_blocks
+from common.model import TargetLoss, empty_model, end_token_warning, load_config, load_model, tune_blocks
 from common.model.evaluation import score_retrieval, score_text, score_with_ema
 from common.optim import RotatingOptimizer, decay_groups, lr_schedule, model_supplied_groups, optimizer_from_flags
 from common.optim.towers import Place, locate_parameters, placement_notes, tower_blocks
@@ -148,6 +148,7 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     contrasted = args.per_device_train_batch_size * accelerator.num_processes if args.task == "retrieval" else None
     fixed = {"rows contrasted (--per_device_train_batch_size × processes)": contrasted}
     model = load_model(outline, args, checkpoints.choose(data, total_steps, fixed))
+    report += end_token_warning(model, processor, data.end_token, trainable, "Remove --freeze_language")
     tune_blocks(model, vision_blocks + language_blocks, args)
     weights = Weights(model, args, accelerator, shards)
     # For mixed precision. DDP's wrapper is left out, since it fixes what trains; see docs/design.md.

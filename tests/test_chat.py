@@ -11,7 +11,8 @@ from transformers import ByT5Tokenizer
 
 from common.base import UsageError
 from common.data.read.formats import Conversation
-from common.data.text.chat import ChatRenderer, set_chat_template, stop_token_ids
+from common.data.text.chat import ChatRenderer
+from common.data.text.template import set_chat_template, stop_token_ids
 from common.data.text.tokens import encode_chats
 
 CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
@@ -58,6 +59,9 @@ def test_targets_decode_to_the_assistants_text(style, exchanges):
     messages = chat(*(text for exchange in exchanges for text in exchange))
     ids, targets = encoded(tokenizer, messages)
     assert ids == tokenizer.apply_chat_template(messages, return_dict=False)
+    if style == "rewriting":  # the model must generate the empty thought too
+        assert targets[-1].startswith("<think>\n\n</think>\n\n")
+        targets[-1] = targets[-1].removeprefix("<think>\n\n</think>\n\n")
     if style == "mistral":  # its space before an answer joins the first word's token
         targets = [target.removeprefix(" ") for target in targets]
     assert targets == [answer + closing for _, answer in exchanges]

@@ -103,7 +103,7 @@ def test_the_summary_names_used_and_unused_columns(tmp_path):
         ({"messages": [{"role": "narrator", "content": "x"}]}, {}, "the role 'narrator' is not known"),
         ({"messages": chat("q")}, {}, "no message of the assistant"),
         ({"messages": str(chat("q", "a"))}, {}, "in the conversation: not valid JSON"),
-        ({"messages": chat([{"type": "audio"}], "a")}, {}, "Only text and image parts"),
+        ({"messages": chat([{"type": "audio"}], "a")}, {}, "has audio in a content part"),
         ({"image": "a.png", "question": "q", "answer": "a"}, {}, "train_vlm_layerdecay.py"),
         ({"image": "a.png", "caption": "c"}, {}, "train_vlm_layerdecay.py"),
         ({"messages": chat([IMAGE], "a")}, {}, "train_vlm_layerdecay.py"),

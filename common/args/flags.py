@@ -66,6 +66,9 @@ class TrainingArguments:
         may_change=False,
     )
     train_on_prompt: bool = _data(False, "make prompts targets too", aliases=["train_on_source"], may_change=False)
+    split_special_tokens: bool | None = _data(
+        None, "read control tokens in a row, such as </s>, as plain text (default: only inside a chat template)"
+    )
     skip_bad_rows: bool = _data(False, "skip and count rows that cannot be read, instead of stopping")
     dataloader_num_workers: int = _data(0, "processes that prepare batches", at_least=0)
 

@@ -33,6 +33,8 @@ class Splits:
     dropped_rows: int  # training rows that were skipped as bad, or left without a target
     fingerprint: str  # of the training rows' content: the same wherever the files lie
     report: list[str]  # lines for the start-up summary
+    template_date: str | None = None  # if the chat template prints it
+    end_token: str | None = None  # with which the chat template ends an answer
 
 
 def checked_splits(
@@ -60,7 +62,8 @@ def checked_splits(
         what = "show an image that is also" if getattr(args, "task", None) == "retrieval" else "also occur"
         report.append(f"Warning: {shared:,} evaluation row(s) {what} in training, so the scores will be too good.")
     report = list(dict.fromkeys([*report, example]))
-    return Splits(train, held_out or None, train.records.info["left_out"], train.fingerprint(), report)
+    info = train.records.info
+    return Splits(train, held_out or None, info["left_out"], train.fingerprint(), report, **info.get("template", {}))
 
 
 def count_shared(args: TrainingArguments, key: Any, train: Iterable[int], held_out: Iterable[int]) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from common.args import TrainingArguments
 from common.base.distributed import sum_over_ranks
 from common.data.batches import Batch, evaluation_batches, evaluation_shares
 from common.data.splits import Rows
+from common.data.text.template import THOUGHT_END
 from common.ema import Ema
 from common.freezing import Weights
 
@@ -146,6 +148,7 @@ def _generate(
 
 def _matches(answer: str, reference: str) -> bool:
     """Exact match but for case, spacing and a final full stop. After `####`, as in GSM8K, commas do not count."""
+    answer, reference = (re.split(THOUGHT_END, text)[-1] for text in (answer, reference))  # thoughts do not count
     if "####" in reference:
         if "####" not in answer:
             return False

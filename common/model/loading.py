@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 
 from common.args import TrainingArguments
 from common.base.errors import UsageError, is_out_of_memory
-from common.data.text.chat import stop_token_ids
+from common.data.text.template import stop_token_ids
 from common.freezing.policy import StoragePolicy
 from common.freezing.storage import require_finite
 
@@ -92,6 +93,27 @@ def settle_generation(model: PreTrainedModel, processor: Any) -> None:
         for option in re.findall(r"^- `(\w+)`:", str(error), re.MULTILINE):
             setattr(config, option, None)
         config.validate(strict=True)  # now, and not at the first save
+
+
+def end_token_warning(
+    model: PreTrainedModel, processor: Any, end_token: str | None, trainable: Collection[str], remedy: str
+) -> list[str]:
+    """A line for the summary, if answers end in a token that is new to the model and its head never trains.
+
+    A base model's unused tokens have nearly the same row in the head, so no change to the blocks can single one out.
+    """
+    if not end_token or not model.can_generate():
+        return []
+    known = model.generation_config.eos_token_id
+    end_id = getattr(processor, "tokenizer", processor).convert_tokens_to_ids(end_token)
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    head_trains = any(weight is head and name in trainable for name, weight in model.named_parameters())
+    if head_trains or end_id in (known if isinstance(known, list) else [known]):
+        return []
+    return [
+        f"Warning: answers end with {end_token}, which the model was not trained to stop at, and its embeddings are "
+        f"frozen, so it may never learn to stop. {remedy}, or pass --chat_template default, which ends with EOS."
+    ]
 
 
 def own_class(model: PreTrainedModel) -> Any:

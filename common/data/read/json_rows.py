@@ -7,9 +7,9 @@ from typing import Any, TextIO
 
 from common.base.errors import UsageError
 
-from .rows import MAX_NESTING, MAX_ROW_CHARACTERS, BadRow, column_name
+from .rows import MAX_NESTING, MAX_ROW_CHARACTERS, SHARED, WRAPPERS, BadRow, column_name, with_shared_columns
 
-_WRAPPERS = {"instances", "data", "rows", "records", "examples", "items"}  # keys under which a file lists its rows
+_HELD_CHARACTERS = 2**22
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined have byte-order marks in the middle
 _TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it"
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels. Flatten it"
@@ -157,20 +157,32 @@ class _Document:
             yield self._line, _checked(self._value())
 
     def _outer_object(self) -> Iterator[tuple[int, Any]]:
-        line, pairs, wraps_rows, size = self._line, [], False, 0
+        line, size, wraps_rows, is_streamed = self._line, 0, False, False
+        pairs: list[tuple[str, Any]] = []
+        held: list[tuple[int, Any]] = []  # rows that wait for the object's end, as a later key may be their instruction
+        held_size = 0
         for _ in self._members("{", "}"):
             key = self._value()
             if not isinstance(key, str) or not self._accept(":"):
                 raise self._error("not valid JSON (expected a key in quotes and a colon). Correct it")
-            if column_name(key) in _WRAPPERS and self._at_list_of_objects():
-                wraps_rows = True
-                yield from self._list()
+            if column_name(key) in WRAPPERS and self._at_list_of_objects():
+                wraps_rows, outer = True, dict(pairs)
+                for row in self._list():
+                    held.append(row)
+                    held_size += self._last_size
+                    if held_size > _HELD_CHARACTERS:
+                        yield from ((place, with_shared_columns(outer, value)) for place, value in held)
+                        held, is_streamed = [], True
             else:
+                if is_streamed and column_name(key) in SHARED:
+                    raise self._error(f"`{key}` comes after the long list of rows that it applies to. Put it first")
                 pairs.append((key, self._value()))
                 size += len(key) + self._last_size
                 if size > MAX_ROW_CHARACTERS:
                     raise self._error(_TOO_LONG)
         if wraps_rows:
+            outer = dict(pairs)
+            yield from ((place, with_shared_columns(outer, value)) for place, value in held)
             return
         value = _checked(_object(pairs))
         if not isinstance(value, BadRow) and pairs and all(_is_pandas_column(cells) for _, cells in pairs):

@@ -33,9 +33,11 @@ class Selection:
     def __post_init__(self) -> None:
         args = self.args
         flags = [args.prompt_column, args.response_column, args.text_column, args.encoding, args.skip_bad_rows]
+        flags += [args.train_on_prompt, args.split_special_tokens]
         self.key = [self.source.signature, flags, self.images, self.label, self.subset]  # for the cache
         self.examples_read = self.skipped = self.dropped = self.truncated = 0
         self.notes: dict[str, None] = {}  # further lines for the summary
+        self._warnings: dict[str, tuple[int, str]] = {}  # with the number of rows, and the first one's place
         self._first_skipped = self._first_dropped = ""
         self._parser = RowParser(args, self.images)
 
@@ -69,10 +71,18 @@ class Selection:
         self.dropped += 1
         self._first_dropped = self._first_dropped or f"{place}: {reason}."
 
+    def warn(self, place: str, warnings: Iterable[str]) -> None:
+        """Count a row for each of the warnings, which complete "3 training row(s) …"."""
+        for warning in warnings:
+            count, first = self._warnings.get(warning, (0, place))
+            self._warnings[warning] = count + 1, first
+
     def summary(self) -> dict[str, Any]:
         """What became of the rows, as JSON to cache with them."""
         lines = [f"{self.source.name}: {'; '.join(self._parser.shapes_seen)}"] if self._parser.shapes_seen else []
         lines += [*list(self.source.notes)[:10], *self.notes]
+        for warning, (count, first) in self._warnings.items():
+            lines.append(f"Warning: {count:,} {self.label} row(s) {warning}. The first: {first}")
         if self.truncated:
             lines.append(f"Truncated {self.truncated:,} {self.label} row(s) to --max_length {self.args.max_length}")
         lost = []

@@ -1,13 +1,12 @@
 """Finds what `--dataset` names: files, a folder, a glob, a saved or Hub data set, or the demo."""
 
 import codecs
-import glob
 import hashlib
 import itertools
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,13 @@ from common.args.flags import TrainingArguments
 from common.args.parsing import refuse_unused
 from common.base.errors import UsageError
 
-from .formats import MessageStream, is_message, role_of
+from .cells import is_list_of_objects
+from .folders import EVAL_SPLITS, folder_files, glob_files
+from .formats import MessageStream, is_message
+from .messages import role_of
 from .readers import is_data_file, read_arrow, read_file
-from .rows import MAX_MESSAGES, MAX_ROW_CHARACTERS, Row, column_name
+from .rows import MAX_MESSAGES, MAX_ROW_CHARACTERS, SHARED, WRAPPERS, Row, column_name, with_shared_columns
 
-_EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|changelog|notice)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
 _HASHED_BYTES = 2**26
 _CONVERSATION_ID = re.compile(r"(conv|dialog|chat|thread|session)\w*id")
 _BUILDERS = {"json", "csv", "text", "parquet", "arrow", "imagefolder"}  # `datasets` would read the working folder
@@ -63,10 +63,10 @@ class Opener:
             return self._saved(flag, path, split)
         if os.path.isdir(path):
             notes: dict[str, None] = {}
-            return self._files(name, _folder_files(flag, path, split, self._args.eval_dataset_split, notes), notes)
+            return self._files(name, folder_files(self._args, flag, path, split, notes), notes)
         if os.path.exists(path) and not path.is_file():
             raise UsageError(f"--{flag} {name} is a pipe or a device, which cannot be read twice. Save it to a file.")
-        matches = [path] if os.path.isfile(path) else _glob_files(str(path))
+        matches = [path] if os.path.isfile(path) else glob_files(self._args, str(path))
         if matches:
             refuse_unused(self._args, [f"{flag}_split"], f"on {name}, which has no splits")
             return self._files(name, matches, {})
@@ -85,9 +85,9 @@ class Opener:
 
         def read() -> Iterator[Row]:
             for path, folder, repeat in entries:
-                rows = _tidy(read_file(path, self._known, self._encoding, notes))
+                rows = _tidy(read_file(path, self._known, self._encoding, notes), self._known)
                 if repeat < 1:
-                    total = sum(1 for _ in _tidy(read_file(path, self._known, self._encoding, notes)))
+                    total = sum(1 for _ in _tidy(read_file(path, self._known, self._encoding, notes), self._known))
                     rows = itertools.islice(rows, int(total * repeat))
                 for row in rows:
                     row.image_folder, row.repeat = folder, max(1, int(repeat))
@@ -148,7 +148,7 @@ class Opener:
 
     def _table(self, flag: str, name: str, data: Any, split: str | None, folder: Path) -> Source:
         if isinstance(data, dict):
-            wanted = [split] if split else ["train"] if flag == "dataset" else _EVAL_SPLITS
+            wanted = [split] if split else ["train"] if flag == "dataset" else EVAL_SPLITS
             split = next(
                 (one for one in wanted if one in data), next(iter(data)) if len(data) == 1 and not split else None
             )
@@ -157,57 +157,13 @@ class Opener:
             data = data[split]
         name, folder = f"{name} ({split})" if split else name, self._image_folder or folder
         signature = [name, data._fingerprint, str(folder.absolute())]
-        return Source(name, signature, lambda: _tidy(read_arrow(data.with_format("arrow").iter(64), name, folder)))
+        table = data.with_format("arrow")
+        return Source(name, signature, lambda: _tidy(read_arrow(table.iter(64), name, folder), self._known))
 
 
 def _beside(meta: Path, name: str) -> Path:
     """InternVL starts a meta file's paths from the working folder; a copied data set has them beside the file."""
     return meta.parent / name if os.path.exists(meta.parent / name) or not os.path.exists(name) else Path(name)
-
-
-def _natural_order(path: Path) -> list[Any]:
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"([0-9]+)", str(path)))]
-
-
-def _glob_files(pattern: str) -> list[Path]:
-    # A folder on the way may have brackets in its name.
-    matches = glob.glob(pattern, recursive=True) or glob.glob(pattern.replace("[", "[[]"), recursive=True)
-    return sorted((Path(match) for match in matches if os.path.isfile(match)), key=_natural_order)
-
-
-def _folder_files(
-    flag: str, folder: Path, split: str | None, eval_split: str | None, notes: dict[str, None]
-) -> list[Path]:
-    """The data files of one split. A file belongs to the splits that are words of its path within the folder."""
-    words = {}
-    for path in sorted(folder.rglob("*"), key=_natural_order):
-        inner = path.relative_to(folder)
-        hidden = any(part.startswith((".", "__MACOSX", "~$")) for part in inner.parts)
-        if is_data_file(path) and path.is_file() and not hidden and not _NOT_DATA.fullmatch(path.name):
-            words[path] = "_" + "_".join(re.findall(r"[^\W\d_]+|\d+", str(inner).lower())) + "_"
-    if not words:
-        raise UsageError(
-            f"--{flag} {folder} holds no .json, .jsonl, .csv, .tsv, .parquet or .txt file. Check the path."
-        )
-
-    def named(name: str) -> list[Path]:
-        wanted = "_".join(re.findall(r"[^\W\d_]+|\d+", name.lower()))
-        return [path for path in words if f"_{wanted}_" in words[path]]
-
-    if split:
-        chosen = named(split)
-        if not chosen:
-            raise UsageError(f"--{flag}_split {split}: no file in {folder} has that word in its name. Check it.")
-    elif flag == "dataset":
-        held_out = {path for name in _EVAL_SPLITS for path in named(name)} - set(named("train"))
-        held_out.update(named(eval_split) if eval_split else ())
-        chosen = [path for path in words if path not in held_out] or list(words)
-    else:
-        chosen = next(filter(None, map(named, _EVAL_SPLITS)), list(words))
-    if left_out := sorted(str(path.relative_to(folder)) for path in words.keys() - set(chosen)):
-        shown = ", ".join(left_out[:5]) + (", …" if len(left_out) > 5 else "")
-        notes[f"{folder}: left out, as another split by name: {shown}. A glob takes every file."] = None
-    return chosen
 
 
 def _file_signature(path: Path) -> list[Any]:
@@ -223,14 +179,25 @@ def _file_signature(path: Path) -> list[Any]:
     return [str(path), status.st_size, digest.hexdigest(), *times]
 
 
-def _tidy(rows: Iterable[Row]) -> Iterator[Row]:
-    """Leave out empty rows, and gather rows that are single messages into conversations."""
-    filled = (row for row in rows if not _is_empty(row.value))
+def _tidy(rows: Iterable[Row], known: Collection[str]) -> Iterator[Row]:
+    """Unpack nested rows, leave out empty ones, and gather rows that are single messages into conversations."""
+    filled = (row for outer in rows for row in _unnested(outer, known) if not _is_empty(row.value))
     for key, group in itertools.groupby(filled, key=_conversation_key):
         if key is None:
             yield from group
         else:
             yield from _streams(group)
+
+
+def _unnested(row: Row, known: Collection[str]) -> list[Row]:
+    """The rows that a row lists, as Self-Instruct's tasks do, if it has no answer or text of its own."""
+    if isinstance(row.value, dict):
+        for key, cell in row.value.items():
+            if is_list_of_objects(cell) and column_name(key) in WRAPPERS:
+                columns = set(map(column_name, row.value)).intersection(known)
+                if columns <= {*SHARED, "source"}:
+                    return [replace(row, value=with_shared_columns(row.value, inner)) for inner in cell]
+    return [row]
 
 
 def _is_empty(value: Any) -> bool:

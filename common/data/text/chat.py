@@ -1,222 +1,332 @@
-"""Renders a conversation by a chat template, and finds the assistant's turns in the result."""
+"""Renders a conversation by a chat template, and finds the targets in the result.
+
+The targets of an answer run from the generation prompt to the token that stops generation. To find them under any
+template, each text of the row is rendered between two numbered marks, which also show what the template leaves out.
+"""
 
 import bisect
 import contextlib
 import json
-import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from common.base.errors import UsageError
-from common.data.read.formats import Conversation, message_text
+from common.args.flags import TrainingArguments
+from common.data.read.formats import Conversation
+from common.data.read.messages import message_parts, message_text
 from common.data.read.rows import BadRow
 
-# Only words and the EOS token, so it suits any tokenizer without new embeddings.
-_DEFAULT_TEMPLATE = """\
-{% if tools %}{{ '### Tools:\\n' + tools | tojson + '\\n\\n' }}{% endif %}
-{% for message in messages %}
-{{- '### ' + message.role | capitalize + ':\\n' -}}
-{% if message.content is string %}{{ message.content }}{% else %}
-{% for part in message.content %}
-{{- part.text if part.type == 'text' else (image_token or '<image>') + '\\n' -}}
-{% endfor %}
-{% endif %}
-{% for call in message.tool_calls or [] %}{{ '<tool_call>' + call.function | tojson + '</tool_call>' }}{% endfor %}
-{{- (eos_token + '\\n') if message.role == 'assistant' else '\\n\\n' -}}
-{% endfor %}
-{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"""
-DEFAULT_TEMPLATE_NOTE = "The {} has no chat template, so the default one is used, and saved with the model."
-_STAND_IN = "Zq7x0Answer0x7qZ"  # letters and digits pass unchanged through a template's filters
-_OTHER_TEMPLATE = "Pass a --chat_template that does, such as `default`"
+from .control_tokens import AS_TEXT, AS_TOKENS, FILLER, ControlTokens
+from .run_date import template_date
+from .template import OTHER_TEMPLATE, THOUGHT_END, THOUGHT_START, ChatTemplate, any_of
+
+_MARK = re.compile(r"zq7x(\d{7})x7qz", re.IGNORECASE)
+_MARK_LENGTH = 15
+_THOUGHT = re.compile(rf"(\s*(?:{THOUGHT_START})?)(.*)({THOUGHT_END})(.*)", re.DOTALL)
+_ENDS_IN_OPEN_THOUGHT = re.compile(rf"(?:{THOUGHT_START})\s*$")
+_LOST = {
+    "thought": "have thoughts that the chat template leaves out, so they are not learnt",
+    "text": "have text of the assistant that the chat template leaves out, so it is not learnt",
+    "tools": "list tools that the chat template does not show, so the calls are learnt without them",
+}
+_THINKING_OFF = "have thoughts, but the template's generation prompt turns thinking off: turn it on when you generate"
 
 
 @dataclass(slots=True)
 class Rendered:
     text: str
     spans: list[tuple[int, int]]  # the characters of each answer, with its end-of-turn token
-    answers: list[str]  # the same text, without that token
+    answers: list[str]  # what a generated answer is compared with
+    masked: list[tuple[int, int]] = field(default_factory=list)  # characters that are no targets after all
+    warnings: list[str] = field(default_factory=list)  # each completes "3 training row(s) …"
+
+    def stored(self) -> tuple[Any, ...]:
+        """This and `identity` are hashed into a data fingerprint, so their spelling is part of checkpoints' format."""
+        return (self.text, self.spans, self.answers, *([self.masked] if self.masked else []))
 
     def identity(self) -> str:
-        """Hashed into the data fingerprint that checkpoints hold, so this spelling is part of their format."""
         return f"_Rendered(text={self.text!r}, spans={self.spans!r}, answers={self.answers!r})"
 
 
-def set_chat_template(owner: Any, template: str) -> None:
-    """Give a tokenizer or processor the --chat_template: a file, Jinja text, or `default`."""
-    tokenizer = getattr(owner, "tokenizer", owner)
-    if template == "default":
-        if tokenizer.eos_token is None:
-            raise UsageError("The tokenizer has no EOS token to end an answer with. Pass --chat_template.")
-        adds_bos = tokenizer.bos_token is not None and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-        template = "{{ bos_token }}" * adds_bos + _DEFAULT_TEMPLATE
-    elif os.path.isfile(os.path.expanduser(template)):
-        path = Path(template).expanduser()
-        try:
-            content = path.read_bytes()
-            template = content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
-            if path.suffix == ".json":
-                template = "" + json.loads(template)["chat_template"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UsageError(
-                f"--chat_template {path} cannot be read ({error!r}). Give Jinja text, or JSON with a `chat_template`."
-            ) from None
-    elif "{{" not in template:
-        raise UsageError(f"--chat_template {template} is neither a file nor a Jinja template. Check the path.")
-    owner.chat_template = template
+class _Piece(NamedTuple):
+    """A text of the row. Piece n stands between the marks 2n and 2n + 1."""
 
-
-def stop_token_ids(owner: Any) -> list[int]:
-    """The tokens with which training ends an answer, for a generation config: EOS, and the template's own."""
-    ids = [getattr(owner, "tokenizer", owner).eos_token_id]
-    with contextlib.suppress(UsageError):  # a run on plain text needs no usable template
-        if getattr(owner, "chat_template", None):
-            ids.append(ChatRenderer(owner, typed=hasattr(owner, "tokenizer")).end_of_turn_id)
-    return [token for token in dict.fromkeys(ids) if token is not None]
+    message: int
+    kind: str  # text, masked, thought or call
+    marked: str
 
 
 class ChatRenderer:
-    """Uses the template of a tokenizer or a processor. `typed`: the content of messages is lists of parts.
+    """Uses the template of a tokenizer or a processor, which needs no generation markers and may rewrite earlier turns.
 
-    Answers are found by rendering stand-ins in their place, so the template needs no generation markers and may
-    rewrite earlier turns.
+    With `split_special_tokens`, control tokens in a row's text stay text.
     """
 
-    def __init__(self, owner: Any, typed: bool = False) -> None:
-        self._owner, self._typed = owner, typed
+    def __init__(self, owner: Any, date: str | None = None, split_special_tokens: bool = True) -> None:
+        self.template = template = ChatTemplate(owner, date)
         tokenizer = getattr(owner, "tokenizer", owner)
+        self._control = ControlTokens(tokenizer, template.turn_tokens.union(template.stops))
+        self._splits = split_special_tokens
+        self._answer_end = re.compile(any_of(template.answer_ends))
+        self._call_end = re.compile(any_of({*template.answer_ends, template.call_end} - {""}))
+        # Words that the template puts before each answer are generated too, and evaluation compares what is generated.
+        opening = ControlTokens(tokenizer).pattern.sub("", re.split(THOUGHT_END, template.opening)[-1])
+        self._visible_opening = opening.lstrip()
         self.notes: dict[str, None] = {}  # lines for the start-up summary; rendering adds to them
-        added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
-        self._added_tokens = tuple(added)
-        self._special = re.compile(r"\s*(" + ("|".join(map(re.escape, added)) or "(?!)") + ")")
-        question, answer = self._message("user", "Hello"), self._message("assistant", _STAND_IN)
-        try:
-            _, found, tail = self._apply([question, answer]).partition(_STAND_IN)
-            asked, prompt = self._apply([question]), self._apply([question], add_generation_prompt=True)
-        except BadRow as problem:
-            raise UsageError(f"On a plain question and answer, {problem}.") from None
-        if not found:
-            raise UsageError(f"The chat template does not show the assistant's messages. {_OTHER_TEMPLATE}.")
-        self._header = prompt[shared_start(asked, prompt) :]
-        end = self._special.search(tail)
-        self._closing = tail[: end.end()] if end else tail.rstrip() or tail
-        # Where turns end in plain words, only an EOS after the last one can teach the model to stop.
-        self._added_eos = "" if end else tokenizer.eos_token or ""
-        if self._added_eos:
-            self.notes[f"The chat template ends no answer with a special token, so {self._added_eos} is added."] = None
-        # Generation must stop here. A base model that is given a template knows only its EOS.
-        self.end_of_turn_id: int | None = tokenizer.convert_tokens_to_ids(end[1]) if end else tokenizer.eos_token_id
-        try:
-            self._shows_system = "Zq7System" in self._apply([self._message("system", "Zq7System"), question, answer])
-        except BadRow:
-            self._shows_system = False
+        if template.added_eos:
+            note = f"The chat template ends no answer with a special token, so {template.added_eos} is added."
+            self.notes[note] = None
 
     def render(self, conversation: Conversation) -> Rendered:
-        """Raises `BadRow` if the template refuses the conversation, or would leave part of it out."""
+        """Raises `BadRow` if the template refuses the conversation, or leaves out a message or a call."""
         messages, answers, tools = conversation.messages, conversation.answers, conversation.tools
-        if not self._shows_system and messages[0]["role"] == "system" and messages[1]["role"] == "user":
+        if not self.template.shows_system and messages[0]["role"] == "system" and messages[1]["role"] == "user":
             self.notes["The chat template takes no system message, so it opens the first user message."] = None
-            opening = self._message("user", message_text(messages[0]) + "\n\n")["content"]
+            opening = self.template.message("user", message_text(messages[0]) + "\n\n")["content"]
             messages = [{**messages[1], "content": opening + messages[1]["content"]}, *messages[2:]]
             answers = [index - 1 for index in answers]
-        text = self._apply(messages, tools)
-        self._check_complete(messages, tools, text)
-        bodies = self._verbatim(messages, answers, tools, text)
-        if bodies is None:
-            bodies = [self._locate(messages, index, tools, text) for index in answers]
-        spans = [(start, self._end_of_turn(text, end)) for start, end in bodies]
-        if self._added_eos and answers and answers[-1] == len(messages) - 1:
-            text = text[: spans[-1][1]] + self._added_eos
-            spans[-1] = (spans[-1][0], len(text))
-        return Rendered(text, spans, [text[start:end] for start, end in bodies])
+        warnings = []
+        if (as_text := self._control.as_text([messages, tools])) != [messages, tools]:
+            warnings.append(AS_TEXT if self._splits else AS_TOKENS)
+            if self._splits:
+                messages, tools = as_text
+        problems = []
+        for spelling in self.template.call_spellings(list(map(self._with_thought_in_place, messages))):
+            try:
+                return self._render(spelling, answers, tools, list(warnings))
+            except BadRow as problem:
+                problems.append(problem)
+        # If one spelling got past the template, its problem is the row's real one.
+        raise min(problems, key=lambda problem: "template failed" in str(problem))
 
-    def _message(self, role: str, text: str) -> dict[str, Any]:
-        return {"role": role, "content": [{"type": "text", "text": text}] if self._typed else text}
+    def facts(self) -> dict[str, str | None]:
+        """What `Splits` tells a script about the template."""
+        return {"template_date": self.template.date, "end_token": self.template.end_token}
 
-    def _apply(self, messages: list[dict[str, Any]], tools: list[Any] | None = None, **options: Any) -> str:
-        try:
-            return self._owner.apply_chat_template(
-                messages, tokenize=False, **options, **({"tools": tools} if tools else {})
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise BadRow(
-                f"the chat template failed: {error}. Correct the row, or pass another --chat_template"
-            ) from None
+    def _with_thought_in_place(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Put a thought under the key that the template reads. If it reads none, the thought opens the answer."""
+        if "reasoning_content" not in message or message["role"] != "assistant":
+            return message
+        message = dict(message)
+        thought = message.pop("reasoning_content")
+        if self.template.thought_key or self.template.turns_thinking_off:
+            return message | {self.template.thought_key or "reasoning_content": thought}
+        start, end = self.template.thought_tags
+        parts = [{"type": "text", "text": f"{start}\n{thought.strip()}\n{end}\n\n"}, *message_parts(message)]
+        return message | {"content": parts}
 
-    def _check_complete(self, messages: list[dict[str, Any]], tools: list[Any] | None, text: str) -> None:
-        """Templates pass over what they do not know, which would train on half a conversation."""
-        if not text.isascii() and re.search("[\ud800-\udfff]", text):
+    def _render(self, messages: list[dict[str, Any]], answers: list[int], tools: Any, warnings: list[str]) -> Rendered:
+        plain = list(map(self._as_given, messages))
+        stock = self.template.apply(plain, tools)
+        if not stock.isascii() and re.search("[\ud800-\udfff]", stock):
             raise BadRow("a tool or a tool call has a broken character. Correct it")
-        if tools and self._apply(messages) == text:
-            raise BadRow(f"the row has tools, and the chat template does not show them. {_OTHER_TEMPLATE}")
-        for message in messages:
-            if message["role"] in ("tool", "system"):
-                words = re.findall("[A-Za-z0-9]+", message_text(message)[:200])
-                if max(words, key=len, default="") not in text:
-                    raise BadRow(f"the chat template does not show a {message['role']} message. {_OTHER_TEMPLATE}")
+        if tools and self.template.apply(plain) == stock:
+            if not self.template.shows_calls:
+                raise BadRow(f"the row has tools, and the chat template does not show them. {OTHER_TEMPLATE}")
+            warnings.append(_LOST["tools"])
 
-    def _verbatim(
-        self, messages: list[dict[str, Any]], answers: list[int], tools: list[Any] | None, text: str
-    ) -> list[tuple[int, int]] | None:
-        """The usual case, in one more rendering: the template copies each answer, perhaps trimmed."""
-        if any(messages[index].keys() - {"role", "content", "name"} for index in answers):
-            return None
-        probe = list(messages)
+        pieces: list[_Piece] = []
+        marked = [self._as_given(self._marked(message, index, pieces)) for index, message in enumerate(messages)]
+        text = self.template.apply(marked, tools)
+        self._require_shown(messages, pieces, text)
+        if _MARK.sub("", text) != stock:  # the template looks at how a question starts or ends
+            marked = [one if one["role"] == "assistant" else other for one, other in zip(marked, plain, strict=True)]
+            text = self.template.apply(marked, tools)
+            if _MARK.sub("", text) != stock:
+                raise BadRow(
+                    "the chat template rewrites an answer, so it cannot be found. Pass another --chat_template"
+                )
+        if answers:
+            text = self._with_last_answer_as_generated(text, marked, tools, answers[-1], pieces, warnings)
+
+        marks = _Marks(text, pieces)
+        spans, references = [], []
         for index in answers:
-            probe[index] = messages[index] | self._message("assistant", _STAND_IN)
-        frames = self._apply(probe, tools).split(_STAND_IN)
-        if len(frames) != len(answers) + 1:
-            return None
-        for trim in (str, str.strip):
-            rebuilt, spans = frames[0], []
-            for index, frame in zip(answers, frames[1:], strict=True):
-                body = trim(message_text(messages[index]))
-                spans.append((len(rebuilt), len(rebuilt) + len(body)))
-                rebuilt += body + frame
-            if rebuilt == text:
-                return spans
-        return None
+            start, first, last, limit = self._bounds(text, marks, messages, index)
+            end, added = self._end(text, last, limit, marked, tools, index)
+            references.append(self._reference(messages[index], text[start:first], text[first:end]))
+            if added:
+                text = text[:end] + added
+            spans.append((start, end + len(added)))
+            warnings += [_LOST[kind] for kind in marks.kinds_outside(index, start, end) if kind in _LOST]
+        return Rendered(
+            _MARK.sub("", text),
+            list(map(marks.unmarked, spans)),
+            references,
+            list(map(marks.unmarked, marks.masked())),
+            list(dict.fromkeys(warnings)),
+        )
 
-    def _locate(self, messages: list[dict[str, Any]], index: int, tools: Any, text: str) -> tuple[int, int]:
-        """One answer that the template reshapes: it has tool calls, or thoughts that are moved or removed."""
-        message = messages[index]
-        names = [call["function"]["name"] for call in message.get("tool_calls", ())]
-        span = self._by_prefixes(messages, index, tools, text) if names and index else None
-        if span is None:
-            probe = [*messages[:index], self._message("assistant", _STAND_IN), *messages[index + 1 :]]
-            before, found, after = self._apply(probe, tools).rpartition(_STAND_IN)
-            if not found:
-                raise BadRow(f"the chat template does not show message {index + 1}. {_OTHER_TEMPLATE}")
-            start = len(before)
-            if not text.startswith(before):  # the stand-in got an empty thought where this answer has a real one
-                start = before.rfind(self._header) + len(self._header)
-                if not self._header or self._header not in before or not text.startswith(before[:start]):
-                    start = shared_start(before, text)
-            span = start, len(text) - shared_start(after[::-1], text[start:][::-1])
-        body = text[span[0] : span[1]]
-        if not all(name in body for name in names):
-            raise BadRow(f"the row has tool calls, and the chat template does not show them. {_OTHER_TEMPLATE}")
-        if not body.strip():
-            raise BadRow(f"the chat template leaves nothing of message {index + 1}. Pass another --chat_template")
-        return span
+    def _as_given(self, message: dict[str, Any]) -> dict[str, Any]:
+        """The message as the template gets it: a tokenizer's takes text, not parts."""
+        return message if self.template.typed else message | {"content": message_text(message)}
 
-    def _by_prefixes(self, messages: list[dict[str, Any]], index: int, tools: Any, text: str) -> tuple[int, int] | None:
-        prompt = self._apply(messages[:index], tools, add_generation_prompt=True)
-        turn = self._apply(messages[: index + 1], tools).rstrip()
-        if not (turn.startswith(prompt) and text.startswith(turn)):
-            return None
-        return len(prompt), len(turn.removesuffix(self._closing))
+    def _marked(self, message: dict[str, Any], index: int, pieces: list[_Piece]) -> dict[str, Any]:
+        """The message with its texts between marks, which stand inside any spaces that a template might trim."""
 
-    def _end_of_turn(self, text: str, end: int) -> int:
-        if self._closing and text.startswith(self._closing, end):
-            return end + len(self._closing)
-        # Templates may close a tool call or the last turn with another token, or only by opening the next turn.
-        other = None if text.endswith(self._added_tokens, 0, end) else self._special.match(text, end)
-        return other.end() if other else end
+        def mark(text: str, kind: str) -> str:
+            if not text.strip():
+                return text
+            marked = f"zq7x{2 * len(pieces):07}x7qz{text.strip()}zq7x{2 * len(pieces) + 1:07}x7qz"
+            pieces.append(_Piece(index, kind, marked))
+            return text[: len(text) - len(text.lstrip())] + marked + text[len(text.rstrip()) :]
+
+        def mark_part(part: dict[str, Any]) -> dict[str, Any]:
+            if "text" not in part:
+                return part
+            if part.get("train") is False:
+                return part | {"text": mark(part["text"], "masked")}
+            if message["role"] == "assistant" and (found := _THOUGHT.match(part["text"])):
+                return part | {"text": found[1] + mark(found[2], "thought") + found[3] + mark(found[4], "text")}
+            return part | {"text": mark(part["text"], "text")}
+
+        result = dict(message)
+        if message["role"] == "assistant":
+            for key in message.keys() & {self.template.thought_key, "reasoning_content"}:
+                result[str(key)] = mark(message[str(key)], "thought")
+        result["content"] = list(map(mark_part, message_parts(message)))
+        if "tool_calls" in message:
+            result["tool_calls"] = [
+                call | {"function": call["function"] | {"name": mark(call["function"]["name"], "call")}}
+                for call in message["tool_calls"]
+            ]
+        return result
+
+    def _require_shown(self, messages: list[dict[str, Any]], pieces: list[_Piece], text: str) -> None:
+        """Templates pass over what they do not know, which would train on half a conversation."""
+        shown = {int(number) // 2 for number in _MARK.findall(text)}
+        missing = [piece for number, piece in enumerate(pieces) if number not in shown]
+        for role in (messages[piece.message]["role"] for piece in missing):
+            if role != "assistant":
+                raise BadRow(f"the chat template does not show a {role} message. {OTHER_TEMPLATE}")
+        arguments = [call["function"]["arguments"] for message in messages for call in message.get("tool_calls", ())]
+        words = [max(re.findall(r"(?<![\\\w])[A-Za-z]+", json.dumps(one)), key=len, default="") for one in arguments]
+        hides_arguments = not self.template.shows_calls and any(word not in text for word in words)
+        if hides_arguments or any(piece.kind == "call" for piece in missing):
+            raise BadRow(f"the row has tool calls, and the chat template does not show them all. {OTHER_TEMPLATE}")
+
+    def _with_last_answer_as_generated(
+        self, text: str, messages: list[Any], tools: Any, index: int, pieces: list[_Piece], warnings: list[str]
+    ) -> str:
+        """Make the last answer follow the very prompt that inference uses, and keep its thought where that can be.
+
+        Many templates render a finished answer as history: without its thought, or after a shorter prompt.
+        """
+        template, prompt = self.template, ""
+        if template.has_prompt and index:
+            with contextlib.suppress(BadRow):
+                prompt = template.apply(messages[:index], tools, add_generation_prompt=True)
+        thoughts = [piece.marked for piece in pieces if (piece.message, piece.kind) == (index, "thought")]
+        if not prompt or (text.startswith(prompt) and all(one[-_MARK_LENGTH:] in text for one in thoughts)):
+            return text
+        if index < len(messages) - 1:
+            text = template.apply(messages[: index + 1], tools)
+        lost = "\n".join(one for one in thoughts if one[-_MARK_LENGTH:] not in text)
+        answer = text[self._bounds(text, _Marks(text, pieces), messages, index)[0] :]
+        start, end = template.thought_tags
+        if _ENDS_IN_OPEN_THOUGHT.search(prompt[-100:]):
+            answer = answer.lstrip().removeprefix(start).lstrip()
+            if lost or end not in answer:
+                thought = f"{lost}\n" if lost else ""  # a second line break would merge with the prompt's last token
+                answer = f"{thought}{end}\n\n{answer.removeprefix(end).lstrip()}"
+        elif template.turns_thinking_off:
+            if thoughts and not lost:
+                warnings.append(_THINKING_OFF)
+                return text
+        elif lost and not template.thought_key:
+            answer = f"{start}\n{lost}\n{end}\n\n{answer.lstrip()}"
+        return prompt + answer
+
+    def _bounds(self, text: str, marks: "_Marks", messages: list[Any], index: int) -> tuple[int, int, int, int]:
+        """The end of an answer's prompt, its first word, the end of its last mark, and the next message's start."""
+        previous, first, last, limit = marks.around(index)
+        after_role = messages[index - 1]["role"] if index else "user"
+        return previous + self.template.end_of_prompt(text[previous:first], after_role), first, last, limit
+
+    def _end(self, text: str, last: int, limit: int, messages: list[Any], tools: Any, index: int) -> tuple[int, str]:
+        """Where an answer ends, and what must be added there because the template leaves a last answer open."""
+        template, is_call = self.template, "tool_calls" in messages[index]
+        if stop := (self._call_end if is_call else self._answer_end).search(text, last, limit):
+            return stop.end(), ""
+        is_final = limit == len(text) and not _MARK.search(text, last)
+        added = template.added_call_end if is_call else template.added_end
+        if added and is_final:
+            return len(text), added
+        if is_call:  # no token ends it, so it ends where the conversation would without the later messages
+            turn = text.rstrip() if is_final else template.apply(messages[: index + 1], tools).rstrip()
+            if not text.startswith(turn) or not last <= len(turn) <= limit:
+                raise BadRow("the end of a tool call cannot be told from what follows it. Pass another --chat_template")
+            end = len(turn)
+        else:
+            content = message_text(messages[index])
+            spaces = content[len(content.rstrip()) :]
+            endings = (spaces + template.closing, template.closing, spaces, "")
+            end = last + len(next(ending for ending in endings if text.startswith(ending, last)))
+        return end, template.added_eos if is_final else ""
+
+    def _reference(self, message: dict[str, Any], opening: str, rest: str) -> str:
+        """An answer as evaluation expects it. `opening` leads from the prompt to the first word, `rest` to the end."""
+        is_plain = message.keys() <= {"role", "content", "name"} and not re.search(THOUGHT_END, message_text(message))
+        if is_plain or not self.template.opening.strip():
+            opening = opening.removeprefix(self.template.opening)
+        if is_plain:
+            opening = self._visible_opening + ("" if opening.strip() else opening)
+        endings = [self.template.closing, *(() if "tool_calls" in message else self.template.answer_ends)]
+        rest = rest.removesuffix(next((ending for ending in endings if rest.endswith(ending)), ""))
+        return _MARK.sub("", opening + rest).replace(FILLER, "")
 
 
-def shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
-    """The length of the longest common prefix."""
-    return bisect.bisect_left(range(1, min(len(one), len(other)) + 1), True, key=lambda n: one[:n] != other[:n])
+def run_renderer(args: TrainingArguments, owner: Any) -> ChatRenderer:
+    """The renderer that a run's flags ask for."""
+    return ChatRenderer(owner, template_date(args, owner), args.split_special_tokens is not False)
+
+
+class _Marks:
+    """Where the marks stand in a rendered text. A template may repeat a text, and then its first place counts."""
+
+    def __init__(self, text: str, pieces: list[_Piece]) -> None:
+        found = list(_MARK.finditer(text))
+        self._pieces, self._length = pieces, len(text)
+        self._all = [mark.start() for mark in found]
+        self._places = {int(mark[1]): mark.start() for mark in reversed(found)}
+        self._order = sorted((place, pieces[number // 2].message) for number, place in self._places.items())
+        self._first = {message: rank for rank, (_, message) in reversed(list(enumerate(self._order)))}
+        self._numbers: dict[int, list[int]] = {}  # of each message's pieces
+        for number, piece in enumerate(pieces):
+            self._numbers.setdefault(piece.message, []).append(number)
+
+    def around(self, message: int) -> tuple[int, int, int, int]:
+        """The end of the mark before a message, the start and end of its own run of marks, and the next one's start."""
+        if message not in self._first:
+            raise BadRow(f"the chat template does not show message {message + 1}. {OTHER_TEMPLATE}")
+        first = after = self._first[message]
+        while after < len(self._order) and self._order[after][1] == message:
+            after += 1
+        previous = self._order[first - 1][0] + _MARK_LENGTH if first else 0
+        limit = self._order[after][0] if after < len(self._order) else self._length
+        return previous, self._order[first][0], self._order[after - 1][0] + _MARK_LENGTH, limit
+
+    def kinds_outside(self, message: int, start: int, end: int) -> list[str]:
+        """The kinds of a message's pieces that do not lie wholly in a span."""
+        outside = [
+            self._pieces[number].kind
+            for number in self._numbers[message]
+            if not all(start <= self._places.get(mark, -1) < end for mark in (2 * number, 2 * number + 1))
+        ]
+        if "call" in outside:
+            raise BadRow(
+                "the chat template puts other text between the calls of one message. Give each its own message"
+            )
+        return outside
+
+    def masked(self) -> list[tuple[int, int]]:
+        numbers = [2 * number for number, piece in enumerate(self._pieces) if piece.kind == "masked"]
+        shown = [number for number in numbers if number + 1 in self._places]
+        # Without its first mark, the template has cut the piece's start, such as a thought.
+        starts = [self._places.get(n, self.around(self._pieces[n // 2].message)[0]) for n in shown]
+        return [(start, self._places[number + 1]) for start, number in zip(starts, shown, strict=True)]
+
+    def unmarked(self, span: tuple[int, int]) -> tuple[int, int]:
+        """Where a span lies once the marks are removed."""
+        start, end = (place - _MARK_LENGTH * bisect.bisect_left(self._all, place) for place in span)
+        return start, end

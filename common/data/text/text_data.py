@@ -1,5 +1,6 @@
 """The data of the text scripts: from the flags to cached rows of tokens, and a summary of what was read."""
 
+import copy
 import hashlib
 import itertools
 import math
@@ -15,12 +16,16 @@ from common.args.parsing import refuse_unused
 from common.base.errors import UsageError
 from common.data.cache import Records, cached_records
 from common.data.demo import demo_conversations
-from common.data.read.formats import Conversation, PlainText, message_text
+from common.data.read.formats import Conversation, PlainText
+from common.data.read.messages import message_text
 from common.data.read.rows import BadRow
 from common.data.read.selection import Selection, held_out_indices, open_data, split_rows
 from common.data.splits import Splits, checked_splits, count_shared
 
-from .chat import DEFAULT_TEMPLATE_NOTE, ChatRenderer, set_chat_template
+from .chat import ChatRenderer, run_renderer
+from .control_tokens import AS_TEXT, AS_TOKENS, ControlTokens
+from .run_date import template_date
+from .template import DEFAULT_TEMPLATE_NOTE, set_chat_template
 from .tokens import Encoded, TokenRow, encode_chats, encode_pairs, in_batches, text_blocks, tokenizer_signature
 
 
@@ -138,11 +143,14 @@ def _prepare(
     length, template = args.max_length, None if is_text else tokenizer.chat_template
 
     def build(append: Callable[[bytes], None]) -> dict[str, Any]:
-        renderer = ChatRenderer(tokenizer) if template else None
+        renderer, encoder = run_renderer(args, tokenizer) if template else None, tokenizer
+        if renderer is None and args.split_special_tokens:
+            encoder = copy.deepcopy(tokenizer)  # the tokenizer itself is saved with the model
+            encoder.split_special_tokens = True
         if is_text:
-            rows = text_blocks(tokenizer, _texts(selection), length)
+            rows = text_blocks(encoder, _texts(selection, ControlTokens(tokenizer)), length)
         else:
-            rows = _conversation_rows(args, tokenizer, renderer, selection)
+            rows = _conversation_rows(args, encoder, renderer, selection)
         largest = 0
         try:
             for row in itertools.islice(rows, limit):
@@ -151,18 +159,27 @@ def _prepare(
         except _NeedsTemplate:
             return {"needs_template": True}  # kept, so that the next start need not search again
         selection.notes |= renderer.notes if renderer else {}
-        return selection.summary() | {"largest_token": largest, "texts": selection.examples_read}
+        facts = {"largest_token": largest, "texts": selection.examples_read}
+        return selection.summary() | facts | {"template": renderer.facts() if renderer else {}}
 
-    key = ["text", selection.key, tokenizer_signature(tokenizer), template, length, args.train_on_prompt, limit]
+    date = template_date(args, tokenizer) if template else None
+    key = ["text", selection.key, tokenizer_signature(tokenizer), template, date, length, limit]
     records = cached_records(args.cache_dir, key, build)
     if records.info.get("needs_template"):
         raise _NeedsTemplate
     return records
 
 
-def _texts(selection: Selection) -> Iterator[PlainText]:
+def _count_control_tokens(selection: Selection, place: str, text: str, control: ControlTokens) -> None:
+    """Rows without a template may have been rendered beforehand, so by default they keep their control tokens."""
+    if control.pattern.search(text):
+        selection.warn(place, [AS_TEXT if selection.args.split_special_tokens else AS_TOKENS])
+
+
+def _texts(selection: Selection, control: ControlTokens) -> Iterator[PlainText]:
     for place, example in selection.examples():
         if isinstance(example, PlainText):
+            _count_control_tokens(selection, place, example.text, control)
             yield example
         else:
             selection.reject(place, "the row has a prompt or messages, and the first row is plain text. Keep one kind")
@@ -171,7 +188,7 @@ def _texts(selection: Selection) -> Iterator[PlainText]:
 def _conversation_rows(
     args: TrainingArguments, tokenizer: Any, renderer: ChatRenderer | None, selection: Selection
 ) -> Iterator[TokenRow]:
-    length = args.max_length
+    length, control = args.max_length, ControlTokens(tokenizer)
     assert length is not None
 
     def sized() -> Iterator[tuple[int, Any]]:
@@ -181,7 +198,9 @@ def _conversation_rows(
             elif renderer is None:
                 if not example.is_pair:
                     raise _NeedsTemplate
-                yield sum(len(message_text(message)) for message in example.messages), (place, example)
+                text = "\n".join(map(message_text, example.messages))
+                _count_control_tokens(selection, place, text, control)
+                yield len(text), (place, example)
             else:
                 try:
                     parts = _cut_to_fit(example, tokenizer, renderer, length) if example.is_stream else [example]
@@ -189,7 +208,9 @@ def _conversation_rows(
                 except BadRow as problem:
                     selection.reject(place, problem)
                 else:
-                    yield from ((len(one.text), (place, one)) for one in rendered)
+                    for one in rendered:
+                        selection.warn(place, one.warnings)
+                        yield len(one.text), (place, one)
 
     encode: Callable[..., list[Encoded]] = encode_chats if renderer else encode_pairs
     for batch in in_batches(sized()):

@@ -6,7 +6,7 @@ import json
 import re
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,9 @@ import numpy as np
 from common.base.errors import UsageError
 from common.data.read.formats import Conversation, PlainText
 
-from .chat import Rendered, shared_start
+from .chat import Rendered
+from .control_tokens import FILLER, tokenizer_for
+from .template import shared_start
 
 _HEADER = struct.Struct("<II")
 _PIECE = 2**14  # characters of plain text in one call of the tokenizer, whose memory grows with it
@@ -60,6 +62,7 @@ class Encoded:
     ids: list[int]
     ranges: list[tuple[int, int]]
     answers: list[str]
+    masked: list[tuple[int, int]] = field(default_factory=list)
 
     def row(self, max_length: int, train_on_prompt: bool) -> TokenRow | None:
         """None if no target is left."""
@@ -67,6 +70,8 @@ class Encoded:
         is_target = np.full(len(ids), train_on_prompt)
         for start, end in self.ranges:
             is_target[start:end] = True
+        for start, end in self.masked:
+            is_target[start:end] = False
         if not self.ranges or not is_target[1:].any():  # nothing predicts the first token
             return None
         last = max((index for index, (start, _) in enumerate(self.ranges) if start < len(ids)), default=0)
@@ -84,17 +89,35 @@ def tokenizer_signature(tokenizer: Any) -> str:
 def encode_chats(tokenizer: Any, rendered: list[Rendered], max_length: int | None = None) -> list[Encoded]:
     """Adds no BOS, which is the template's job. A token that lies partly in an answer belongs to it."""
     texts = [_needed_part(tokenizer, one.text, max_length) if max_length else one.text for one in rendered]
-    encoded = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=tokenizer.is_fast, verbose=False)
+    if not tokenizer.is_fast:
+        return [_encode_without_offsets(tokenizer, one, text) for one, text in zip(rendered, texts, strict=True)]
+    encoded = tokenizer_for(tokenizer, texts)(
+        texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+    )
     results = []
-    for index, (one, ids) in enumerate(zip(rendered, encoded["input_ids"], strict=True)):
-        if tokenizer.is_fast:
-            starts, ends = np.array(encoded["offset_mapping"][index]).reshape(-1, 2).T
-            ranges = [(int(ends.searchsorted(a, "right")), int(starts.searchsorted(b))) for a, b in one.spans]
-        else:  # no offsets: count the tokens of the text before each end of an answer
-            prefixes = (_encode(tokenizer, [one.text[:a], one.text[:b]], False) for a, b in one.spans)
-            ranges = [(shared_start(ids, before), shared_start(ids, through)) for before, through in prefixes]
-        results.append(Encoded(ids, ranges, one.answers))
+    for one, ids, offsets in zip(rendered, encoded["input_ids"], encoded["offset_mapping"], strict=True):
+        starts, ends = np.array(offsets).reshape(-1, 2).T
+        ranges, masked = (
+            [(int(ends.searchsorted(start, "right")), int(starts.searchsorted(end))) for start, end in spans]
+            for spans in (one.spans, one.masked)
+        )
+        results.append(Encoded(ids, ranges, one.answers, masked))
     return results
+
+
+def _encode_without_offsets(tokenizer: Any, rendered: Rendered, text: str) -> Encoded:
+    def encode(text: str) -> list[int]:
+        return [token for piece in _encode(tokenizer, text.split(FILLER), False) for token in piece]
+
+    def tokens_before(position: int) -> int:
+        return shared_start(ids, encode(text[:position]))
+
+    ids = encode(text)
+    ranges, masked = (
+        [(tokens_before(start), tokens_before(end)) for start, end in spans]
+        for spans in (rendered.spans, rendered.masked)
+    )
+    return Encoded(ids, ranges, rendered.answers, masked)
 
 
 def encode_pairs(tokenizer: Any, pairs: list[Conversation], max_length: int) -> list[Encoded]:

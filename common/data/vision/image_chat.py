@@ -1,8 +1,9 @@
 """Turns conversations with images into a model's inputs and targets."""
 
+import copy
 import json
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,13 @@ from torch.nn.utils.rnn import pad_sequence
 from common.args.flags import VisionArguments
 from common.args.parsing import refuse_unused
 from common.base.errors import UsageError
-from common.data.read.formats import Caption, Conversation, Example, PlainText, message_text
+from common.data.read.formats import Caption, Conversation, Example, PlainText
+from common.data.read.messages import has_masked_part, message_text
 from common.data.read.rows import BadRow
 from common.data.read.selection import Selection
-from common.data.text.chat import DEFAULT_TEMPLATE_NOTE, ChatRenderer, Rendered, set_chat_template
+from common.data.text.chat import Rendered, run_renderer
+from common.data.text.control_tokens import AS_TEXT, AS_TOKENS, FILLER, ControlTokens, tokenizer_for
+from common.data.text.template import DEFAULT_TEMPLATE_NOTE, set_chat_template
 from common.data.text.tokens import Encoded, TokenRow, character_limit, encode_chats
 
 from .images import CheckedImage, Record, content_digest
@@ -49,6 +53,7 @@ class ChatTask:
         self._image_ids = self.tokenizer.convert_tokens_to_ids(tokens)
         self._tokens_by_size: dict[tuple[int, int], int] = {}
         self.report: list[str] = []  # lines for the start-up summary
+        self.facts: dict[str, str | None] = {}  # about the template
         self._set_up_template(args)
 
     def _set_up_template(self, args: VisionArguments) -> None:
@@ -61,7 +66,8 @@ class ChatTask:
             processor.chat_template = f"{{% set image_token = {json.dumps(self.marker)} %}}{processor.chat_template}"
         if template and not args.chat_template:
             self.report.append(DEFAULT_TEMPLATE_NOTE.format("processor"))
-        self._renderer = ChatRenderer(processor, typed=True)
+        self._renderer = run_renderer(args, processor)
+        self.facts = self._renderer.facts()
 
     def records(self, example: Example, images: list[CheckedImage], selection: Selection, place: str) -> list[Record]:
         if isinstance(example, PlainText):
@@ -74,6 +80,7 @@ class ChatTask:
                 selection.drop(place, "it has no answer to learn")
                 continue
             for rendered, count in self.render(conversation, selection):
+                selection.warn(place, rendered.warnings)
                 sizes = [image.size for image in images[:count]]
                 if not self._surely_fits(rendered, sizes):
                     processed = self.process([rendered], [[Image.new("RGB", size) for size in sizes]])
@@ -81,8 +88,9 @@ class ChatTask:
                         selection.drop(place, f"its prompt fills --max_length {self.max_length}")
                         continue
                     selection.truncated += len(processed.rows[0].ids) > self.max_length
-                identity = content_digest(f"[{rendered.identity()}, {[one.digest for one in images[:count]]}]".encode())
-                records.append(Record(identity, astuple(rendered), [one.source for one in images[:count]]))
+                digests = [image.digest for image in images[:count]]
+                identity = content_digest(f"[{rendered.identity()}, {digests}]".encode())
+                records.append(Record(identity, rendered.stored(), [one.source for one in images[:count]]))
         return records
 
     def render(self, conversation: Conversation, selection: Selection) -> list[tuple[Rendered, int]]:
@@ -94,13 +102,25 @@ class ChatTask:
                 f"the row has {count} image(s), but with the chat template applied, {places} {self.marker} token(s). "
                 "Remove that token from the text, or pass a --chat_template that shows images"
             )
-        misplaced = [*rendered.answers, rendered.text[rendered.spans[-1][1] :]]
+        misplaced = [rendered.text[start:end] for start, end in [*rendered.spans, (rendered.spans[-1][1], None)]]
         if any(self.marker in text for text in misplaced):
             raise BadRow(_MISPLACED)
         limit = character_limit(self.max_length)
         if rendered.text.find(self.marker, limit - len(self.marker)) < 0:  # spare the tokenizer a huge row
             rendered.text = rendered.text[:limit]
-        return [(rendered, count)]
+        return [(self._without_leading_spaces(rendered), count)]
+
+    def _without_leading_spaces(self, rendered: Rendered) -> Rendered:
+        """Leave the template's space out of a span if that changes no target, as checkpoints' fingerprints expect."""
+        spans = []
+        for (start, end), answer in zip(rendered.spans, rendered.answers, strict=True):
+            found = rendered.text.find(answer, start, end)
+            spans.append((found if found > start and rendered.text[start:found].isspace() else start, end))
+        if spans != rendered.spans:
+            exact, tight = encode_chats(self.tokenizer, [rendered, replace(rendered, spans=spans)])
+            if exact.ranges == tight.ranges:
+                return replace(rendered, spans=spans)
+        return rendered
 
     def _surely_fits(self, rendered: Rendered, sizes: list[tuple[int, int]]) -> bool:
         """Processing every image twice would be slow, and the tokens that one takes depend only on its size."""
@@ -112,10 +132,12 @@ class ChatTask:
         return len(text) + 4 + sum(self._tokens_by_size[size] + 2 * _SEAM for size in sizes) <= self.max_length
 
     def process(self, rendered: list[Rendered], images: list[list[Image.Image]]) -> _Processed:
-        bos = self.tokenizer.bos_token
+        bos, texts = self.tokenizer.bos_token, [one.text for one in rendered]
+        processor = copy.copy(self.processor)
+        processor.tokenizer = tokenizer_for(self.tokenizer, texts)
         try:
-            inputs = self.processor(
-                text=[one.text for one in rendered],
+            inputs = processor(
+                text=texts,
                 images=images if any(images) else None,
                 add_special_tokens=not (bos and rendered[0].text.startswith(bos)),  # as `apply_chat_template` decides
                 padding=True,
@@ -131,7 +153,8 @@ class ChatTask:
         for index, plain in enumerate(encode_chats(self.tokenizer, rendered)):
             ids = inputs["input_ids"][index][inputs["attention_mask"][index].bool()].tolist()
             markers = [position for position, token in enumerate(plain.ids) if token == marker_id]
-            processed.rows.append(Encoded(ids, _moved(plain, markers, ids), plain.answers))
+            ranges, masked = (_moved(one, plain.ids, markers, ids) for one in (plain.ranges, plain.masked))
+            processed.rows.append(Encoded(ids, ranges, plain.answers, masked))
             processed.image_ends.append(len(ids) - len(plain.ids) + markers[-1] + 1 if markers else 0)
         return processed
 
@@ -182,13 +205,21 @@ class PaliGemmaTask(ChatTask):
 
     def _set_up_template(self, args: VisionArguments) -> None:
         refuse_unused(args, ["chat_template", "train_on_prompt"], "on PaliGemma, which reads its prompt both ways")
+        self._control, self._splits = ControlTokens(self.tokenizer), args.split_special_tokens is not False
 
     def render(self, conversation: Conversation, selection: Selection) -> list[tuple[Rendered, int]]:
         """A row for each answer, since an earlier answer would see itself in the prefix of a later one."""
         if conversation.tools or any("tool_calls" in message for message in conversation.messages):
             raise BadRow("the row has tools, which PaliGemma has no way to show. Remove them")
-        limit = character_limit(self.max_length)
+        if any(map(has_masked_part, conversation.messages)):
+            raise BadRow("a part of an answer is masked, and PaliGemma learns an answer whole. Remove that part")
+        limit, warnings = character_limit(self.max_length), []
+        if any("reasoning_content" in message for message in conversation.messages):
+            warnings.append("have thoughts, for which PaliGemma has no place, so they are not learnt")
         texts = [message_text(message).strip() for message in conversation.messages]
+        if (as_text := self._control.as_text(texts)) != texts:
+            warnings.append(AS_TEXT if self._splits else AS_TOKENS)
+            texts = as_text if self._splits else texts
         counts = [sum(part["type"] == "image" for part in message["content"]) for message in conversation.messages]
         if any(counts[index] for index in conversation.answers) or any(counts[conversation.answers[-1] :]):
             raise BadRow(_MISPLACED)
@@ -197,7 +228,8 @@ class PaliGemmaTask(ChatTask):
             count, question = sum(counts[:index]), "\n".join(filter(None, texts[:index]))[:limit]
             prefix = f"{self.marker * count}{self.tokenizer.bos_token}{question}\n"
             text = prefix + texts[index][:limit] + self.tokenizer.eos_token
-            rows.append((Rendered(text, [(len(prefix), len(text))], [texts[index]]), count))
+            reference = texts[index].replace(FILLER, "")
+            rows.append((Rendered(text, [(len(prefix), len(text))], [reference], warnings=warnings), count))
         return rows
 
     def process(self, rendered: list[Rendered], images: list[list[Image.Image]]) -> _Processed:
@@ -207,7 +239,8 @@ class PaliGemmaTask(ChatTask):
         for one in rendered:
             start = one.spans[0][0] if one.spans else len(one.text)
             texts = [one.text[:start].replace(self.marker, self.marker * length), one.text[start:]]
-            prefix, answer = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+            tokenizer = tokenizer_for(self.tokenizer, texts)
+            prefix, answer = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
             processed.rows.append(Encoded(prefix + answer, [(len(prefix), len(prefix + answer))], one.answers))
             types.append(torch.tensor([0] * len(prefix) + [1] * len(answer)))
         ids = [torch.tensor(row.ids) for row in processed.rows]
@@ -229,11 +262,13 @@ def _described(example: Caption) -> Iterator[Conversation]:
         yield Conversation([question, answer], [1], images=example.images)
 
 
-def _moved(plain: Encoded, markers: list[int], ids: list[int]) -> list[tuple[int, int]]:
-    """Where the answers of `plain` lie in `ids`, in which the processor has expanded the markers."""
-    source, expanded = ("".join(map(chr, tokens)) for tokens in (plain.ids, ids))  # for `str.find`
+def _moved(
+    ranges: list[tuple[int, int]], plain: list[int], markers: list[int], ids: list[int]
+) -> list[tuple[int, int]]:
+    """Where ranges of `plain` lie in `ids`, in which the processor has expanded the markers."""
+    source, expanded = ("".join(map(chr, tokens)) for tokens in (plain, ids))  # for `str.find`
     moved, read, found = [], 0, 0
-    for start, end in plain.ranges:
+    for start, end in ranges:
         # Search with all the text since the last image, as the answer alone may also occur in a question.
         since = max([read, *(min(marker + 1 + _SEAM, start) for marker in markers if marker < start)])
         found = expanded.find(source[since:end], found)

@@ -51,9 +51,10 @@ def load_vision_data(args: VisionArguments, processor: Any) -> Splits:
 class _RetrievalTask:
     def __init__(self, args: VisionArguments, processor: Any) -> None:
         flags = ["chat_template", "train_on_prompt", "eval_generate", "prompt_column", "response_column"]
-        refuse_unused(args, flags, "in retrieval")
+        refuse_unused(args, [*flags, "split_special_tokens"], "in retrieval")
         self.processor = processor
         self.report: list[str] = []
+        self.facts: dict[str, str | None] = {}
         self._max_length = min(args.max_length or 0, processor.tokenizer.model_max_length)
         # SigLIP reads the last position, and was trained to attend to the padding before it.
         self._attends_to_padding = type(processor).__name__.startswith("Siglip")
@@ -137,12 +138,12 @@ def _prepare(args: VisionArguments, task: ChatTask | _RetrievalTask, selection: 
                 repeats = back and record.images and record.images == records[0].images
                 append(marshal.dumps((record.identity, record.text, [back] if repeats else record.images)))
                 content.update(repr(record[:2]).encode())
-        return selection.summary() | {"files": len(files), "fingerprint": content.hexdigest()}
+        return selection.summary() | {"files": len(files), "fingerprint": content.hexdigest(), "template": task.facts}
 
     files, processor = _image_files(args, selection), task.processor
     settings = [processor.to_json_string(), processor.image_processor.to_json_string(), transformers.__version__]
     tokens = [tokenizer_signature(processor.tokenizer), processor.tokenizer.model_max_length, args.max_length]
-    flags = [args.task, getattr(processor, "chat_template", None), args.train_on_prompt]
+    flags = [args.task, getattr(processor, "chat_template", None), task.facts]
     key = ["vision", selection.key, _file_states(files), settings, tokens, flags]
     return cached_records(args.cache_dir, key, build)
 

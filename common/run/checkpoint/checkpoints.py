@@ -66,16 +66,18 @@ class Checkpoints:
         rows_a_step = global_batch(args, processes)
         self._settings = manifest.fixed_settings(args) | {
             "the model (--model_name_or_path)": on_main(lambda: model_fingerprint(args)),
-            "the training rows (--dataset, its flags, --tokenizer, --chat_template)": data.fingerprint,
+            manifest.TRAINING_ROWS: data.fingerprint,
             "rows a step (--per_device_train_batch_size × --gradient_accumulation_steps × processes)": rows_a_step,
         }
         self._settings |= fixed or {}
+        self._template_date = data.template_date
         if args.resume_from_checkpoint == "auto" and on_main(lambda: self._is_finished(total_steps)):
             self._accelerator.print(f"{self._folder} holds this run, finished. There is nothing to do.")
             raise SystemExit(0)
         self._latest, self._manifest = on_main(self._find)
         if self._latest is None:
             return None
+        manifest.explain_changed_rows(self._latest, self._manifest, self._settings)
         manifest.require_same_settings(self._latest, self._manifest["settings"], self._settings, args)
         if self._manifest["step"] > total_steps:
             raise UsageError(
@@ -162,6 +164,7 @@ class Checkpoints:
         content = {
             "step": step,
             "settings": self._settings,
+            "template_date": self._template_date,
             "shards": self._accelerator.num_processes if self._args.fsdp else 1,
             "model_class": own_class(model).__name__,
             "adapter_scale": adapter_scale(model),

@@ -14,6 +14,7 @@ from common.base.files import sync_path, write_atomically
 
 _FORMAT_VERSION = 1
 _NAME = "checkpoint.json"
+TRAINING_ROWS = "the training rows (--dataset, its flags, --tokenizer, --chat_template)"  # a key of the settings
 
 
 class DamagedCheckpoint(UsageError):
@@ -62,6 +63,21 @@ def fixed_settings(args: TrainingArguments) -> dict[str, Any]:
     """The flags that a resumed run must not change."""
     fields = [field for field in dataclasses.fields(args) if not field.metadata.get("may_change")]
     return {f"--{field.name}": getattr(args, field.name) for field in fields}
+
+
+def explain_changed_rows(folder: Path, content: dict[str, Any], current: dict[str, Any]) -> None:
+    """The first release, whose checkpoints have no `template_date`, made wrong tokens or targets of some rows."""
+    changed = [name for name, value in content["settings"].items() if current.get(name) != value]
+    if "template_date" in content or changed != [TRAINING_ROWS]:
+        return
+    consolidate = f"run `python -m common.consolidate {folder}`, then " if content["shards"] > 1 else ""
+    raise UsageError(
+        f"The checkpoint {folder} cannot be resumed, because {TRAINING_ROWS} differ from those it was trained on. "
+        "If you changed none of these, the reason is that an earlier release wrote it: this one corrects the tokens "
+        "and targets of some rows, such as those with thoughts, tool calls, masks or control tokens. "
+        f"To go on from its weights, {consolidate}start a new run with --model_name_or_path {folder} and another "
+        "--output_dir, without --resume_from_checkpoint."
+    )
 
 
 def require_same_settings(

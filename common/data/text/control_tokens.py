@@ -1,0 +1,59 @@
+"""Keeps a row's text from turning into control tokens, such as the `</s>` of HTML into EOS.
+
+A filler goes into each control token of the row before the template adds its own. The tokenizer then fails to
+recognise the token, and a copy of it removes the filler before it splits the text.
+"""
+
+import copy
+import functools
+import re
+from collections.abc import Collection
+from typing import Any
+
+from tokenizers import AddedToken, normalizers
+
+from .template import THOUGHT_END, THOUGHT_START, any_of
+
+FILLER = "zq7filler7qz"  # letters and digits pass unchanged through a template's filters
+AS_TEXT = "hold control tokens, which are read as plain text (--split_special_tokens false keeps them as tokens)"
+AS_TOKENS = "hold control tokens, which are kept as tokens (--split_special_tokens reads them as plain text)"
+
+
+class ControlTokens:
+    """The special tokens and `turn_tokens`, which open or end the template's turns."""
+
+    def __init__(self, tokenizer: Any, turn_tokens: Collection[str] = ()) -> None:
+        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        tokens = {token for token in special.union(turn_tokens) if len(token.strip()) > 1}
+        thought_tags = set(filter(re.compile(f"{THOUGHT_START}|{THOUGHT_END}").fullmatch, tokens))
+        self._in_answers = re.compile(any_of(tokens - thought_tags))
+        self.pattern = re.compile(any_of(tokens - (thought_tags - special)))
+
+    def as_text(self, value: Any, in_answer: bool = False) -> Any:
+        """A copy of messages, tools or a text, with the filler in each control token."""
+        if isinstance(value, str):
+            pattern = self._in_answers if in_answer else self.pattern
+            return pattern.sub(lambda token: token[0][0] + FILLER + token[0][1:], value)
+        if isinstance(value, dict):
+            in_answer = in_answer or value.get("role") == "assistant"
+            return {self.as_text(key): self.as_text(item, in_answer) for key, item in value.items()}
+        return [self.as_text(item, in_answer) for item in value] if isinstance(value, list) else value
+
+
+def tokenizer_for(tokenizer: Any, texts: list[str]) -> Any:
+    """A fast tokenizer that can read `texts`, which may hold the filler."""
+    return _removing_filler(tokenizer, len(tokenizer)) if any(FILLER in text for text in texts) else tokenizer
+
+
+@functools.lru_cache(maxsize=1)
+def _removing_filler(tokenizer: Any, size: int) -> Any:
+    tokenizer = copy.deepcopy(tokenizer)
+    backend = tokenizer.backend_tokenizer
+    for token in backend.get_added_tokens_decoder().values():
+        if token.normalized and (token.special or token.content[0] in "<["):
+            # Tokens that are looked for in the normalised text would be recognised once the filler is gone.
+            options = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
+            backend.add_tokens([AddedToken(token.content, normalized=False, **options)])
+    steps = [normalizers.Replace(FILLER, ""), backend.normalizer]
+    backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+    return tokenizer

@@ -1,0 +1,273 @@
+"""Chooses a chat template, and learns how it opens and ends an answer by rendering a few sample conversations."""
+
+import bisect
+import contextlib
+import json
+import os
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from common.base.errors import UsageError
+from common.data.read.rows import BadRow
+
+from .run_date import fixed_clock
+
+# Only words and the EOS token, so it suits any tokenizer without new embeddings.
+_DEFAULT_TEMPLATE = """\
+{% if tools %}{{ '### Tools:\\n' + tools | tojson + '\\n\\n' }}{% endif %}
+{% for message in messages %}
+{{- '### ' + message.role | capitalize + ':\\n' -}}
+{% if message.reasoning_content %}{{ '<think>\\n' + message.reasoning_content + '\\n</think>\\n\\n' }}{% endif %}
+{% if message.content is string %}{{ message.content }}{% else %}
+{% for part in message.content %}
+{{- part.text if part.type == 'text' else (image_token or '<image>') + '\\n' -}}
+{% endfor %}
+{% endif %}
+{% for call in message.tool_calls or [] %}{{ '<tool_call>' + call.function | tojson + '</tool_call>' }}{% endfor %}
+{{- (eos_token + '\\n') if message.role == 'assistant' else '\\n\\n' -}}
+{% endfor %}
+{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"""
+DEFAULT_TEMPLATE_NOTE = "The {} has no chat template, so the default one is used, and saved with the model."
+OTHER_TEMPLATE = "Pass a --chat_template that does, such as `default`"
+THOUGHT_START = r"<(?:\w+:)?(?:think|thinking|thought|reasoning)>|\[THINK\]"
+THOUGHT_END = r"</(?:\w+:)?(?:think|thinking|thought|reasoning)>|\[/THINK\]"
+_THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
+
+# The samples' texts. Letters and digits pass unchanged through a template's filters.
+_SYSTEM, _QUESTION, _ANSWER, _FOLLOW_UP = "Zq7system", "Zq7question", "Zq7answer", "Zq7follow"
+_THOUGHT, _FIRST_ARGUMENT, _ARGUMENT, _RESULT = "Zq7thought", "Zq7first", "Zq7argument", "Zq7result"
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": ["key"]}
+_TOOLS = [{"type": "function", "function": {"name": "find", "description": "Finds", "parameters": _PARAMETERS}}]
+
+
+def set_chat_template(owner: Any, template: str) -> None:
+    """Give a tokenizer or processor the --chat_template: a file, Jinja text, or `default`."""
+    tokenizer = getattr(owner, "tokenizer", owner)
+    if template == "default":
+        if tokenizer.eos_token is None:
+            raise UsageError("The tokenizer has no EOS token to end an answer with. Pass --chat_template.")
+        adds_bos = tokenizer.bos_token is not None and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+        template = "{{ bos_token }}" * adds_bos + _DEFAULT_TEMPLATE
+    elif os.path.isfile(os.path.expanduser(template)):
+        path = Path(template).expanduser()
+        try:
+            content = path.read_bytes()
+            template = content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+            if path.suffix == ".json":
+                template = "" + json.loads(template)["chat_template"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UsageError(
+                f"--chat_template {path} cannot be read ({error!r}). Give Jinja text, or JSON with a `chat_template`."
+            ) from None
+    elif "{{" not in template:
+        raise UsageError(f"--chat_template {template} is neither a file nor a Jinja template. Check the path.")
+    owner.chat_template = template
+
+
+def stop_token_ids(owner: Any) -> list[int]:
+    """The tokens with which training ends an answer or a call, for a generation config: EOS, and the template's own."""
+    tokenizer = getattr(owner, "tokenizer", owner)
+    ids = [tokenizer.eos_token_id]
+    with contextlib.suppress(UsageError):  # a run on plain text needs no usable template
+        if getattr(owner, "chat_template", None):
+            ids += tokenizer.convert_tokens_to_ids(ChatTemplate(owner).stops)
+    return [token for token in dict.fromkeys(ids) if token is not None]
+
+
+def any_of(texts: Collection[str]) -> str:
+    """A pattern that matches the longest of `texts`."""
+    return "|".join(map(re.escape, sorted(texts, key=lambda text: (-len(text), text)))) or "(?!)"
+
+
+def shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """The length of the longest common prefix."""
+    return bisect.bisect_left(range(1, min(len(one), len(other)) + 1), True, key=lambda n: one[:n] != other[:n])
+
+
+class ChatTemplate:
+    """The template of a tokenizer, or of a processor, whose messages hold lists of parts. `date` stands for today."""
+
+    def __init__(self, owner: Any, date: str | None = None) -> None:
+        self._owner, self.date, self.typed = owner, date, hasattr(owner, "tokenizer")
+        tokenizer = getattr(owner, "tokenizer", owner)
+        self._eos: str = tokenizer.eos_token or ""
+        added = any_of([token for token in tokenizer.get_added_vocab() if token.strip()])
+        self._token = re.compile(added)
+        self._landmark = re.compile(f"{added}|{THOUGHT_START}|{THOUGHT_END}")
+        self._word = re.compile(rf"{self._landmark.pattern}|\w+|.", re.DOTALL)
+
+        question, answer = self.message("user", _QUESTION), self.message("assistant", _ANSWER)
+        try:
+            answered = self.apply([question, answer])
+            asked, prompt = self.apply([question]), self.apply([question], add_generation_prompt=True)
+        except BadRow as problem:
+            raise UsageError(f"On a plain question and answer, {problem}.") from None
+        if _ANSWER not in answered:
+            raise UsageError(f"The chat template does not show the assistant's messages. {OTHER_TEMPLATE}.")
+        self.shows_system = _SYSTEM in self._sample([self.message("system", _SYSTEM), question, answer])
+        self._learn_prompt(asked, prompt, answered)
+        self._learn_end_of_answer(question, answer, tail=_after(answered, _ANSWER))
+        self._learn_calls(question, answer)
+        self._learn_thoughts(question, answer)
+
+    def message(self, role: str, text: str) -> dict[str, Any]:
+        return {"role": role, "content": [{"type": "text", "text": text}] if self.typed else text}
+
+    def apply(self, messages: list[dict[str, Any]], tools: list[Any] | None = None, **options: Any) -> str:
+        if tools:
+            options["tools"] = tools
+        if self.date:
+            source = self._owner.chat_template
+            if isinstance(source, dict):
+                source = source["tool_use" if tools and "tool_use" in source else "default"]
+            options["chat_template"] = fixed_clock(self.date) + source
+        try:
+            return self._owner.apply_chat_template(messages, tokenize=False, **options)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise BadRow(
+                f"the chat template failed: {error}. Correct the row, or pass another --chat_template"
+            ) from None
+
+    def call_spellings(self, messages: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
+        """The forms in which templates want tool calls, to be tried in order."""
+        if not any("tool_calls" in message for message in messages):
+            return [messages]
+        with_ids = _with_call_ids(messages)
+        as_text = [_with_arguments_as_text(messages), _with_arguments_as_text(with_ids)]
+        return as_text if self._prints_arguments else [messages, with_ids, *as_text]
+
+    def end_of_prompt(self, text: str, after_role: str) -> int:
+        """Where the generation prompt ends in `text`, which leads from a message to the first word of an answer.
+
+        Earlier turns may show only a part of the prompt, such as its role without the tag that opens a thought.
+        """
+        header = self._headers.get(after_role, self._headers["user"])
+        ends = []
+        for landmark in list(self._landmark.finditer(header)) or re.finditer(r"\w+", header):
+            if (position := text.rfind(landmark[0])) >= 0:
+                words = self._word.findall(header, landmark.start())
+                shared = words[: shared_start(words, self._word.findall(text, position))]
+                ends.append(position + len("".join(shared)))
+        return max(ends, default=len(text))
+
+    def _sample(self, messages: list[dict[str, Any]], **options: Any) -> str:
+        """Empty if the template refuses the messages."""
+        spellings = self.call_spellings(messages)
+        for spelling in spellings:
+            with contextlib.suppress(BadRow):
+                return self.apply(spelling, _TOOLS if len(spellings) > 1 else None, **options)
+        return ""
+
+    def _learn_prompt(self, asked: str, prompt: str, answered: str) -> None:
+        header, lead = _after(prompt, _QUESTION), _between(answered, _QUESTION, _ANSWER)
+        self.opening = lead[len(header) :] if lead.startswith(header) else ""  # what the model writes before an answer
+        # A template that ignores `add_generation_prompt` may always give the prompt, need none, or simply lack it.
+        always_prompts = len(self._token.findall(header)) > 1 or not self.opening.strip()
+        self.has_prompt = prompt != asked or (lead.startswith(header) and always_prompts)
+        if not self.has_prompt:
+            header, self.opening = lead, ""
+        self._headers = {"user": header}  # from the end of a message, by its role, to the end of the prompt
+        opened = re.search(rf"({THOUGHT_START})\s*$", header)
+        self.thought_tags = (opened[1], f"{opened[1][0]}/{opened[1][1:]}") if opened else ("<think>", "</think>")
+        self.turns_thinking_off = not opened and re.search("think|thought", header, re.IGNORECASE) is not None
+
+    def _learn_end_of_answer(self, question: dict[str, Any], answer: dict[str, Any], tail: str) -> None:
+        """`tail` follows a conversation's last answer."""
+        later = self._sample([question, answer, self.message("user", _FOLLOW_UP), self.message("assistant", "Yes")])
+        gap, closers = _between(later, _ANSWER, _FOLLOW_UP), self._token.findall(tail)
+        self._usual_ends = {self._eos, *self._token.findall(self._headers["user"])[:1]}
+        between_turns = self._end_token(tail, gap)
+        if between_turns not in closers and not gap.lstrip().startswith(between_turns):
+            between_turns = ""
+
+        self.added_end = ""  # after a last answer that the template leaves open
+        self.end_token, self.closing = between_turns, tail.rstrip() or tail
+        if closers:
+            self.end_token = next(token for token in (between_turns, self._eos, closers[0]) if token in closers)
+            self.closing = _through(tail, self.end_token)
+        elif between_turns:  # the token that opens the user's turn is what ends the answer
+            self.closing = _through(gap, between_turns)
+            self.added_end = self.closing.removeprefix(tail)
+        self.added_eos = "" if self.end_token else self._eos  # where turns end in plain words
+        self.answer_ends = {self.end_token, between_turns} - {""}
+        self.turn_tokens = {*self._token.findall(self._headers["user"] + gap), *self.answer_ends}
+        self._usual_ends |= self.answer_ends
+
+    def _learn_calls(self, question: dict[str, Any], answer: dict[str, Any]) -> None:
+        call, result = self._call(_ARGUMENT), self.message("tool", _RESULT)
+        self._prints_arguments = False
+        self._prints_arguments = str({"key": _ARGUMENT}) in self._sample([question, call])  # it expects JSON text
+        called = self._sample([question, call])
+        self.shows_calls = _ARGUMENT in called
+        if self.has_prompt:
+            header = _after(self._sample([question, call, result], add_generation_prompt=True), _RESULT)
+        else:
+            header = _between(self._sample([question, call, result, answer]), _RESULT, _ANSWER)
+        self._headers["tool"] = header or self._headers["user"]
+
+        tail = _after(called, _ARGUMENT)
+        gap = _between(self._sample([question, call, result, answer]), _ARGUMENT, _RESULT) or tail
+        twice = self._sample([question, self._call(_FIRST_ARGUMENT, _ARGUMENT)])
+        self.call_end = self._end_token(tail, gap, self._token.findall(_between(twice, _FIRST_ARGUMENT, _ARGUMENT)))
+        self.added_call_end = _through(gap, self.call_end).removeprefix(tail)
+
+    def _learn_thoughts(self, question: dict[str, Any], answer: dict[str, Any]) -> None:
+        self.thought_key, within_answer = None, ""  # the key under which the template looks for a thought
+        for message in (answer, self._call(_ARGUMENT)):
+            for key in _THOUGHT_KEYS:
+                if not self.thought_key and _THOUGHT in (text := self._sample([question, message | {key: _THOUGHT}])):
+                    self.thought_key, within_answer = key, _between(text, _THOUGHT, _ANSWER)
+        others = sorted(token for token in (*self.answer_ends, self.call_end) if token not in within_answer)
+        self.stops = list(filter(None, dict.fromkeys([self.end_token, *others])))  # generation must stop at these
+
+    def _call(self, *arguments: str) -> dict[str, Any]:
+        functions = [{"name": "find", "arguments": {"key": argument}} for argument in arguments]
+        return self.message("assistant", "") | {"tool_calls": [{"type": "function", "function": f} for f in functions]}
+
+    def _end_token(self, tail: str, gap: str, between_calls: Collection[str] = ()) -> str:
+        """The token that ends a turn. `tail` follows the turn if it is the last, and `gap` if a message follows."""
+        ahead = self._token.findall(gap)
+        closers = [token for token in ahead if token in tail]
+        own = [token for token in closers if token not in self._headers["user"]]
+        candidates = [token for token in closers if token in self._usual_ends]
+        candidates += [token for token in (*reversed(own), *ahead) if token not in between_calls]
+        return next(iter(candidates + own[::-1]), "")
+
+
+def _after(text: str, sample: str) -> str:
+    return text.rpartition(sample)[2] if sample in text else ""
+
+
+def _between(text: str, first: str, second: str) -> str:
+    return _after(text.rpartition(second)[0], first)
+
+
+def _through(text: str, token: str) -> str:
+    return text[: text.find(token) + len(token)]
+
+
+def _with_call_ids(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Give calls ids of nine characters, as Mistral demands, and each result the id and name of its call."""
+    result, count = [], 0
+    waiting: list[tuple[Any, dict[str, Any]]] = []  # calls without a result yet, each with the row's own id
+    for message in messages:
+        if "tool_calls" in message:
+            calls = [call | {"id": f"call{count + n:05}"} for n, call in enumerate(message["tool_calls"])]
+            waiting = [(old.get("id"), new) for old, new in zip(message["tool_calls"], calls, strict=True)]
+            message, count = message | {"tool_calls": calls}, count + len(calls)
+        elif message["role"] == "tool" and waiting:
+            ids = [old for old, _ in waiting]
+            _, call = waiting.pop(ids.index(message.get("tool_call_id")) if message.get("tool_call_id") in ids else 0)
+            message = {"name": call["function"]["name"]} | message | {"tool_call_id": call["id"]}
+        result.append(message)
+    return result
+
+
+def _with_arguments_as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    return [m | {"tool_calls": list(map(as_text, m["tool_calls"]))} if "tool_calls" in m else m for m in messages]

@@ -1,0 +1,302 @@
+"""Under any template, the targets are what the model must generate, and nothing of a row is lost in silence."""
+
+import datetime
+import functools
+import itertools
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+from data_files import arguments, chat, examples, write_jsonl
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from runs import ROOT, assert_same_weights, run
+from template_styles import STYLES
+from tiny_tokenizers import CHATML, tiny_tokenizer
+from tiny_vlms import tiny_processor
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
+from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
+
+from common.base import UsageError
+from common.data import load_text_data, load_vision_data
+from common.data.read.formats import RowParser
+from common.data.read.rows import Row
+from common.data.text import run_date
+from common.data.text.chat import ChatRenderer
+from common.data.text.template import set_chat_template, stop_token_ids
+from common.data.text.tokens import encode_chats
+
+CASES = Path(__file__).parent / "cases"
+TOOLS = json.loads((CASES / "tool_result.jsonl").read_text())["tools"]
+THOUGHT = "Nine and nine make 18."
+NOISE = st.lists(st.sampled_from(["assistant", " ", "\n", "é", '"', "</s>", "<|end|>", "<|a|>", "<|t|>"]), max_size=3)
+
+
+def load(dataset, tokenizer=None, max_length=1024, **flags):
+    return load_text_data(arguments(dataset, max_length=max_length, **flags), tokenizer or tiny_tokenizer(), None)
+
+
+def runs(tokenizer, ids, is_target):
+    """The text of each stretch of targets."""
+    groups = itertools.groupby(zip(ids, is_target, strict=True), key=lambda pair: pair[1])
+    return [tokenizer.decode([token for token, _ in group]) for wanted, group in groups if wanted]
+
+
+def targets(data, tokenizer, index=0):
+    batch = data.train.batch([index])
+    return runs(tokenizer, batch["input_ids"][0].tolist(), (batch["labels"][0] != -100).tolist())
+
+
+def warnings(data):
+    return "\n".join(line for line in data.report if line.startswith("Warning"))
+
+
+@st.composite
+def conversations(draw):
+    """Each text has a word of its own, such as U3U for a user's and T4T for a thought, among awkward characters."""
+    numbers = itertools.count()
+
+    def text(letter):
+        return "".join([*draw(NOISE), f"{letter}{next(numbers)}{letter}", *draw(NOISE)]).strip()
+
+    def assistant(content, **fields):
+        message = {"role": "assistant", "content": content, **fields}
+        place = draw(st.sampled_from([None, None, "tags", "reasoning_content", "reasoning", "thinking"]))
+        if place == "tags" and content:
+            message["content"] = f"<think>\n{text('T')}\n</think>\n\n{content}"
+        elif place not in (None, "tags"):
+            message[place] = text("T")
+        return message
+
+    messages = [{"role": "system", "content": text("S")}] if draw(st.booleans()) else []
+    for _ in range(draw(st.integers(1, 3))):
+        messages.append({"role": "user", "content": text("U")})
+        for count in draw(st.lists(st.integers(1, 2), max_size=2)):
+            calls = [{"name": "tide", "arguments": {"port": text("C")}} for _ in range(count)]
+            messages.append(assistant(draw(st.sampled_from(["", "", f"B{next(numbers)}B"])), tool_calls=calls))
+            messages += [{"role": "tool", "content": text("R")} for _ in calls]
+        messages.append(assistant(text("A")))
+    answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    return messages[: draw(st.sampled_from([*answers, answers[-1], answers[-1]])) + 1]
+
+
+def words(letters, value):
+    return set(re.findall(rf"([{letters}]\d+[{letters}])", json.dumps(value)))
+
+
+@functools.cache
+def prepared(name):
+    tokenizer = STYLES[name].tokenizer()
+    set_chat_template(tokenizer, STYLES[name].template)
+    return tokenizer, ChatRenderer(tokenizer), tokenizer.convert_ids_to_tokens(stop_token_ids(tokenizer))
+
+
+@pytest.mark.parametrize("name", STYLES)
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(messages=conversations())
+def test_targets_run_from_the_generation_prompt_to_the_token_that_stops_it(name, messages):
+    style, (tokenizer, renderer, stops) = STYLES[name], prepared(name)
+    rendered = renderer.render(RowParser(arguments("rows")).parse(Row({"messages": messages, "tools": TOOLS}, "")))
+    row = encode_chats(tokenizer, [rendered])[0].row(10**6, train_on_prompt=False)
+    found, said = runs(tokenizer, row.ids, row.is_target), " ".join(rendered.warnings)
+    answers = [message for message in messages if message["role"] == "assistant"]
+
+    assert not words("SUR", found)
+    assert words("SUR", tokenizer.decode(row.ids)) == words("SUR", messages)
+    assert [words("AC", target) for target in found] == [words("AC", answer) for answer in answers]
+    assert (words("T", found) != words("T", messages)) == ("thoughts that the chat template leaves out" in said)
+    assert (words("B", found) != words("B", messages)) == ("text of the assistant" in said)
+
+    ends = [style.call_end if "tool_calls" in one else style.earlier_end or style.answer_end for one in answers]
+    ends[-1] = style.call_end if "tool_calls" in answers[-1] else style.answer_end
+    assert all(target.endswith(end) for target, end in zip(found, ends, strict=True))
+    # Generation stops at the end of the last answer, and no sooner, whatever control tokens its text holds.
+    generated = tokenizer.convert_ids_to_tokens(row.ids[row.prompt_length :][row.is_target[row.prompt_length :]])
+    assert [position for position, token in enumerate(generated) if token in stops] == [len(generated) - 1]
+
+    if all(message.keys() == {"role", "content"} for message in messages[:-1]) and "turns thinking off" not in said:
+        prompt = tokenizer.apply_chat_template(messages[:-1], TOOLS, add_generation_prompt=True, tokenize=False)
+        assert tokenizer.decode(row.ids[: row.prompt_length]) == prompt
+
+
+def test_a_result_inside_the_turn_is_no_target():
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["<file_sep>"], special_tokens=True)
+    data = load(CASES / "tool_result.jsonl", tokenizer, chat_template=str(CASES / "result_inside_turn.jinja"))
+    call = 'CALL {"name": "tide", "arguments": {"port": "Northpier"}}<file_sep>'
+    assert targets(data, tokenizer) == [call, "High.<|im_end|>"]
+    with pytest.raises(UsageError, match=r"line 1: .*does not show"):
+        load(CASES / "two_calls.jsonl", tokenizer)
+
+
+@pytest.mark.parametrize("rows", ["thought_in_tags", "thought_in_field", "thought_in_reasoning_key", "reasoning_part"])
+@pytest.mark.parametrize(
+    "template, target",
+    [
+        (str(CASES / "drops_thoughts.jinja"), f"{THOUGHT}\n</think>\n\n9<|im_end|>"),
+        (str(CASES / "turns.jinja"), f"<think>\n{THOUGHT}\n</think>\n\n9<|im_end|>"),
+        ("default", f"<think>\n{THOUGHT}\n</think>\n\n9</s>"),
+    ],
+)
+def test_the_last_thought_is_learnt_after_the_prompt_of_inference(rows, template, target):
+    tokenizer = tiny_tokenizer()
+    data = load(CASES / f"{rows}.jsonl", tokenizer, chat_template=template)
+    assert (targets(data, tokenizer), warnings(data)) == ([target], "")
+    prompt = tokenizer.apply_chat_template(chat("Half of 18?"), add_generation_prompt=True, return_dict=False)
+    assert data.train.prompts([0])[0]["input_ids"].tolist() == [prompt]
+
+
+def test_rows_that_lose_a_thought_are_counted(tmp_path):
+    row = {"messages": chat("q", "<think>early</think>a", "r", "<think>late</think>b", "unanswered")}
+    path, tokenizer = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat("q", "a")}, row, row]), tiny_tokenizer()
+    data = load(path, tokenizer, chat_template=str(CASES / "drops_thoughts.jinja"))
+    assert targets(data, tokenizer, 0) == ["</think>\n\na<|im_end|>"]
+    assert targets(data, tokenizer, 1) == ["a<|im_end|>", "late\n</think>\n\nb<|im_end|>"]
+    assert re.fullmatch(r"Warning: 2 training row\(s\) have thoughts .* not learnt.*line 2", warnings(data))
+
+
+def test_masked_turns_and_parts_are_no_targets():
+    tokenizer = tiny_tokenizer(CHATML)
+    data = load(CASES / "masked_turns.jsonl", tokenizer)
+    assert [targets(data, tokenizer, index) for index in (0, 1)] == [["9<|im_end|>"], [" 9<|im_end|>"]]
+    data = load(CASES / "masked_turns.jsonl", tokenizer, train_on_prompt=True)
+    assert ["".join(targets(data, tokenizer, index)).count("8") for index in (0, 1)] == [1, 1]  # of "18"
+
+
+def test_a_template_that_looks_at_a_questions_ending_renders_as_it_does_alone(tmp_path):
+    tokenizer = tiny_tokenizer("{% if messages[0].content.endswith('!') %}Hurry{% endif %}" + CHATML)
+    data = load(write_jsonl(tmp_path / "a.jsonl", [{"messages": chat("Go!", "a")}]), tokenizer)
+    assert data.train.batch([0])["input_ids"].tolist() == tokenizer.apply_chat_template(
+        [chat("Go!", "a")], return_dict=False
+    )
+    assert targets(data, tokenizer) == ["a<|im_end|>"]
+
+
+def sentencepiece_like():
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.train_from_iterator(["Use < s > old / new", "### User: Assistant\nq"], trainers.BpeTrainer(vocab_size=34))
+    backend.add_special_tokens([AddedToken("</s>", normalized=True, special=True)])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+
+
+@pytest.mark.parametrize("make", [tiny_tokenizer, sentencepiece_like, ByT5Tokenizer])
+def test_inside_a_template_a_rows_text_stays_text(tmp_path, make):
+    tokenizer, answer = make(), "Use <s>old</s> new"
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "q</s>", "response": answer}])
+    data = load(path, tokenizer, chat_template="default")
+    text = tokenizer.apply_chat_template(chat("q</s>", answer), tokenize=False).removeprefix("<s>")
+    plain = tokenizer(text.removesuffix("</s>\n"), add_special_tokens=False, split_special_tokens=True)["input_ids"]
+    ids = data.train.batch([0])["input_ids"][0].tolist()
+    assert ids[: ids.index(tokenizer.eos_token_id)][-len(plain) :] == plain
+    assert data.train.prompts([0])[1] == [answer]
+    assert "1 training row(s) hold control tokens, which are read as plain text" in warnings(data)
+    kept = load(path, tokenizer, chat_template="default", split_special_tokens=False)
+    assert kept.train.batch([0])["input_ids"][0].tolist().count(tokenizer.eos_token_id) == 3
+
+
+@pytest.mark.parametrize("row", [{"prompt": "q", "response": "a</s>b"}, {"text": "a</s>b"}])
+@pytest.mark.parametrize("split, eos_count, said", [(None, 2, "kept as tokens"), (True, 1, "read as plain text")])
+def test_rows_without_a_template_keep_their_control_tokens_unless_asked(tmp_path, row, split, eos_count, said):
+    tokenizer = tiny_tokenizer()
+    data = load(write_jsonl(tmp_path / "a.jsonl", [row]), tokenizer, split_special_tokens=split)
+    assert data.train.batch([0])["input_ids"][0].tolist().count(tokenizer.eos_token_id) == eos_count
+    assert f"1 training row(s) hold control tokens, which are {said}" in warnings(data)
+    assert not tokenizer.split_special_tokens
+
+
+def load_vision(path, model, processor, **flags):
+    args = arguments(path, task="chat", max_length=256, image_folder=str(CASES), **flags)
+    return load_vision_data(args, processor or tiny_processor(model))
+
+
+@pytest.mark.parametrize("model", ["llava", "smolvlm", "paligemma"])
+def test_text_stays_text_beside_images(tmp_path, model):
+    processor = tiny_processor(model)
+    path = write_jsonl(tmp_path / "a.jsonl", [{"image": "red.png", "question": "<eos>?", "answer": "a<eos>b"}])
+    data = load_vision(path, model, processor)
+    labels = data.train.batch([0])["labels"][0]
+    assert processor.tokenizer.convert_ids_to_tokens(labels[labels >= 0]) == [*"a<eos>b", "<eos>"]
+    assert data.train.prompts([0])[1] == ["a<eos>b"]
+
+
+def test_thoughts_masks_and_results_beside_images(tmp_path):
+    parts = [{"type": "text", "text": "No.", "train": False}, {"type": "text", "text": " Red"}]
+    messages = [*chat("Colour?", parts, "Sure?"), {"role": "assistant", "content": "Yes", "reasoning": "Look"}]
+    path, processor = (
+        write_jsonl(tmp_path / "a.jsonl", [{"image": "red.png", "messages": messages}]),
+        tiny_processor("llava"),
+    )
+    data = load_vision(path, "llava", processor)
+    assert targets(data, processor.tokenizer) == [" Red<eos>", "<think>\nLook\n</think>\n\nYes<eos>"]
+
+
+def test_a_space_that_joins_the_first_word_leaves_the_vision_fingerprint_as_released(tmp_path):
+    processor = tiny_processor("llava")
+    processor.tokenizer.add_tokens([" red"])
+    processor.chat_template = processor.chat_template.replace("}}\n{% for part", "}}: {% for part")
+    whole, short = (processor.chat_template.replace("assistant\n", end) for end in ("assistant: ", "assistant:"))
+    for answer, is_same in (("red", True), ("blue", False)):
+        path = write_jsonl(tmp_path / "a.jsonl", [{"image": "red.png", "question": "?", "answer": answer}])
+        one, other = (load_vision(path, "llava", processor, chat_template=t).fingerprint for t in (whole, short))
+        assert (one == other) == is_same
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_the_templates_date_is_that_of_the_runs_start(tmp_path, recorded):
+    def first_row(**flags):
+        data = load(CASES / "plain_pairs.jsonl", chat_template=str(CASES / "dated.jinja"), **flags)
+        return data.template_date, tiny_tokenizer().decode(data.train.batch([0])["input_ids"][0])[:10]
+
+    manifest = tmp_path / "checkpoint-3/checkpoint.json"
+    write_jsonl(manifest, [{"template_date": "2024-02-29"} if recorded else {}])
+    if not recorded:
+        os.utime(manifest, (0, datetime.datetime(2024, 2, 29, 12).timestamp()))
+    assert first_row(resume_from_checkpoint=str(manifest.parent)) == ("2024-02-29", "2024-02-29")
+    assert first_row() == (datetime.date.today().isoformat(),) * 2
+
+
+def test_a_processors_template_gets_the_runs_date_too():
+    processor = tiny_processor("llava")
+    processor.chat_template = "{{ strftime_now('%d %b %Y') }}" + processor.chat_template
+    (row,) = examples(CASES / "image_part_value.jsonl", images=True)
+    assert ChatRenderer(processor, "2024-02-29").render(row).text.startswith("29 Feb 2024")
+
+
+def test_a_run_whose_template_prints_the_date_resumes_a_day_later_from_an_empty_cache(flags, tmp_path, monkeypatch):
+    class Tomorrow(datetime.date):
+        @classmethod
+        def today(cls):
+            return datetime.datetime.now().date() + datetime.timedelta(days=1)
+
+    flags = flags | {"chat_template": CASES / "dated.jinja", "max_steps": 2, "save_steps": 1, "max_length": 128}
+    first = run("train_lisa", **flags, output_dir=tmp_path / "first")
+    monkeypatch.setattr(run_date.datetime, "date", Tomorrow)
+    flags |= {"resume_from_checkpoint": first / "checkpoint-1", "cache_dir": tmp_path / "cache"}
+    assert_same_weights(first, run("train_lisa", **flags, output_dir=tmp_path / "later"))
+
+
+def test_a_released_checkpoint_whose_rows_changed_says_how_to_go_on(refusal, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT / "tests/released/ce89a4c")
+    checkpoint, flags = "runs/lora/checkpoint-3", {"config": "runs/lora/run_config.yaml", "output_dir": tmp_path}
+    message = refusal("train_lisa", **flags, resume_from_checkpoint=checkpoint, chat_template=CASES / "turns.jinja")
+    assert "an earlier release wrote it" in message and f"--model_name_or_path {checkpoint}" in message
+    assert (run("train_lisa", **flags, model_name_or_path=checkpoint, max_steps=1) / "summary.json").exists()
+
+
+@pytest.mark.parametrize(
+    "script, method, template, warns",
+    [
+        ("train_lisa", {"method": "lora"}, CHATML, True),
+        ("train_lisa", {"method": "lora"}, "default", False),
+        ("train_lisa", {}, CHATML, False),
+        ("train_random_linear", {"max_instant_params": "50%"}, CHATML, True),
+    ],
+)
+def test_an_end_token_that_frozen_embeddings_cannot_learn_is_named(
+    flags, tmp_path, capsys, script, method, template, warns
+):
+    run(script, **flags | method | {"max_steps": 1, "save_steps": 0}, chat_template=template, output_dir=tmp_path)
+    assert ("Warning: answers end with <|im_end|>" in "".join(capsys.readouterr())) == warns
