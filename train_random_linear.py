@@ -21,19 +21,11 @@ from common.args import RotationArguments, UsageError, flag, parse_args, refuse_
 from common.data import count_steps, load_text_data, training_steps
 from common.ema import Ema
 from common.freezing import Rotation, Weights, find_blocks, find_linear_layers, parameters_outside, reduce_gradients
-from common.model import (
-    TargetLoss,
-    empty_model,
-    end_token_warning,
-    load_config,
-    load_model,
-    load_tokenizer,
-    tune_blocks,
-)
+from common.model import TargetLoss, empty_model, load_config, load_model, load_tokenizer, tune_blocks
 from common.model.evaluation import score_text, score_with_ema
 from common.optim import RotatingOptimizer, decay_groups, lr_schedule, optimizer_from_flags
-from common.run import Checkpoints, exit_codes, export_model, launch_options, launched, plan_run
-from common.run.log import RunLog, describe_run, layer_norms, planned_steps
+from common.run import Checkpoints, Outline, exit_codes, export_model, fit_memory, launch_options, launched
+from common.run.log import RunLog, describe_run, end_token_warning, layer_norms, planned_steps
 
 
 @dataclass
@@ -113,13 +105,13 @@ def token_loss(args: Arguments, logits: torch.Tensor, targets: torch.Tensor) -> 
     return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
 
 
-def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -> None:
-    # Decide what trains, and with which optimizer, on an outline of the model that has no weights.
-    outline = empty_model(AutoModelForCausalLM, load_config(args), args)
-    blocks = find_blocks(outline)
-    layers = find_linear_layers(outline, blocks)
-    always = parameters_outside(outline, layers) if args.train_non_linear_layers or args.train_embeddings else []
-    sizes = {name: parameter.numel() for name, parameter in outline.named_parameters()}
+def outline_run(args: Arguments) -> Outline:
+    """Decide what trains, and with which optimizer, on a model that has no weights."""
+    model = empty_model(AutoModelForCausalLM, load_config(args), args)
+    blocks = find_blocks(model)
+    layers = find_linear_layers(model, blocks)
+    always = parameters_outside(model, layers) if args.train_non_linear_layers or args.train_embeddings else []
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
     layer_sizes = {layer: sum(sizes[name] for name in names) for layer, names in layers.items()}
     within_budget = sum(sizes[name] for name in always) if args.train_non_linear_layers else 0
     budget = linear_budget(layer_sizes, within_budget, sum(sizes.values()), args)
@@ -129,30 +121,36 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     if args.train_non_linear_layers:  # QRotaryTraining lowers their rate by how much more often they are updated
         always_scale /= math.ceil(sum(layer_sizes.values()) / sum(layer_sizes[layer] for layer in rotation.drawn_at(1)))
     in_layers = [name for names in layers.values() for name in names]
-    groups = decay_groups(outline, "linear", in_layers, 1, args.weight_decay)
-    groups += decay_groups(outline, "non_linear", always, always_scale, args.weight_decay)
+    groups = decay_groups(model, "linear", in_layers, 1, args.weight_decay)
+    groups += decay_groups(model, "non_linear", always, always_scale, args.weight_decay)
     optimizer = RotatingOptimizer(optimizer_from_flags(groups, args))  # any torch optimizers fit here
+    lower_budgets = [max(share * budget, *layer_sizes.values()) for share in (0.7, 0.5, 0.3, 0.15, 0)]
+    smaller = [{"max_instant_params": f"{(within_budget + lower) / 1e6:.6f}"} for lower in lower_budgets]
+    return Outline(model, list(blocks), layers, rotation, optimizer, partial(token_loss, args), smaller)
+
+
+def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -> None:
+    # Plan. With --max_memory, this also sets the memory flags.
+    outline = fit_memory(outline_run, args, accelerator)
+    blocks, rotation, optimizer = outline.blocks, outline.rotation, outline.optimizer
     if args.dry_run:
-        steps = planned_steps(outline, args, accelerator.num_processes)
-        report = describe_run(outline, rotation, steps, args)
-        active_sets = [rotation.parameters_of(drawn) for drawn in rotation.forecast(steps)]
-        summed_loss = partial(token_loss, args)
-        return plan_run(outline, args, accelerator, report, list(blocks), active_sets, layers, summed_loss, optimizer)
+        steps = planned_steps(outline.model, args, accelerator.num_processes)
+        return outline.plan(args, accelerator, describe_run(outline.model, rotation, steps, args), steps)
 
     # Read the data, and then the weights: the base model's, or a checkpoint's.
     tokenizer = load_tokenizer(args)
-    data = load_text_data(args, tokenizer, outline)
+    data = load_text_data(args, tokenizer, outline.model)
     total_steps = count_steps(args, len(data.train), accelerator.num_processes)
     schedule = lr_schedule(args, total_steps)
-    model = load_model(outline, args, checkpoints.choose(data, total_steps))
+    model = load_model(outline.model, args, checkpoints.choose(data, total_steps))
     tune_blocks(model, blocks, args)
-    weights = Weights(model, args, accelerator, blocks, layers)
+    weights = Weights(model, args, accelerator, blocks, outline.linear_layers)
     # For mixed precision. DDP's wrapper is left out, since it fixes what trains; see docs/design.md.
     model = accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
     ema = Ema(weights, rotation.parameters_of(rotation.modules), args)
     target_loss = TargetLoss(model, args, accelerator)
-    report = describe_run(outline, rotation, total_steps, args) + target_loss.report
-    report += end_token_warning(model, tokenizer, data.end_token, always, "Pass --train_embeddings")
+    report = describe_run(outline.model, rotation, total_steps, args) + target_loss.report
+    report += end_token_warning(model, tokenizer, data.end_token, rotation.always, "Pass --train_embeddings")
     log = RunLog(args, accelerator, data, total_steps, report, rotating=rotation.modules)
 
     def evaluate(step: int) -> None:

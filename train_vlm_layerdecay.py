@@ -22,12 +22,12 @@ from common.args import UsageError, VisionArguments, flag, parse_args, refuse_un
 from common.data import Batch, count_steps, gather_rows, load_processor, load_vision_data, training_steps
 from common.ema import Ema
 from common.freezing import Weights, reduce_gradients
-from common.model import TargetLoss, empty_model, end_token_warning, load_config, load_model, tune_blocks
+from common.model import TargetLoss, empty_model, load_config, load_model, tune_blocks
 from common.model.evaluation import score_retrieval, score_text, score_with_ema
 from common.optim import RotatingOptimizer, decay_groups, lr_schedule, model_supplied_groups, optimizer_from_flags
 from common.optim.towers import Place, locate_parameters, placement_notes, tower_blocks
 from common.run import Checkpoints, exit_codes, export_model, launch_options, launched, plan_run
-from common.run.log import RunLog, describe_groups
+from common.run.log import RunLog, describe_groups, end_token_warning
 
 _VARIABLES = {
     "vision_layer_decay": "VIT_LAYER_DECAY_RATE",

@@ -26,16 +26,21 @@ class Ema:
         self._weights, self._args = weights, args
         device = named_device(args.ema_device, "ema_device", weights.device)
         # All at once, so that memory stays flat and a lack of it shows at start.
-        self._shadows = {
-            name: weights.stored(name).to(device, torch.float32, copy=True) for name in names if self.enabled
-        }
+        self._shadows: dict[str, torch.Tensor] = {}
+        self._writes = device.type != "cpu" or weights.room.writes  # on the host, processes may share the shadows
+        for name in names if self.enabled else ():
+            if device.type == "cpu":
+                self._shadows[name] = weights.room.copy(weights.stored(name), torch.float32, shared=True)
+            else:
+                self._shadows[name] = weights.stored(name).to(device, torch.float32, copy=True)
         self._log_decay = 0.0  # summed over all steps
         self._updated_at: dict[str, float] = {}  # that sum when each shadow was last up to date
 
     def catch_up(self) -> None:
         """Call after `Weights.activate`, before the newly active weights change."""
-        for name in self._shadows.keys() & self._weights.masters.keys():
-            self._shadows[name] = self._average(name)
+        for name in filter(self._shadows.__contains__, self._weights.masters):
+            if self._writes:
+                self._shadows[name].copy_(self._average(name))
             self._updated_at[name] = self._log_decay
 
     def update(self, step: int) -> None:
@@ -44,9 +49,8 @@ class Ema:
         decay = min(self._args.ema_decay, (1 + step) / (10 + step)) if self._args.ema_warmup else self._args.ema_decay
         self._log_decay += math.log(decay)
         for name, master in self._weights.masters.items():
-            for shadow, weight in zip(
-                self._shadows[name].view(-1).split(PIECE), master.view(-1).split(PIECE), strict=True
-            ):
+            pieces = zip(self._shadows[name].view(-1).split(PIECE), master.view(-1).split(PIECE), strict=True)
+            for shadow, weight in pieces if self._writes else ():
                 shadow.lerp_(weight.to(shadow.device).float(), 1 - decay)
             self._updated_at[name] = self._log_decay
 
@@ -55,10 +59,11 @@ class Ema:
         """Let the model compute with the averaged weights, and then restore its own, bit for bit."""
         weights, originals = self._weights, {}
         weights.reshard()
+        weights.room.wait()
         try:
             for name in self._updated_at:  # the others have never trained
                 average = self._average(name)
-                originals[name] = weights.stored(name).to("cpu", copy=True)
+                originals[name] = weights.room.copy(weights.stored(name), shared=weights.is_shared(name))
                 weights.store(name, average, seed=f"{self._args.seed}/ema/{name}")
             yield
         finally:
@@ -74,7 +79,7 @@ class Ema:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call once the weights are restored."""
         self._log_decay, self._updated_at = state["log_decay"], state["updated_at"]
-        for name, shadow in self._shadows.items():
+        for name, shadow in self._shadows.items() if self._writes else ():
             shadow.copy_(state["shadows"][name] if name in self._updated_at else self._weights.stored(name))
 
     def held_bytes(self) -> int:

@@ -72,7 +72,7 @@ def test_small_updates_survive_every_storage(gain, storage):
 
 
 def test_rounding_to_nearest_would_lose_most_of_them(gain, monkeypatch):
-    monkeypatch.setattr("common.freezing.storage.round_into", lambda target, source, seed: target.copy_(source))
+    monkeypatch.setattr("common.freezing.frozen.round_into", lambda target, source, *_: target.copy_(source))
     assert gain(frozen_dtype="bf16") < 0.5 * gain.fp32
 
 
@@ -86,9 +86,9 @@ def test_frozen_weights_stay_small_through_forward_and_backward(name, kind, limi
     args = RotationArguments(model_name_or_path="tiny", dry_run=True, frozen_dtype=kind)
     weights = Weights(model, args, Accelerator(cpu=True), [], layers)
     AcceleratorState._reset_state(True)
-    packed = weights._packed.values()
-    assert len(packed) == len(layers)
-    per_parameter = sum(part.nbytes for p in packed for part in p.on_device) / sum(p.precise.numel() for p in packed)
+    homes, codes = weights._store.homes.values(), weights._store.codes.values()
+    assert len(homes) == len(layers)
+    per_parameter = sum(part.nbytes for part in codes or homes) / sum(home.numel() for home in homes)
     print(f"{kind}: {per_parameter:.3f} bytes a parameter")
     assert per_parameter <= limit
 

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from common.base import UsageError
 
@@ -27,6 +27,7 @@ class TrainingArguments:
     """Flags of all three scripts."""
 
     given = frozenset[str]()  # no flag: the names of those that the user set, as `parse_args` found them
+    chosen = cast(dict[str, Any] | None, None)  # no flag: those that `fit_memory` set, once it has run
 
     seed: int = flag(42, "seeds the data order, the draws and dropout", group="Config", at_least=0, below=2**32)
     dry_run: bool = flag(False, "plan memory from the model's config, and stop", group="Config", may_change=True)
@@ -104,8 +105,20 @@ class TrainingArguments:
         shorthands={"bf16": "bf16", "fp16": "fp16"},
         may_change=False,
     )
+    max_memory: str | None = _memory(
+        None, "the GPU's memory, or on a CPU the process's, as in 8GB; chooses the memory flags that you leave unset"
+    )
+    max_host_memory: str | None = _memory(None, "the same for the host's memory, beside a GPU")
     gradient_checkpointing: bool = _memory(
         False, "recompute activations instead of keeping them", aliases=["activation_checkpointing"]
+    )
+    checkpointed_blocks: int | None = _memory(None, "recompute only the first N blocks (default: all)", at_least=1)
+    offload_activations: bool = _memory(False, "checkpointed activations wait on the host; on a CPU, on the disk")
+    frozen_device: Literal["cpu", "disk"] | None = _memory(
+        None, "where weights wait while they are not in use; disk is --output_dir's (default: the compute device)"
+    )
+    offload_active: bool | None = _memory(
+        None, "under Adafactor, active weights and their gradients wait on --frozen_device too (default: true)"
     )
     fsdp: bool = _memory(False, "shard weights, masters, optimizer state and EMA over the processes (FSDP2)")
     torch_compile: bool = _memory(False, "compile the blocks' feed-forward parts and norms")
@@ -117,6 +130,7 @@ class TrainingArguments:
     ema_warmup: bool = _ema(False, "limit the decay to (1 + step) / (10 + step)")
 
     output_dir: str = _output("", "folder for the model, checkpoints and logs (required)")
+    export_dtype: Literal["fp32", "bf16", "fp16"] | None = _output(None, "of the final model (default: as it trains)")
     overwrite_output_dir: bool = _output(False, "replace the run that the folder holds")
     resume_from_checkpoint: str | None = _output(None, "a checkpoint folder, or `auto`: the newest, if there is one")
     logging_steps: int = _output(10, "steps between log lines", at_least=1)
@@ -152,6 +166,16 @@ class TrainingArguments:
             refuse_unused(self, EVALUATION_FLAGS, "with --eval_dataset_size 0")
         if not self.dry_run:
             refuse_unused(self, ["dry_run_processes", "dry_run_device"], "without --dry_run")
+        if not self.gradient_checkpointing:
+            refuse_unused(self, ["checkpointed_blocks", "offload_activations"], "without --gradient_checkpointing")
+        if not self.frozen_device or self.optim != "adafactor" or getattr(self, "secondary_device", None):
+            refuse_unused(self, ["offload_active"], "without --frozen_device and --optim adafactor, or with masters")
+        if self.frozen_device and self.fsdp:
+            raise UsageError("--fsdp cannot shard what waits on --frozen_device. Remove --fsdp: replicas share it.")
+        if self.frozen_device and self.torch_compile:
+            raise UsageError(
+                "--torch_compile cannot trace weights that wait on --frozen_device. Remove one of the two."
+            )
         if self.optim == "adafactor":
             refuse_unused(self, ["adam_beta1", "adam_beta2", "adam_epsilon"], "with --optim adafactor")
         if not self.ema_decay:
@@ -173,7 +197,7 @@ class RotationArguments(TrainingArguments):
     log_layer_norms: bool = _output(True, "at each evaluation, log every layer's norm and distance from its start")
     frozen_dtype: Literal["fp32", "bf16", "fp16", "int8", "nf4"] | None = _memory(
         None,
-        "storage of frozen linear weights (default: fp32, or the mixed precision)",
+        "storage of frozen linear weights (default: the mixed precision, the files' with --frozen_device, or fp32)",
         shorthands={"storage_fp16": "fp16"},
         may_change=False,
     )
@@ -207,4 +231,6 @@ class VisionArguments(TrainingArguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        refuse_unused(self, ["max_batch_tokens"], "on data with images")
+        refuse_unused(
+            self, ["max_batch_tokens", "frozen_device", "max_memory", "max_host_memory"], "on data with images"
+        )

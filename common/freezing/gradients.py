@@ -1,6 +1,7 @@
 """Brings a step's gradients together: summed over processes, unscaled, and on the masters."""
 
 import math
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -26,20 +27,16 @@ def reduce_gradients(weights: Weights, accelerator: Accelerator, loss: torch.Ten
     if not math.isfinite(total_loss):
         raise _diverged("loss", weights)
 
-    gradients, whole, shards = {}, [], []
+    gradients: dict[str, torch.Tensor] = {}
+    whole: list[torch.Tensor] = []
+    shards: list[torch.Tensor] = []
     for name, users, dense_users in zip(weights.masters, counts, counts[len(sums) :], strict=False):
-        gradient = weights.gradients[name].take()
-        if not users:
-            continue  # as in one process, the optimizer leaves alone a parameter that no row reached
-        if dense_users and (gradient is None or gradient.is_sparse):
-            zeros = weights.gradients[name].zeros()
-            gradient = zeros if gradient is None else zeros.add_(gradient)
-        if isinstance(weights.parameters[name], DTensor):  # FSDP has summed it
-            gradients[name] = weights.gradients[name].zeros() if gradient is None else gradient.contiguous()
-            shards.append(gradients[name])
-        else:
-            gradients[name] = _summed(gradient, weights.masters[name].shape, accelerator)
-            whole.append(gradients[name].values() if gradients[name].is_sparse else gradients[name])
+        is_shard = isinstance(weights.parameters[name], DTensor)  # FSDP has summed it
+        gradient = weights.gradients[name].take(dense=bool(users and (dense_users or is_shard)))
+        if users:  # as in one process, the optimizer leaves alone a parameter that no row reached
+            summed: Any = gradient if is_shard else _summed(gradient, weights.masters[name].shape, accelerator)
+            gradients[name] = summed
+            (shards if is_shard else whole).append(summed.values() if summed.is_sparse else summed)
     squares = _squared_norm(whole) + (sum_over_ranks(_squared_norm(shards))[0] if weights.policy.sharded else 0)
     norm = torch.tensor(math.sqrt(squares))
 
@@ -59,7 +56,6 @@ def reduce_gradients(weights: Weights, accelerator: Accelerator, loss: torch.Ten
 def _summed(gradient: torch.Tensor | None, shape: torch.Size, accelerator: Accelerator) -> torch.Tensor:
     """Over the processes. None stands for a sparse gradient without rows."""
     if gradient is not None and not gradient.is_sparse:
-        gradient = gradient.contiguous()
         for piece in gradient.view(-1).split(_REDUCED_AT_ONCE) if accelerator.num_processes > 1 else ():
             piece.copy_(accelerator.reduce(piece.to(accelerator.device), "sum"))
         return gradient

@@ -80,3 +80,9 @@ def replace_parameter(model: nn.Module, aliases: list[str], parameter: Tensor) -
 def embedding_names(model: nn.Module) -> set[str]:
     names = names_by_parameter(model)
     return {names[module.weight] for module in model.modules() if isinstance(module, nn.Embedding)}
+
+
+def head_names(model: nn.Module) -> list[str]:
+    """The output head's weight, if there is one."""
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    return [names_by_parameter(model)[head.weight]] if isinstance(head, nn.Linear) else []

@@ -1,4 +1,4 @@
-"""Stores weights small: unbiased rounding to 16 bits, and packed weights that expand where they are used."""
+"""Stores weights small: unbiased rounding to 16 bits, quantising, and weights that expand where they are used."""
 
 import zlib
 from collections.abc import Callable
@@ -8,8 +8,6 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from common.base import UsageError
-
-from .policy import FLOAT_DTYPES
 
 PIECE = 1 << 22  # elements of a large tensor that are worked on at once, which bounds the temporaries
 INT8_ROW = 128  # elements that share one fp32 scale
@@ -29,14 +27,15 @@ def require_finite(name: str, tensor: torch.Tensor) -> None:
 
 
 @torch.no_grad()
-def round_into(target: torch.Tensor, source: torch.Tensor, seed: str) -> torch.Tensor:
+def round_into(target: torch.Tensor, source: torch.Tensor, seed: str, device: Any = None) -> torch.Tensor:
     """Copy `source` into `target`, rounding up or down at random so that the mean is exact.
 
-    Rounding to nearest would drop every update below half a 16-bit step. Equal seeds give equal bits.
+    Rounding to nearest would drop every update below half a 16-bit step. Equal seeds give equal bits on one
+    `device`, which does the work.
     """
     if target.dtype in (torch.float32, source.dtype) or source.numel() == 0:
         return target.copy_(source.to(target.device) if source.device.type == "lazy" else source)
-    device = source.device if source.is_cuda else target.device
+    device = device or (source.device if source.is_cuda else target.device)
     generator = torch.Generator(device).manual_seed(zlib.crc32(seed.encode()))
     pieces = zip(target.view(-1).split(PIECE), source.reshape(-1).split(PIECE), strict=True)
     for rounded, exact in pieces:
@@ -54,52 +53,43 @@ def round_into(target: torch.Tensor, source: torch.Tensor, seed: str) -> torch.T
     return target
 
 
-class PackedWeight:
-    """A frozen linear weight in `kind` storage on `device`.
+class QuantisedWeight:
+    """A frozen linear weight as int8 or nf4 codes on `device`, which expand to `dtype`."""
 
-    `precise` is what training continues from and what is exported: the 16-bit weight itself, or for int8 and
-    nf4 an unquantised copy on the host, since quantising again would lose what a turn has learned.
-    """
-
-    def __init__(self, weight: torch.Tensor, kind: str, dtype: torch.dtype, device: torch.device, seed: str | None):
-        self.dtype, self.device, self.kind = dtype, device, kind
-        self.on_device: list[torch.Tensor] = []
-        if kind in FLOAT_DTYPES:
-            stored = torch.empty(weight.shape, dtype=FLOAT_DTYPES[kind], device=device)
-            self.precise = stored.copy_(weight) if seed is None else round_into(stored, weight, seed)
-            self.on_device = [stored]
-            return
+    def __init__(self, weight: torch.Tensor, kind: str, dtype: torch.dtype, device: torch.device) -> None:
         import bitsandbytes.functional as bnb  # slow to import
 
-        self.precise = torch.empty(weight.shape, dtype=dtype).copy_(weight)
+        self._shape, self._dtype, self._kind = weight.shape, dtype, kind
         flat = weight.to(device, dtype).flatten()
         if kind == "nf4":
-            codes, self._nf4_state = bnb.quantize_4bit(flat, quant_type="nf4")
-            self.on_device = [codes, self._nf4_state.absmax]
+            self._codes, self._nf4_state = bnb.quantize_4bit(flat, quant_type="nf4")
+            self._scales = self._nf4_state.absmax
         else:
             rows = torch.nn.functional.pad(flat, (0, -len(flat) % INT8_ROW)).view(-1, INT8_ROW).float()
             # The CUDA kernel takes fp16 only. Rows scaled to 1 neither overflow nor underflow it.
             scales = rows.abs().amax(dim=1).clamp_min(1e-30)
-            codes, unit_scales, _ = bnb.int8_vectorwise_quant((rows / scales[:, None]).half())
-            self.on_device = [codes, scales * unit_scales / 127]
+            self._codes, unit_scales, _ = bnb.int8_vectorwise_quant((rows / scales[:, None]).half())
+            self._scales = scales * unit_scales / 127
+        self.nbytes = self._codes.nbytes + self._scales.nbytes
 
-    def as_weight(self, precise: bool = False) -> torch.Tensor:
-        layout = torch.empty(self.precise.shape, dtype=self.dtype, device="meta")
-        expand = self._expand_precise if precise or self.kind in FLOAT_DTYPES else self._dequantise
-        return LazyWeight(expand, layout, self.device)
-
-    def _expand_precise(self) -> torch.Tensor:
-        return self.precise.to(self.device, self.dtype)
-
-    def _dequantise(self) -> torch.Tensor:
-        codes, scales = self.on_device
-        if self.kind == "nf4":
+    def expand(self) -> torch.Tensor:
+        if self._kind == "nf4":
             import bitsandbytes.functional as bnb
 
-            flat = bnb.dequantize_4bit(codes, self._nf4_state)
+            flat = bnb.dequantize_4bit(self._codes, self._nf4_state)
         else:
-            flat = torch.mul(codes, scales[:, None], out=torch.empty_like(codes, dtype=self.dtype))
-        return flat.reshape(-1)[: self.precise.numel()].view(self.precise.shape)
+            flat = torch.mul(self._codes, self._scales[:, None], out=torch.empty_like(self._codes, dtype=self._dtype))
+        return flat.reshape(-1)[: self._shape.numel()].view(self._shape)
+
+
+def lazy_weight(
+    source: torch.Tensor, dtype: torch.dtype, device: torch.device, expand: Callable[[], torch.Tensor] | None = None
+) -> "LazyWeight":
+    """`source` as a weight of that dtype on that device. `expand` is another way to get its values there."""
+    fetch = expand or (lambda: source.to(device))
+    weight = LazyWeight(lambda: fetch().to(dtype), torch.empty(source.shape, dtype=dtype, device="meta"), device)
+    weight.source = source
+    return weight
 
 
 class LazyWeight(torch.Tensor):
@@ -110,6 +100,7 @@ class LazyWeight(torch.Tensor):
 
     expand_fully: Callable[[], torch.Tensor]
     outline: torch.Tensor
+    source: torch.Tensor | None = None  # of a whole weight: the tensor that it stands for
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, expand: Callable[[], torch.Tensor], layout: torch.Tensor, device: torch.device) -> "LazyWeight":
@@ -126,6 +117,8 @@ class LazyWeight(torch.Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         first = args[0]
+        if op is torch.ops.aten.embedding.default and getattr(first, "source", None) is not None:
+            return first.source[args[1].to(first.source.device)].to(first.device, first.dtype)  # only these rows travel
         is_cast = op is torch.ops.aten._to_copy.default and kwargs.get("device") in (None, first.device)
         if isinstance(first, cls) and (op.is_view or is_cast):
             layout = op(first.outline, *args[1:], **{key: value for key, value in kwargs.items() if key != "device"})

@@ -1,9 +1,11 @@
 """Moves a model's weights between their frozen form and the form in which they train."""
 
 import contextlib
+import functools
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -15,11 +17,12 @@ from common.base import RunError
 from common.base.devices import flush_allocator, keep_heap, named_device
 from common.base.distributed import sum_over_ranks
 
+from .frozen import FrozenStore
 from .gradient_sum import GradientSum
 from .layers import parameter_aliases, replace_parameter
 from .policy import StoragePolicy
 from .sharding import local_part, shard_model, watch_use
-from .storage import PackedWeight, require_finite, round_into
+from .storage import LazyWeight, round_into
 
 
 class Weights:
@@ -29,7 +32,7 @@ class Weights:
     into the model. An fp32 weight on the compute device is its own master, and so is any matrix under Adafactor.
     Under --fsdp, masters and gradients are this process's shard, as plain tensors.
 
-    `blocks` name the units of sharding. `linear_layers` hold the weights that --frozen_dtype packs.
+    `blocks` name the units of sharding and streaming. `linear_layers` hold the weights that --frozen_dtype packs.
     """
 
     def __init__(
@@ -40,26 +43,27 @@ class Weights:
         blocks: Iterable[str],
         linear_layers: dict[str, list[str]] | None = None,
     ) -> None:
-        self.model = model
-        self.masters: dict[str, torch.Tensor] = {}
-        self.policy = StoragePolicy(args)
+        self.model, self.policy = model, StoragePolicy(args)
         self.device = torch.empty(0, device=accelerator.device).device  # with its index, as tensors report it
         self.master_device = named_device(self.policy.secondary_device, "secondary_device", self.device)
-        self.seed, self._processes = args.seed, accelerator.num_processes
+        self.seed, self.step, self._processes = args.seed, 0, accelerator.num_processes
+        self.masters: dict[str, torch.Tensor] = {}
         self.gradients: dict[str, GradientSum] = {}  # of the active parameters, until they are reduced
+        self.changed_at: dict[str, int] = {}  # the last step in which each weight changed, since this process began
+        self._thawed: dict[str, torch.Tensor] = {}  # the active weights that came from the store
         self._hooks: dict[str, torch.utils.hooks.RemovableHandle] = {}
-        self._packed: dict[str, PackedWeight] = {}
-        self.step = 0
 
         for parameter in model.parameters():
-            parameter.data = parameter.data.to(self.policy.dtype)  # adapters that were added after loading
+            if parameter.dtype != self.policy.dtype:  # adapters that were added after loading
+                parameter.data = parameter.data.to(self.policy.dtype)
         if args.fsdp:
             shard_model(model, map(model.get_submodule, blocks), self.device, self.policy.compute_dtype)
             watch_use(model, self._note_use)
         model.requires_grad_(False).train()
         self.parameters: dict[str, torch.Tensor] = dict(model.named_parameters())
         self.aliases = parameter_aliases(model)
-        self._packable = self.policy.packable(linear_layers or {})
+        self._store = FrozenStore(model, args, self.device, list(blocks), linear_layers or {})
+        self.room = self._store.room
         if not args.fsdp:
             self._place()
         for module in model.modules():
@@ -78,23 +82,13 @@ class Weights:
             self._hooks.pop(name).remove()
             del self.masters[name], self.gradients[name]
             self.parameters[name].requires_grad_(False)
-            if name in self._packable:
-                self._pack(name, self.parameters[name], seed=f"{self.seed}/{self.step}/{name}")
+            if name in self._thawed:
+                self._install(name, self._store.freeze(name, self._thawed.pop(name), f"{self.seed}/{self.step}/{name}"))
+                self.changed_at[name] = self.step + 1  # it may have been rounded
         if self.policy.flushes:
             flush_allocator(self.device)
         for name in wanted - self.masters.keys():
-            if name in self._packable:
-                self._install(name, nn.Parameter(self._packed.pop(name).precise.to(self.device, self.policy.dtype)))
-            parameter = self.parameters[name].requires_grad_(True)
-            master = local_part(parameter)
-            self.masters[name] = master.float().to(self.master_device) if self._has_master(name) else master
-            self.masters[name].grad_dtype = torch.float32
-            self.gradients[name] = GradientSum(master.shape, self.device)
-            if self.policy.lean_embeddings:
-                parameter.gradient_sum = self.gradients[name]  # type: ignore[attr-defined]  # for the head; see head.py
-            self._hooks[name] = parameter.register_post_accumulate_grad_hook(
-                lambda parameter, name=name: self._collect(name, parameter)  # type: ignore[misc]
-            )
+            self._make_trainable(name)
         self.masters = {name: self.masters[name] for name in self.parameters if name in wanted}
 
     def write_back(self, step: int) -> None:
@@ -102,48 +96,63 @@ class Weights:
         self.step = step
         self.reshard()
         for name, master in self.masters.items():
-            master.grad = None
+            master.grad, self.changed_at[name] = None, step
             if self._has_master(name):
                 round_into(self.stored(name), master, f"{self.seed}/{step}/{name}")
+        self._store.note_change()
+
+    @property
+    def checkpoint_dtype(self) -> torch.dtype:
+        """Of a checkpoint's model. One that is streamed must resume from its files as they are, without conversion."""
+        return self.policy.frozen_dtype(is_packable=bool(self.policy.frozen_device))
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        """The masters and, since no model file holds them when they are sharded, this process's weights."""
+        """The masters, and the weights that a checkpoint's model does not hold exactly, or under --fsdp at all."""
         state = {f"master/{name}": master for name, master in self.masters.items()}
-        return state | {f"weight/{name}": self.stored(name) for name in self.parameters if self.policy.sharded}
+        missing = set(self.parameters) if self.policy.sharded else set()
+        if self.checkpoint_dtype != self.policy.dtype:
+            missing = self.parameters.keys() - self.masters.keys() - self._store.packable
+        return state | {f"weight/{name}": self.stored(name) for name in missing}
 
     def held_bytes(self) -> int:
         """Of this process's weights and masters, on any device."""
-        tensors = [self.stored(name) for name in self.parameters]
-        tensors += [part for packed in self._packed.values() if self.policy.quantised for part in packed.on_device]
-        tensors += [master for name, master in self.masters.items() if self._has_master(name)]
-        return sum(tensor.nbytes for tensor in tensors)
+        held = [*map(self.stored, self.parameters), *self._store.codes.values()]
+        held += [master for name, master in self.masters.items() if self._has_master(name)]
+        return sum(part.nbytes for part in held)  # type: ignore[attr-defined]
 
     @contextlib.contextmanager
     def unquantised(self) -> Iterator[None]:
-        """Compute with the precise copies, which pass through the device one at a time."""
+        """Compute with the precise copies, which pass through the device as they are needed."""
         try:
-            for name, packed in self._packed.items():
-                self._install(name, packed.as_weight(precise=True))
+            for name in self._store.codes:
+                self._install(name, self._store.precise_stand_in(name))
             yield
         finally:
-            for name, packed in self._packed.items():
-                self._install(name, packed.as_weight())
+            for name in self._store.codes:
+                self._install(name, self._store.quantised_stand_in(name))
 
     def stored(self, name: str) -> torch.Tensor:
-        """This process's part of a weight, as it would be exported."""
-        return self._packed[name].precise if name in self._packed else local_part(self.parameters[name])
+        """This process's part of a weight, wherever it is kept."""
+        if name in self._thawed:
+            return self._thawed[name]
+        return self._store.homes[name] if name in self._store.names else local_part(self.parameters[name])
+
+    def is_shared(self, name: str) -> bool:
+        """Whether `stored` is one tensor for all of a machine's processes, if the waiting room shares any."""
+        return name in self._store.names and name not in self._thawed
 
     def store(self, name: str, value: torch.Tensor, seed: str) -> None:
-        """Overwrite this process's part of a weight. `seed` fixes the rounding."""
-        round_into(self.stored(name), value, seed)
-        if name in self._packed:
-            self._pack(name, self.stored(name), seed=None)
+        """Overwrite this process's part of a weight. Every process must call it. `seed` fixes the rounding."""
+        if self.is_shared(name):
+            self._install(name, self._store.freeze(name, value, seed))
+        else:
+            round_into(self.stored(name), value, seed, self.device)
+            self._store.note_change()
 
     def whole(self, name: str) -> torch.Tensor:
-        """A whole weight on the host, in the export's dtype. Under --fsdp, every process must ask."""
+        """A whole weight, wherever it is kept. Under --fsdp, every process must ask."""
         parameter = self.parameters[name]
-        whole = parameter.detach().full_tensor() if isinstance(parameter, DTensor) else self.stored(name)  # type: ignore[attr-defined]
-        return whole.to("cpu", self.policy.dtype)
+        return parameter.detach().full_tensor() if isinstance(parameter, DTensor) else self.stored(name)  # type: ignore[attr-defined]
 
     def reshard(self) -> None:
         """Under --fsdp, drop the gathered copy that a forward pass without a backward pass leaves behind."""
@@ -152,22 +161,36 @@ class Weights:
                 module.reshard()  # type: ignore[operator]
 
     def _place(self) -> None:
-        sharers = Counter(parameter.data_ptr() for parameter in self.parameters.values())  # untied, yet saved as one
+        # Untied weights may have been saved as one tensor.
+        sharers = Counter(p.data_ptr() for p in self.parameters.values() if not isinstance(p, LazyWeight))
         for name in self.parameters:
             parameter = self.parameters[name]
-            if name in self._packable:
-                self._pack(name, parameter, seed=None)
-                require_finite(name, self._packed[name].precise)
+            loaded: Any = parameter.source if isinstance(parameter, LazyWeight) else parameter.data
+            if name in self._store.names:
+                self._install(name, self._store.take_in(name, loaded))
+                continue
+            copy = sharers[loaded.data_ptr()] > 1 or not owns_its_memory(loaded)
+            placed = loaded.to(self.device, self.policy.dtype, copy=copy, memory_format=torch.contiguous_format)
+            if isinstance(parameter, LazyWeight):
+                self._install(name, nn.Parameter(placed, requires_grad=False))
             else:
-                copy = sharers[parameter.data_ptr()] > 1 or not _owns_its_memory(parameter)
-                parameter.data = parameter.data.to(self.device, copy=copy, memory_format=torch.contiguous_format)
+                parameter.data = placed
         for module in self.model.modules():
             for key, buffer in module.named_buffers(recurse=False):
                 setattr(module, key, buffer.to(self.device, copy=True))
 
-    def _pack(self, name: str, weight: torch.Tensor, seed: str | None) -> None:
-        self._packed[name] = PackedWeight(weight.detach(), self.policy.frozen, self.policy.dtype, self.device, seed)
-        self._install(name, self._packed[name].as_weight())
+    def _make_trainable(self, name: str) -> None:
+        if name in self._store.names:
+            self._thawed[name], parameter = self._store.thaw(name)
+            self._install(name, parameter)
+        parameter, weight = self.parameters[name].requires_grad_(True), self.stored(name).detach()
+        self.masters[name] = weight.float().to(self.master_device) if self._has_master(name) else weight
+        self.masters[name].grad_dtype = torch.float32
+        room = self.room if isinstance(parameter, LazyWeight) else None
+        self.gradients[name] = GradientSum(weight.shape, self.device, room)
+        if self.policy.lean_embeddings:
+            parameter.gradient_sum = self.gradients[name]  # type: ignore[attr-defined]  # for the head; see head.py
+        self._hooks[name] = parameter.register_post_accumulate_grad_hook(functools.partial(self._collect, name))
 
     def _install(self, name: str, parameter: torch.Tensor) -> None:
         self.parameters[name] = parameter
@@ -196,7 +219,7 @@ class Weights:
             raise RunError("The processes chose different parameters to train. Draw from the seed and the step alone.")
 
 
-def _owns_its_memory(tensor: torch.Tensor) -> bool:
+def owns_its_memory(tensor: torch.Tensor) -> bool:
     """False for a view of a mapped file, whose storage cannot be resized, and for a part of a fused weight."""
     storage = tensor.untyped_storage()
     return storage.resizable() and storage.nbytes() == tensor.nbytes and tensor.is_contiguous()

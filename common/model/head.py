@@ -122,6 +122,6 @@ class _ChunkedLoss(torch.autograd.Function):
         if run_again:
             run_again([None, ctx.sum.open_total(), None], scale)
         elif ctx.sum:
-            ctx.sum.add(gradients[1])
+            ctx.sum.add(gradients[1], from_zeros=True)
             ctx.sum.reached, gradients[1] = True, None
         return *gradients, None, None, None

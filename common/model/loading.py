@@ -3,20 +3,20 @@
 import copy
 import hashlib
 import re
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import PartialState
+from accelerate import PartialState, init_empty_weights
 from accelerate.utils import set_seed
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from common.args import TrainingArguments
 from common.base.errors import UsageError, is_out_of_memory
 from common.data.text.template import stop_token_ids
+from common.freezing.layers import parameter_aliases, replace_parameter
 from common.freezing.policy import StoragePolicy
-from common.freezing.storage import require_finite
+from common.freezing.storage import lazy_weight, require_finite
 
 
 def load_config(args: TrainingArguments, longest_default: int = 2048) -> PreTrainedConfig:
@@ -30,6 +30,8 @@ def load_config(args: TrainingArguments, longest_default: int = 2048) -> PreTrai
             f"--model_name_or_path {args.model_name_or_path} is already quantised, so its weights cannot train. "
             "Give the unquantised model; --frozen_dtype int8 or nf4 stores it small."
         )
+    if args.frozen_device and "frozen_dtype" not in args.given and StoragePolicy(args).frozen == "fp32":
+        args.frozen_dtype = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(config.dtype, "fp32")  # type: ignore[attr-defined]
     limit = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
     if args.max_length is None:
         args.max_length = min(limit, longest_default) if limit > 0 else longest_default
@@ -68,14 +70,35 @@ def empty_model(auto_class: Any, config: PreTrainedConfig, args: TrainingArgumen
 def load_model(empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path | None = None) -> PreTrainedModel:
     """The model with its weights, on the host. With --fsdp only the first process reads them."""
     set_seed(args.seed)  # weights that the files lack start alike in every process
+    policy = StoragePolicy(args)
     if args.fsdp and not PartialState().is_main_process:
         with torch.device("meta"):
-            return type(empty)._from_config(copy.deepcopy(empty.config), dtype=StoragePolicy(args).dtype)
-    model = read_model(empty, args, checkpoint, StoragePolicy(args).dtype)
+            return type(empty)._from_config(copy.deepcopy(empty.config), dtype=policy.dtype)
+    model = read_model(empty, args, checkpoint, "auto" if policy.loads_lazily else policy.dtype)
+    if policy.loads_lazily:
+        return _converted_lazily(model, policy.dtype)
     for name, parameter in model.named_parameters():
         # Parameters only: rotary frequencies are buffers, and must stay in fp32.
-        parameter.data = parameter.data.to(StoragePolicy(args).dtype)
+        parameter.data = parameter.data.to(policy.dtype)
         require_finite(name, parameter.data)
+    return model
+
+
+def _converted_lazily(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
+    """The model as if it had loaded in `dtype`, while its weights stay in the mapped files."""
+    if model.dtype != dtype:
+        with init_empty_weights(include_buffers=False):
+            built = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
+        saved = model.state_dict().keys()
+        for name, buffer in built.named_buffers():  # some are computed in the dtype of loading, as Gemma's scale is
+            module, _, key = name.rpartition(".")
+            setattr(
+                model.get_submodule(module), key, model.get_buffer(name).to(buffer.dtype) if name in saved else buffer
+            )
+    for name, aliases in parameter_aliases(model).items():
+        weight = model.get_parameter(name).detach()
+        require_finite(name, weight)
+        replace_parameter(model, aliases, lazy_weight(weight, dtype, weight.device))
     return model
 
 
@@ -93,27 +116,6 @@ def settle_generation(model: PreTrainedModel, processor: Any) -> None:
         for option in re.findall(r"^- `(\w+)`:", str(error), re.MULTILINE):
             setattr(config, option, None)
         config.validate(strict=True)  # now, and not at the first save
-
-
-def end_token_warning(
-    model: PreTrainedModel, processor: Any, end_token: str | None, trainable: Collection[str], remedy: str
-) -> list[str]:
-    """A line for the summary, if answers end in a token that is new to the model and its head never trains.
-
-    A base model's unused tokens have nearly the same row in the head, so no change to the blocks can single one out.
-    """
-    if not end_token or not model.can_generate():
-        return []
-    known = model.generation_config.eos_token_id
-    end_id = getattr(processor, "tokenizer", processor).convert_tokens_to_ids(end_token)
-    head = getattr(model.get_output_embeddings(), "weight", None)
-    head_trains = any(weight is head and name in trainable for name, weight in model.named_parameters())
-    if head_trains or end_id in (known if isinstance(known, list) else [known]):
-        return []
-    return [
-        f"Warning: answers end with {end_token}, which the model was not trained to stop at, and its embeddings are "
-        f"frozen, so it may never learn to stop. {remedy}, or pass --chat_template default, which ends with EOS."
-    ]
 
 
 def own_class(model: PreTrainedModel) -> Any:

@@ -1,12 +1,17 @@
 """Changes how blocks run without changing what they compute: activation checkpointing and compilation."""
 
-from collections.abc import Iterable
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
+from accelerate import PartialState
 from transformers import PreTrainedModel
 
 from common.args import TrainingArguments
 from common.base import UsageError
+from common.freezing.waiting import WaitingRoom
 
 from .lean_ops import use_lean_ops
 
@@ -19,6 +24,7 @@ def tune_blocks(model: PreTrainedModel, blocks: Iterable[str], args: TrainingArg
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": False})
         model.disable_input_require_grads()  # or backward runs through every frozen block below the active ones
+        _limit_checkpointing(model, blocks, args)
     if args.torch_compile:
         # Blocks share their code, so there is one graph for each pattern of frozen weights, not one for each switch.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
@@ -31,3 +37,36 @@ def tune_blocks(model: PreTrainedModel, blocks: Iterable[str], args: TrainingArg
     else:
         for block in blocks:
             use_lean_ops(model.get_submodule(block))
+
+
+def _limit_checkpointing(model: PreTrainedModel, blocks: Iterable[str], args: TrainingArguments) -> None:
+    """Apply --checkpointed_blocks and --offload_activations."""
+    if args.checkpointed_blocks is None and not args.offload_activations:
+        return
+    on_cpu = args.dry_run_device == "cpu" if args.dry_run else PartialState().device.type == "cpu"
+    if args.offload_activations and on_cpu and args.frozen_device != "disk":
+        raise UsageError("--offload_activations has no effect on a CPU without --frozen_device disk. Remove it.")
+    room = WaitingRoom(args.frozen_device, args.output_dir)
+    for number, block in enumerate(map(model.get_submodule, blocks)):
+        if not hasattr(block, "gradient_checkpointing"):
+            raise UsageError(
+                f"{type(model).__name__} checkpoints its blocks in a way of its own, which --checkpointed_blocks and "
+                "--offload_activations cannot change. Use --gradient_checkpointing alone."
+            )
+        if number >= (args.checkpointed_blocks or math.inf):
+            block.gradient_checkpointing = False
+        elif args.offload_activations:
+            block._gradient_checkpointing_func = functools.partial(_offloaded, block._gradient_checkpointing_func, room)
+
+
+def _offloaded(checkpoint: Callable, room: WaitingRoom, *inputs: Any, **options: Any) -> Any:
+    """A checkpoint whose inputs, which are all that it keeps, wait off the device."""
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: (park(tensor, room), tensor.device), lambda saved: saved[0].to(saved[1], non_blocking=True)
+    ):
+        return checkpoint(*inputs, **options)
+
+
+def park(tensor: torch.Tensor, room: WaitingRoom) -> torch.Tensor:
+    # Without blocking, the copy lands in pinned memory, and the same stream later fetches it.
+    return room.copy(tensor.detach()) if tensor.is_cpu else tensor.detach().to("cpu", non_blocking=True)

@@ -3,6 +3,9 @@
 from .checkpoint.checkpoints import Checkpoints
 from .export import export_model
 from .launch import exit_codes, launch_options, launched
+from .plan.fit import fit_memory
+from .plan.outline import Outline
 from .plan.planner import plan_run
 
 __all__ = ["Checkpoints", "exit_codes", "export_model", "launch_options", "launched", "plan_run"]
+__all__ += ["Outline", "fit_memory"]

@@ -1,6 +1,8 @@
 """Writes the trained weights as an ordinary transformers model, with any LoRA adapters merged in."""
 
 import contextlib
+import copy
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,20 +17,22 @@ from common.base.distributed import on_main
 from common.base.files import move_files, staging
 from common.ema import Ema
 from common.freezing import Weights
+from common.freezing.policy import FLOAT_DTYPES
 from common.freezing.storage import is_finite, round_into
 from common.model.loading import own_class
 
 
 def export_model(weights: Weights, ema: Ema, processor: Any, args: TrainingArguments) -> None:
     """Write the model with its tokenizer or processor to --output_dir, and the averaged one to `ema/` in it."""
+    dtype = FLOAT_DTYPES.get(str(args.export_dtype), weights.policy.dtype)
     if ema.enabled:
         with ema.applied():
-            _export(weights, processor, Path(args.output_dir, "ema"))
-    _export(weights, processor, Path(args.output_dir))
+            _export(weights, processor, Path(args.output_dir, "ema"), dtype)
+    _export(weights, processor, Path(args.output_dir), dtype)
 
 
-def _export(weights: Weights, processor: Any, folder: Path) -> None:
-    state = exported_state_dict(weights)
+def _export(weights: Weights, processor: Any, folder: Path, dtype: torch.dtype) -> None:
+    state = exported_state_dict(weights, dtype)
 
     def write() -> None:
         with staging(folder, "the-model") as scratch:
@@ -38,18 +42,31 @@ def _export(weights: Weights, processor: Any, folder: Path) -> None:
     on_main(write)
 
 
-def exported_weights(weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each whole weight on the host, one at a time. Under --fsdp, every process must go through them."""
+def exported_weights(weights: Weights, names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
+    """The whole weights that `names` are or adapt, one at a time and wherever they lie, in the first process alone.
+
+    Under --fsdp the others must call this too, since they hold the shards.
+    """
+    is_main = PartialState().is_main_process
+    if not (is_main or weights.policy.sharded):
+        return
     weights.reshard()
-    return merge_adapters(weights.parameters, weights.whole, weights.model, adapter_scale(weights.model))
+    scale = adapter_scale(weights.model)
+    wanted = {re.sub(r"\.lora_[AB]\.default\.weight$", ".base_layer.weight", name) for name in names}
+    for name in filter(wanted.__contains__, weights.parameters):  # the same order in every process
+        merged = merge_adapter(name, weights.whole, weights.model, scale, weights.policy.dtype)
+        if is_main:
+            yield merged
 
 
-def exported_state_dict(weights: Weights) -> dict[str, torch.Tensor]:
-    """Complete in the first process only."""
+def exported_state_dict(weights: Weights, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """On the host, and complete in the first process only. What must be copied for it goes to the waiting room."""
     state: dict[str, torch.Tensor] = {}
-    for name, tensor in exported_weights(weights):
-        if PartialState().is_main_process:
-            state |= dict.fromkeys(weights.aliases.get(name, [name]), tensor)
+    for name, tensor in exported_weights(weights, weights.parameters):
+        is_merged = name not in weights.parameters
+        if not tensor.is_cpu or tensor.dtype != dtype or (is_merged and weights.policy.frozen_device):
+            tensor = round_into(weights.room.empty(tensor.shape, dtype), tensor, name, weights.device)
+        state |= dict.fromkeys(weights.aliases.get(name, [name]), tensor)
     return state | saved_buffers(weights.model)
 
 
@@ -67,6 +84,12 @@ def save_model(model: Any, state: dict[str, torch.Tensor], processor: Any, folde
     refuse_non_finite({name: tensor for name, tensor in state.items() if name not in buffers})
     with as_own_class(model):
         model.save_pretrained(folder, state_dict=state, max_shard_size="5GB")
+    dtype = next(tensor.dtype for name, tensor in state.items() if name not in buffers)
+    if dtype != model.dtype:  # the config has just been saved with the dtype that the model computes in
+        config = copy.deepcopy(model.config)
+        for part in filter(None, [config, *(getattr(config, key, None) for key in config.sub_configs)]):
+            part.dtype = dtype
+        config.save_pretrained(folder)
     if processor is not None:
         processor.save_pretrained(folder)
 
@@ -92,18 +115,17 @@ def adapter_scale(model: torch.nn.Module) -> float | None:
     return next((module.scaling["default"] for module in model.modules() if hasattr(module, "lora_A")), None)  # type: ignore[index,return-value]
 
 
-def merge_adapters(
-    names: Iterable[str], read: Callable[[str], torch.Tensor], model: torch.nn.Module, scale: float | None
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """The weights `names`, one at a time, as the model without adapters would hold them."""
-    for name in names:
-        layer, adapted, key = name.partition(".base_layer.")
-        if scale is None or not (adapted or ".lora_" in name):
-            yield name, read(name)
-        elif key == "weight":
-            down, up = (read(f"{layer}.lora_{part}.default.weight").float() for part in "AB")
-            module, weight = model.get_submodule(layer), read(name)
-            update = (up @ down).T if isinstance(getattr(module, "base_layer", module), Conv1D) else up @ down
-            yield f"{layer}.weight", round_into(torch.empty_like(weight), weight + scale * update, seed=name)
-        elif adapted:
-            yield f"{layer}.{key}", read(name)
+def merge_adapter(
+    name: str, read: Callable[[str], torch.Tensor], model: torch.nn.Module, scale: float | None, dtype: torch.dtype
+) -> tuple[str, torch.Tensor]:
+    """The name and the value of a weight in the model without adapters. A merge runs where the adapters are."""
+    layer, adapted, key = name.partition(".base_layer.")
+    if scale is None or not adapted:
+        return name, read(name)
+    if key != "weight":
+        return f"{layer}.{key}", read(name)
+    down, up = (read(f"{layer}.lora_{part}.default.weight").float() for part in "AB")
+    module = model.get_submodule(layer)
+    update = (up @ down).T if isinstance(getattr(module, "base_layer", module), Conv1D) else up @ down
+    exact = update.mul_(scale).add_(read(name).to(update.device, dtype))
+    return f"{layer}.weight", round_into(exact.new_empty(exact.shape, dtype=dtype), exact, seed=name)

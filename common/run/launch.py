@@ -36,8 +36,8 @@ _REFUSED = {
     "FSDP_OFFLOAD_PARAMS": "fsdp_offload_params is not supported. Use --secondary_device cpu.",
 }
 _OUT_OF_MEMORY = (
-    "Out of memory. Try --gradient_checkpointing, or a smaller --per_device_train_batch_size with more "
-    "--gradient_accumulation_steps (both may change on resume). --dry_run shows what takes the memory."
+    "Out of memory. Pass --max_memory with the device's size, as in 12GB, or a little less if you already did. "
+    "It may change on resume. --dry_run shows what takes the memory."
 )
 
 

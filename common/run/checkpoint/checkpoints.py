@@ -24,6 +24,7 @@ from common.run import output_dir
 from common.run.export import adapter_scale, as_own_class, exported_state_dict, save_model
 from common.run.launch import resume_command
 from common.run.log.metrics import JOURNALS, RunLog
+from common.run.plan.planner import require_fitted
 from common.run.signals import StopSignal
 
 from . import manifest
@@ -63,6 +64,7 @@ class Checkpoints:
         `fixed` holds further values, by description, that a resumed run must not change.
         """
         args, processes = self._args, self._accelerator.num_processes
+        require_fitted(args)
         rows_a_step = global_batch(args, processes)
         self._settings = manifest.fixed_settings(args) | {
             "the model (--model_name_or_path)": on_main(lambda: model_fingerprint(args)),
@@ -130,9 +132,7 @@ class Checkpoints:
 
     def save(self, step: int) -> None:
         target = self._folder / f"checkpoint-{step}"
-        state = (
-            exported_state_dict(self._weights) if self._accelerator.is_main_process and not self._args.fsdp else None
-        )
+        state = None if self._args.fsdp else exported_state_dict(self._weights, self._weights.checkpoint_dtype)
         with staging(self._folder, target.name) as scratch:
             self._accelerator.save_state(str(scratch))
             self._accelerator.wait_for_everyone()
@@ -167,6 +167,7 @@ class Checkpoints:
             "template_date": self._template_date,
             "shards": self._accelerator.num_processes if self._args.fsdp else 1,
             "model_class": own_class(model).__name__,
+            "chosen": self._args.chosen,
             "adapter_scale": adapter_scale(model),
             "ema": {key: value for key, value in self._ema.state_dict().items() if key != "shadows"},
             "history": self._log.state_dict(),

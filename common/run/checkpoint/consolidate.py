@@ -9,7 +9,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from common.base import UsageError
 from common.base.files import move_files, staging
-from common.run.export import merge_adapters, save_model
+from common.run.export import merge_adapter, save_model
 from common.run.launch import exit_codes
 
 from .manifest import read_manifest
@@ -26,8 +26,10 @@ def main(argv: list[str] | None = None) -> None:
         if manifest["shards"] > 1:
             model = _empty_model(args.checkpoint, manifest["model_class"], args.trust_remote_code)
             files, scale = StateFiles(args.checkpoint), manifest["adapter_scale"]
-            state = dict(merge_adapters(files.names("weight"), lambda n: files.whole(f"weight/{n}"), model, scale))
-            model.to(next(iter(state.values())).dtype)
+            names = [name for name in files.names("weight") if scale is None or ".lora_" not in name]
+            dtype = files.whole(f"weight/{names[0]}").dtype
+            state = dict(merge_adapter(n, lambda n: files.whole(f"weight/{n}"), model, scale, dtype) for n in names)
+            model.to(dtype)
             state |= {name: files.whole(f"buffer/{name}") for name in files.names("buffer")}
             with staging(args.checkpoint, "the-model") as scratch:
                 save_model(model, state, None, scratch)

@@ -2,10 +2,13 @@
 
 import contextlib
 import re
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import yaml
 from torch import nn
+from transformers import PreTrainedModel
 
 from common.args import TrainingArguments, UsageError
 from common.data import count_steps, load_text_data
@@ -74,6 +77,27 @@ def describe_rotation(
             "train_random_linear.py with configs/recommended.yaml, which draws at every step."
         )
     return lines
+
+
+def end_token_warning(
+    model: PreTrainedModel, processor: Any, end_token: str | None, trainable: Collection[str], remedy: str
+) -> list[str]:
+    """A line for the summary, if answers end in a token that is new to the model and its head never trains.
+
+    A base model's unused tokens have nearly the same row in the head, so no change to the blocks can single one out.
+    """
+    if not end_token or not model.can_generate():
+        return []
+    known = model.generation_config.eos_token_id
+    end_id = getattr(processor, "tokenizer", processor).convert_tokens_to_ids(end_token)
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    head_trains = any(weight is head and name in trainable for name, weight in model.named_parameters())
+    if head_trains or end_id in (known if isinstance(known, list) else [known]):
+        return []
+    return [
+        f"Warning: answers end with {end_token}, which the model was not trained to stop at, and its embeddings are "
+        f"frozen, so it may never learn to stop. {remedy}, or pass --chat_template default, which ends with EOS."
+    ]
 
 
 def planned_steps(model: nn.Module, args: TrainingArguments, processes: int) -> int | None:

@@ -2,7 +2,9 @@
 
 import collections
 import math
+import weakref
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 import torch
 import transformers
@@ -10,8 +12,23 @@ from accelerate import PartialState
 
 from common.args import TrainingArguments
 from common.freezing import Weights
+from common.freezing.storage import PIECE
+from common.freezing.waiting import WaitingRoom
+from common.freezing.weights import owns_its_memory
 from common.model.loading import read_model
 from common.run.export import exported_weights
+
+
+@dataclass
+class _Known:
+    """What a run's earlier measurements found."""
+
+    step: int = -1
+    squares: dict[str, torch.Tensor] = field(default_factory=dict)  # of each weight, and of its distance
+    start: dict[str, torch.Tensor] = field(default_factory=dict)  # the base model, mapped from its files
+
+
+_KNOWN: weakref.WeakKeyDictionary[Weights, _Known] = weakref.WeakKeyDictionary()
 
 
 def layer_norms(
@@ -19,22 +36,34 @@ def layer_norms(
 ) -> dict[str, dict[str, float]]:
     """Frobenius `norm` and `distance` of each block, and of each module outside the blocks. Adapters count as merged.
 
-    The starting weights are mapped from their files for the moment, so no second model is kept anywhere.
+    The first process measures, on its device, those weights that have trained since it last did.
     """
-    is_main = PartialState().is_main_process
-    start = _starting_weights(weights, args) if is_main and step else {}
-    squares: dict[str, dict[str, float]] = collections.defaultdict(lambda: {"norm": 0.0, "distance": 0.0})
-    for name, weight in exported_weights(weights):
-        if not is_main:
-            continue
+    known, is_main = _KNOWN.setdefault(weights, _Known()), PartialState().is_main_process
+    changed = [name for name in weights.parameters if weights.changed_at.get(name, -1) > known.step or known.step < 0]
+    if is_main and step and not known.start:
+        known.start = _starting_weights(weights, args)
+    for name, weight in exported_weights(weights, changed):
+        known.squares[name] = _squares(weight, known.start[name] if step else weight, weights.device)
+    known.step = step
+    if not is_main:
+        return {}
+
+    layers: dict[str, list[float]] = collections.defaultdict(lambda: [0.0, 0.0])
+    for name, squares in zip(known.squares, torch.stack(list(known.squares.values())).tolist(), strict=True):
         block = next((block for block in blocks if name.startswith(f"{block}.")), None)
-        layer = squares[block or name.rpartition(".")[0] or name]
-        parts = weight.reshape(-1).split(1 << 20)
-        origins = start.pop(name).reshape(-1).split(1 << 20) if step else parts
-        for part, origin in zip(parts, origins, strict=True):
-            layer["norm"] += float(part.float().norm()) ** 2
-            layer["distance"] += float((part.float() - origin.to(part.dtype)).norm()) ** 2
-    return {layer: {key: math.sqrt(value) for key, value in sums.items()} for layer, sums in squares.items()}
+        layer = block or name.rpartition(".")[0] or name
+        layers[layer] = [total + square for total, square in zip(layers[layer], squares, strict=True)]
+    return {layer: {"norm": math.sqrt(own), "distance": math.sqrt(moved)} for layer, (own, moved) in layers.items()}
+
+
+def _squares(weight: torch.Tensor, start: torch.Tensor, device: torch.device) -> torch.Tensor:
+    totals = torch.zeros(2, dtype=torch.float32, device=device)
+    for part, origin in zip(weight.reshape(-1).split(PIECE), start.reshape(-1).split(PIECE), strict=True):
+        exact = part.to(device).to(torch.float32, copy=True)
+        totals[0] += exact.square().sum()
+        if start is not weight:
+            totals[1] += exact.sub_(origin.to(device).to(part.dtype)).square_().sum()
+    return totals
 
 
 def _starting_weights(weights: Weights, args: TrainingArguments) -> dict[str, torch.Tensor]:
@@ -42,6 +71,9 @@ def _starting_weights(weights: Weights, args: TrainingArguments) -> dict[str, to
     transformers.logging.set_verbosity_error()  # its report on these files was shown at start
     try:
         torch.manual_seed(args.seed)
-        return read_model(weights.model, args, None, "auto").state_dict()
+        start = read_model(weights.model, args, None, "auto").state_dict()
     finally:
         transformers.logging.set_verbosity(verbosity)
+    # What the loader had to build, such as fused experts, would otherwise take memory for the rest of the run.
+    disk = WaitingRoom("disk", args.output_dir)
+    return {name: disk.copy(tensor) if owns_its_memory(tensor) else tensor for name, tensor in start.items()}

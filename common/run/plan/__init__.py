@@ -1,1 +1,1 @@
-"""--dry_run: a run's memory, from the model's config alone."""
+"""--dry_run and --max_memory: a run's memory, from the model's config alone."""

@@ -1,28 +1,25 @@
 """--dry_run: plans a run's memory from the model's config, and reports it."""
 
-import copy
 import json
 import logging
 import math
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
 from torch import nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from common.args import TrainingArguments
 from common.base import UsageError
 from common.base.distributed import on_main
 from common.base.files import write_atomically
 from common.model.head import TokenLoss
-from common.model.loading import load_config
 from common.model.loss import summed_cross_entropy
-from common.model.recompute import tune_blocks
 from common.optim import RotatingOptimizer, decay_groups, lr_schedule, optimizer_from_flags
 
+from .describe import describe_plan
 from .footprint import Footprint, Usage
 from .rehearsal import Rehearsal, estimate_activations
 from .workload import Workload, largest_pass, planned_image_side
@@ -55,9 +52,12 @@ def plan_run(
     if args.fsdp:
         optimizer.require_shardable()
 
+    require_fitted(args)
+    work = Workload(model, args, processes, blocks, active_sets, linear_layers or {}, token_loss, optimizer)
+
     def plan_and_report() -> None:
-        plan = _plan(Workload(model, args, processes, blocks, active_sets, linear_layers or {}, token_loss, optimizer))
-        print("\n".join([*report, *_describe(plan, args, planned_image_side(model, args))]), flush=True)
+        plan = plan_memory(work)
+        print("\n".join([*report, *describe_plan(plan, args, planned_image_side(model, args))]), flush=True)
         if args.output_dir:
             try:
                 Path(args.output_dir).mkdir(parents=True, exist_ok=True)
@@ -68,33 +68,47 @@ def plan_run(
     on_main(plan_and_report)
 
 
-def _plan(work: Workload) -> dict[str, Any]:
+def require_fitted(args: TrainingArguments) -> None:
+    if (args.max_memory or args.max_host_memory) and args.chosen is None:
+        raise UsageError("--max_memory and --max_host_memory have no effect: this script does not call fit_memory.")
+
+
+def plan_memory(work: Workload, rehearse: bool = True) -> dict[str, Any]:
+    """The content of plan.json. Without `rehearse` it leaves out what passes hold, and is a quick lower bound."""
     args, footprint, periods = work.args, Footprint(work), _heaviest_periods(work.active_sets, work.sizes)
-    training, evaluation, source = _passes(work, periods)
-    file_dtype = load_config(args).dtype or torch.float32
-    phases = [("loading", footprint.reading(file_dtype)), ("loading", footprint.placing(file_dtype))]
-    for active, peak in zip(periods, training, strict=True):
+    passes = _passes(work, periods) if rehearse else _Passes([Counter() for _ in periods], Counter(), "nothing")
+    phases = [("loading", footprint.reading()), ("loading", footprint.placing())]
+    for active, peak in zip(periods, passes.training, strict=True):
         phases += [
-            ("forward and backward", footprint.computing(active, peak)),
+            ("forward and backward", footprint.computing(active, peak, passes.parked_bytes)),
             ("update", footprint.updating(active)),
             ("switch", footprint.switching(active)),
             ("saving", footprint.saving(active)),
         ]
-        phases += [("evaluation", footprint.computing(active, evaluation))] if evaluation else []
+        phases += [("evaluation", footprint.computing(active, passes.evaluation))] if passes.evaluation else []
         if getattr(args, "log_layer_norms", False):
-            phases.append(("layer norms", footprint.measuring_norms(active, file_dtype)))
+            phases.append(("layer norms", footprint.measuring_norms(active)))
     host = "device" if args.dry_run_device == "cpu" else "host"
-    further = sorted({place for _, usage in phases for place in usage} - {"device", "host"})
+    further = {place for _, usage in phases for place in usage if usage[place].total()} - {"device", "host", "disk"}
     return {
         "total_params": sum(work.sizes.values()),
         "active_params": sum(work.sizes[name] for name in periods[0]),
         "device": args.dry_run_device,
         "num_processes": work.processes,
-        "activations_from": source,
+        "activations_from": passes.source,
+        "chosen": args.chosen or {},
         **_peak(phases, "device"),
         "host": _peak(phases, host),
-        "other_devices": {place: _peak(phases, place) for place in further},
+        "disk": _peak(phases, "disk"),
+        "other_devices": {place: _peak(phases, place) for place in sorted(further)},
     }
+
+
+class _Passes(NamedTuple):
+    training: list[Counter[str]]  # the peak of each period's pass
+    evaluation: Counter[str]
+    source: str  # where the figures come from
+    parked_bytes: int = 0
 
 
 def _heaviest_periods(active_sets: list[list[str]], sizes: dict[str, int]) -> list[set[str]]:
@@ -109,20 +123,16 @@ def _heaviest_periods(active_sets: list[list[str]], sizes: dict[str, int]) -> li
     return [{names[index] for index in period} for period in dict.fromkeys([largest, periods[0]])]
 
 
-def _passes(work: Workload, periods: list[set[str]]) -> tuple[list[Counter[str]], Counter[str], str]:
-    """The peak of each period's training pass, that of evaluation, and where the figures come from."""
+def _passes(work: Workload, periods: list[set[str]]) -> _Passes:
     model, args, evaluates = work.model, work.args, work.args.eval_dataset_size != 0
-    uncompiled = copy.copy(args)
-    uncompiled.torch_compile = False
-    layers = [name for name, module in model.named_modules() if isinstance(module, GradientCheckpointingLayer)]
-    tune_blocks(model, {*work.blocks, *layers}, uncompiled)  # a vision tower's blocks need not be among the first
     logging.disable(logging.ERROR)  # fake tensors log each failure at length
     try:
         for join in (False,) if planned_image_side(model, args) else (True, False):
             try:
                 rehearsal = Rehearsal(work, join)
                 training = [rehearsal.train(active) for active in periods]
-                return training, rehearsal.evaluate() if evaluates else Counter(), "fake tensors"
+                evaluation = rehearsal.evaluate() if evaluates else Counter()
+                return _Passes(training, evaluation, "fake tensors", rehearsal.parked_bytes)
             except UsageError:
                 raise
             except Exception as error:  # whatever a model raises when it looks at values that are not there
@@ -134,7 +144,7 @@ def _passes(work: Workload, periods: list[set[str]]) -> tuple[list[Counter[str]]
     training = [Counter(activations=activations, gradients=4 * sum(map(work.own.__getitem__, p))) for p in periods]
     evaluation = estimate_activations(work, args.per_device_eval_batch_size, training=False) if evaluates else 0
     source = f"layer shapes, as the model does not run on fake tensors ({reason})"
-    return training, +Counter(activations=evaluation), source
+    return _Passes(training, +Counter(activations=evaluation), source)
 
 
 def _peak(phases: list[tuple[str, Usage]], place: str) -> dict[str, Any]:
@@ -143,34 +153,9 @@ def _peak(phases: list[tuple[str, Usage]], place: str) -> dict[str, Any]:
         if size := usage[place].total():
             by_phase[phase] = max(size, by_phase.get(phase, 0))
     phase, usage = max(phases, key=lambda pair: pair[1][place].total())
-    return {"peak_memory_bytes": by_phase[phase], "peak_phase": phase, "parts": dict(+usage[place]), "phases": by_phase}
-
-
-def _describe(plan: dict[str, Any], args: TrainingArguments, image_side: int) -> list[str]:
-    image = f" with one image of {image_side} px" if image_side else ""
-    lines = [
-        f"Planned, not measured, for {plan['num_processes']} {args.dry_run_device.upper()} process(es) and batches of "
-        f"{largest_pass(args):g} row(s) of {args.max_length:,} tokens{image}"
-    ]
-    places = {"Device": plan, **plan["other_devices"]}
-    if args.dry_run_device == "gpu":
-        places["Host" if plan["num_processes"] == 1 else "Host, for all processes"] = plan["host"]
-    for title, peak in places.items():
-        lines.append(f"{title}: {_size(peak['peak_memory_bytes'])} at the peak, in {peak['peak_phase']}")
-        lines += [f"  {part.replace('_', ' '):<17}{_size(size):>10}" for part, size in peak["parts"].items()]
-        others = [f"{phase} {_size(size)}" for phase, size in peak["phases"].items() if phase != peak["peak_phase"]]
-        lines += [f"  other phases: {', '.join(others)}"] if others else []
-    if any("mapped_files" in peak["parts"] for peak in places.values()):
-        lines.append("Mapped files are page cache, which the system takes back when it is short of memory.")
-    if plan["peak_phase"] == "evaluation":
-        lines.append("Evaluation sets the peak. A smaller --per_device_eval_batch_size lowers it.")
-    if plan["activations_from"] != "fake tensors":
-        lines.append(f"warning: activations are a rough estimate from {plan['activations_from']}")
-    unplanned = [f"--{name}" for name in ("eval_generate", "torch_compile") if getattr(args, name)]
-    unplanned += ["the CUDA context"] if args.dry_run_device == "gpu" else []
-    lines.append(f"Not counted: {', '.join([*unplanned, 'the allocator’s slack', 'Python and its libraries'])}")
-    return lines
-
-
-def _size(size: int) -> str:
-    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+    return {
+        "peak_memory_bytes": by_phase.get(phase, 0),
+        "peak_phase": phase,
+        "parts": dict(+usage[place]),
+        "phases": by_phase,
+    }

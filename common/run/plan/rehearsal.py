@@ -13,11 +13,13 @@ from unittest.mock import patch
 
 import torch
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from common.data.batches import Batch, global_batch
 from common.data.vision.processors import side_in_pixels
 from common.freezing.layers import parameter_aliases, replace_parameter
 from common.freezing.storage import LazyWeight
+from common.model import recompute
 from common.model.attention import JOINED_ATTENTION
 from common.model.loss import TargetLoss
 
@@ -38,16 +40,18 @@ class _FakeSum:
     memory: LiveBytes
     name: str
     shape: torch.Size
-    totals: dict[str, torch.Tensor]
+    totals: dict[str, torch.Tensor] | None  # None if the sum waits off the device
+    in_files: bool  # a CPU builds such a sum where it waits
 
     def zeros(self) -> torch.Tensor:
-        return self.memory.fake(self.shape, torch.float32, "gradients")
+        return self.memory.fake(self.shape, torch.float32, None if self.in_files else "gradients")
 
     def open_total(self) -> torch.Tensor | None:
-        return self.totals.get(self.name)
+        return None if self.totals is None else self.totals.get(self.name)
 
-    def add(self, term: torch.Tensor) -> None:
-        self.totals.setdefault(self.name, term)
+    def add(self, term: torch.Tensor, from_zeros: bool) -> None:
+        if self.totals is not None:
+            self.totals.setdefault(self.name, term)
 
 
 class Rehearsal:
@@ -59,9 +63,15 @@ class Rehearsal:
     def __init__(self, work: Workload, join: bool) -> None:
         self._work, self._args, self._dtype = work, work.args, work.policy.compute_dtype
         self._model = model = copy.deepcopy(work.model)
-        self._memory, args = LiveBytes(), work.args
+        self._memory, args = LiveBytes(), copy.copy(work.args)
+        args.torch_compile = False
+        # A vision tower's blocks need not be among the workload's.
+        layers = [name for name, module in model.named_modules() if isinstance(module, GradientCheckpointingLayer)]
+        recompute.tune_blocks(model, dict.fromkeys([*layers, *work.blocks]), args)
         self._reduce_buffer: torch.Tensor | None = None
         self._gradient_shapes = (work.own if args.fsdp else work.shapes) | work.rows_seen()
+        self._waits = work.waiting if work.policy.active_waits else set()  # while they are active too
+        self.parked_bytes = 0  # of --offload_activations, in a training pass
         self._aliases = parameter_aliases(model)
         for module in model.modules():
             for key, buffer in module.named_buffers(recurse=False):
@@ -84,6 +94,7 @@ class Rehearsal:
         self._awaited = Counter(self._work.block_of[name] for name in active)
         self._install(active)
         self._model.train()
+        self.parked_bytes = 0
         with self._running(largest_pass(self._args)) as batch:
             for name in active if largest_pass(self._args) < global_batch(self._args, processes=1) else ():
                 self._accumulate(name)  # as the step's earlier passes leave them
@@ -107,11 +118,15 @@ class Rehearsal:
     @contextlib.contextmanager
     def _running(self, rows: float) -> Iterator[Batch]:
         on_gpu = as_on_gpu() if self._args.dry_run_device == "gpu" else contextlib.nullcontext()
-        with self._memory, on_gpu, self._embeddings():
+        with self._memory, on_gpu, self._embeddings(), patch.object(recompute, "park", self._park):
             with self._autocast():
                 batch = Batch(longest_batch(self._model, self._args, rows), list(range(math.ceil(rows))))
             self._memory.peak = Counter()
             yield batch
+
+    def _park(self, tensor: torch.Tensor, room: Any) -> torch.Tensor:
+        self.parked_bytes += tensor.nbytes
+        return self._memory.fake(tensor.shape, tensor.dtype, None)
 
     def _embeddings(self) -> contextlib.AbstractContextManager:
         """Fake tensors cannot be sparse. In place of the rows that were seen, the output keeps its gradient."""
@@ -145,7 +160,9 @@ class Rehearsal:
             if name in active:
                 weights[name].register_post_accumulate_grad_hook(functools.partial(self._collect, name))
                 if self._work.policy.lean_embeddings:
-                    weights[name].gradient_sum = _FakeSum(self._memory, name, shape, self._gradients)  # type: ignore[attr-defined]
+                    totals = None if name in self._waits else self._gradients
+                    in_files = name in self._waits and self._args.dry_run_device == "cpu"
+                    weights[name].gradient_sum = _FakeSum(self._memory, name, shape, totals, in_files)  # type: ignore[attr-defined]
         for name, weight in weights.items():
             replace_parameter(self._model, self._aliases[name], weight)
 
@@ -160,13 +177,13 @@ class Rehearsal:
             if unit and len(self._unreduced[unit]) == self._awaited[unit]:
                 self._reduce(unit)
             return
-        if parameter.dtype == torch.float32:
+        if parameter.dtype == torch.float32 and name not in self._waits:
             self._gradients.setdefault(name, parameter.grad)
         self._accumulate(name)
         parameter.grad = None
 
     def _accumulate(self, name: str) -> None:
-        if name not in self._gradients:
+        if name not in self._gradients and name not in self._waits:
             self._gradients[name] = self._memory.fake(self._gradient_shapes[name], torch.float32, "gradients")
 
     def _reduce(self, unit: str) -> None:
@@ -194,7 +211,8 @@ def estimate_activations(work: Workload, rows: int, training: bool) -> int:
             widths[units[name]] += turns * sum(weight.shape[-2:])
     largest, layers = max(widths.values(), default=0), widths.total()
     if training and args.gradient_checkpointing:
-        layers = largest + len(widths) * text.hidden_size
+        recomputed = min(args.checkpointed_blocks or len(widths), len(widths))
+        layers = largest * (1 + len(widths) - recomputed) + recomputed * text.hidden_size
     total = tokens * size * (layers if training else largest)
     if getattr(args, "task", None) != "retrieval":
         total += tokens * text.vocab_size * 4 * 3  # logits, log-probabilities and their gradient

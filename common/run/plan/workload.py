@@ -13,6 +13,7 @@ from common.data.batches import global_batch
 from common.data.vision.processors import side_in_pixels
 from common.freezing.layers import embedding_names, parameter_aliases
 from common.freezing.policy import StoragePolicy
+from common.model import load_config
 from common.model.head import TokenLoss
 from common.optim import RotatingOptimizer
 
@@ -33,8 +34,10 @@ class Workload:
     optimizer: RotatingOptimizer
 
     def __post_init__(self) -> None:
+        self.file_dtype = load_config(self.args).dtype or torch.float32
         self.policy = StoragePolicy(self.args)
         self.packable = self.policy.packable(self.linear_layers)
+        self.waiting = self.policy.waiting(self.model, self.linear_layers)
         self.shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
         self.sizes = {name: shape.numel() for name, shape in self.shapes.items()}
         # Each parameter's block, or an empty name outside the blocks.

@@ -1,0 +1,66 @@
+"""Host tensors that wait in memory, or in working files whose pages the system takes back when it needs them."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Sequence
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import gather_object
+
+from common.base import UsageError
+
+
+class WaitingRoom:
+    """Makes tensors in `place`: `disk` for files in `folder`, and otherwise memory.
+
+    A working file has no name, so it vanishes with its tensor, even if the process is killed. Where there is a
+    `place`, a machine's processes can share a tensor. All must then ask for it, and only one of them `writes` to it.
+    """
+
+    def __init__(self, place: str | None, folder: str) -> None:
+        self._on_disk, self._folder, self._process = place == "disk", folder, PartialState()
+        self.shares = place is not None and self._process.num_processes > 1
+        self.writes = self._process.is_local_main_process or not self.shares
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, shared: bool = False) -> torch.Tensor:
+        shared, elements = shared and self.shares, torch.Size(shape).numel()
+        if not (self._on_disk or shared) or not elements:
+            return torch.empty(shape, dtype=dtype)
+        with contextlib.ExitStack() as held:
+            path = self._new_file(elements * dtype.itemsize, held) if self.writes or not shared else ""
+            if shared:
+                path = gather_object([path])[self._process.process_index - self._process.local_process_index]
+            tensor = torch.from_file(path, shared=True, size=elements, dtype=dtype)
+            if shared:
+                self.wait()  # until all have opened the file
+        return tensor.view(shape)
+
+    def zeros(self, shape: Sequence[int]) -> torch.Tensor:
+        tensor = self.empty(shape, torch.float32)
+        return tensor if self._on_disk else tensor.zero_()  # a new file reads as zeros
+
+    def copy(self, tensor: torch.Tensor, dtype: torch.dtype | None = None, shared: bool = False) -> torch.Tensor:
+        copy = self.empty(tensor.shape, dtype or tensor.dtype, shared)
+        if self.writes or not shared:
+            copy.copy_(tensor)
+        if shared:
+            self.wait()
+        return copy
+
+    def wait(self) -> None:
+        """Call before and after a write to a shared tensor, so that no process reads it meanwhile."""
+        if self.shares:
+            self._process.wait_for_everyone()
+
+    def _new_file(self, size: int, held: contextlib.ExitStack) -> str:
+        if not hasattr(os, "memfd_create"):
+            raise UsageError("Working files need Linux. Use --frozen_device cpu in one process.")
+        if self._on_disk:
+            file = held.enter_context(tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115
+            os.posix_fallocate(file.fileno(), 0, size)  # a full disk is an error here, and a crash later
+        else:
+            file = held.enter_context(os.fdopen(os.memfd_create("weights"), "wb"))
+            file.truncate(size)
+        return f"/proc/{os.getpid()}/fd/{file.fileno()}"

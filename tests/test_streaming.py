@@ -1,0 +1,201 @@
+"""--frozen_device: the same results as the resident run, from weights that wait elsewhere."""
+
+import os
+import shutil
+
+import psutil
+import pytest
+import torch
+import transformers as hf
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from late_device import LateStreams
+from runs import ROOT, assert_same_run, assert_same_weights, metrics, run, run_ranks, saved_weights
+from tiny_models import SIZES, tiny_model
+from tiny_tokenizers import tiny_tokenizer
+
+from common.args import RotationArguments
+from common.data import Batch
+from common.freezing import Weights, find_blocks, find_linear_layers, reduce_gradients, streaming
+from common.freezing.streaming import Streamer
+from common.model import TargetLoss, load_model, tune_blocks
+
+LISA, LINEAR = "train_lisa", "train_random_linear"
+RECIPE = {"config": ROOT / "configs/recommended.yaml", "max_instant_params": "30%linear"}
+PASSES = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 5, "save_steps": 3}
+RECOMPUTE = {"gradient_checkpointing": True}
+CASES = {
+    "recipe": (LINEAR, "llama", RECIPE | RECOMPUTE | {"ema_decay": 0.5, "eval_steps": 2}),
+    "tied, with dropout": (LINEAR, "wide", RECIPE | {"eval_generate": True, "max_new_tokens": 2}),
+    "bf16": (LINEAR, "llama", RECIPE | {"bf16": True, "weight_decay": 0.1}),
+    "nf4": (LINEAR, "gpt2", RECIPE | {"frozen_dtype": "nf4", "ema_decay": 0.5}),
+    "lisa": (LISA, "soft_capped", RECOMPUTE | {"lisa_step_interval": 2}),
+    "mixture": (LISA, "mixture", {"lisa_step_interval": 1, "optim": "adafactor"}),
+    "lora": (LISA, "llama", RECOMPUTE | {"method": "lora", "lora_r": 2}),
+}
+
+
+@pytest.fixture(scope="module")
+def in_bf16(tmp_path_factory):
+    def save(name):
+        folder = tmp_path_factory.mktemp(name)
+        tiny_model(name).bfloat16().save_pretrained(folder)
+        tiny_tokenizer().save_pretrained(folder)
+        return folder
+
+    return save
+
+
+@pytest.fixture
+def late(monkeypatch):
+    streams = LateStreams()
+    monkeypatch.setattr(streaming, "streams_of", lambda device: streams)
+    return streams
+
+
+def same_storage(flags):
+    return {"frozen_dtype": "bf16"} | flags
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_equals_the_resident_run_and_resumes_exactly(flags, in_bf16, tmp_path, case, late):
+    script, name, more = CASES[case]
+    base = in_bf16(name)
+    files, flags = (base / "model.safetensors").read_bytes(), flags | PASSES | more | {"model_name_or_path": base}
+    resident = run(script, **same_storage(flags), output_dir=tmp_path / "resident")
+    flags |= {"frozen_device": "disk", "offload_activations": more.get("gradient_checkpointing")}
+    streamed = run(script, **flags, output_dir=tmp_path / "streamed")
+    assert late.finished
+    assert_same_weights(resident, streamed)
+    for key in ("grad_norm", "eval_loss", "ema_eval_loss"):
+        assert [line[key] for line in metrics(streamed, key)] == [line[key] for line in metrics(resident, key)]
+    resume = {"resume_from_checkpoint": streamed / "checkpoint-3", "output_dir": tmp_path / "resumed"}
+    assert_same_run(streamed, run(script, **flags | resume))
+    assert sorted(os.listdir(streamed)) == sorted(os.listdir(resident))
+    assert (base / "model.safetensors").read_bytes() == files
+
+
+def test_every_gradient_equals_the_stock_models_at_a_real_layer_size(flags, tmp_path, late, monkeypatch):
+    """A head that is larger than a staging buffer, and weights that are larger than a piece."""
+    sizes = SIZES | {"hidden_size": 1024, "intermediate_size": 4608, "num_hidden_layers": 3, "vocab_size": 20_000}
+    stock = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes | {"initializer_range": 0.02}))
+    stock.save_pretrained(tmp_path / "base")
+    tiny_tokenizer().save_pretrained(tmp_path / "base")
+    settings = {"frozen_device": "disk", "optim": "adafactor", "gradient_checkpointing": True, "dataset": "unused"}
+    args = RotationArguments(model_name_or_path=str(tmp_path / "base"), output_dir=str(tmp_path), **settings)
+    accelerator, blocks = Accelerator(cpu=True), find_blocks(stock)
+    model = load_model(stock, args)
+    tune_blocks(model, blocks, args)
+    weights = Weights(model, args, accelerator, blocks, find_linear_layers(stock, blocks))
+    weights.activate(weights.parameters)
+    loss = TargetLoss(model, args, accelerator)
+    for ids in torch.randint(20_000, (2, 1, 5)):
+        loss(Batch({"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}, [0])).backward()
+        (stock(ids, labels=ids).loss * 4).backward()
+    reduce_gradients(weights, accelerator, torch.zeros(()))
+    AcceleratorState._reset_state(True)
+    for name, parameter in stock.named_parameters():
+        assert (weights.masters[name].grad.to_dense() - parameter.grad).norm() < 1e-4 * parameter.grad.norm(), name
+
+
+def test_the_next_block_is_sent_before_one_is_used_and_only_two_are_held(late):
+    sources = {name: torch.full((4,), float(number)) for number, name in enumerate("abch")}
+    streamer = Streamer(torch.device("cpu"), [["a"], ["b"], ["c"], ["h"]], block_bytes=16)
+    streamer.sources |= sources | {"h": torch.arange(10.0)}
+    kept = [streamer.fetch("a")]
+    assert late.log == ["copies wait for compute", 16] * 2 and late.finished == 1  # b is still on its way
+    kept += [streamer.fetch(name) for name in "bch"]
+    assert [tensor.tolist() for tensor in kept] == [tensor.tolist() for tensor in streamer.sources.values()]
+    assert set(streamer._sent) == {2, 3} and late.finished == 6  # nothing was sent twice
+    streamer.sources["c"].fill_(7)
+    streamer.forget()
+    assert streamer.fetch("c").tolist() == [7] * 4 and kept[2].tolist() == [2] * 4
+    streamer.forget()
+    assert not late.queue  # memory is given up only once its copy has landed
+
+
+def note_mapped_files():
+    write_back = Weights.write_back
+
+    def noting(weights, step):
+        write_back(weights, step)
+        home = weights._store.homes["model.layers.0.mlp.up_proj.weight"].data_ptr()
+        with open("/proc/self/maps") as maps:
+            print("inode", next(line.split()[4] for line in maps if int(line.split("-")[0], 16) == home), flush=True)
+
+    Weights.write_back = noting
+
+
+@pytest.mark.parametrize("room", ["cpu", "disk"])
+def test_replicas_share_the_weights_and_equal_resident_ones(flags, in_bf16, tmp_path, room):
+    flags = flags | PASSES | RECIPE | {"model_name_or_path": in_bf16("llama"), "ema_decay": 0.5, "eval_steps": 2}
+    resident = run_ranks(LINEAR, **same_storage(flags), output_dir=tmp_path / "resident")
+    streamed = run_ranks(LINEAR, prepare=note_mapped_files, **flags, frozen_device=room, output_dir=tmp_path / "shared")
+    assert_same_weights(resident, streamed)
+    assert_same_weights(resident / "ema", streamed / "ema")
+    lines = [line for log in tmp_path.glob("shared.*.log") for line in log.read_text().splitlines()]
+    inodes = [line for line in lines if line.startswith("inode")]
+    assert len(inodes) == 10 and len(set(inodes)) == 1
+
+
+def test_a_streamed_checkpoint_resumes_resident_and_exports_in_bf16(flags, in_bf16, tmp_path):
+    flags = flags | PASSES | {"model_name_or_path": in_bf16("llama"), "lisa_step_interval": 1}
+    streamed = run(LISA, **flags, frozen_device="cpu", output_dir=tmp_path / "streamed")
+    resume = same_storage(flags) | {"resume_from_checkpoint": streamed / "checkpoint-3"}
+    assert_same_weights(streamed, run(LISA, **resume, output_dir=tmp_path / "resident"))
+    small = run(LISA, **resume, export_dtype="bf16", output_dir=tmp_path / "small")
+    for folder in (small, streamed / "checkpoint-5"):
+        model = hf.AutoModelForCausalLM.from_pretrained(folder)
+        assert model.dtype == torch.bfloat16
+        torch.testing.assert_close(model.float().state_dict(), saved_weights(streamed), rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize("more", [{"frozen_device": "disk"}, {"frozen_dtype": "nf4"}], ids=str)
+def test_lora_leaves_its_base_in_the_models_files(flags, in_bf16, tmp_path, monkeypatch, more):
+    base, write_back, found = in_bf16("llama"), Weights.write_back, []
+
+    def noting(weights, step):
+        write_back(weights, step)
+        home = weights.stored("model.layers.0.mlp.up_proj.base_layer.weight").data_ptr()
+        for mapping in psutil.Process().memory_maps(grouped=False):
+            start, end = (int(address, 16) for address in mapping.addr.split("-"))
+            found.extend([mapping.path] if start <= home < end else [])
+
+    monkeypatch.setattr(Weights, "write_back", noting)
+    run(LISA, **flags | {"model_name_or_path": base, "max_steps": 1} | more, method="lora", output_dir=tmp_path)
+    assert found == [str(base / "model.safetensors")]
+
+
+def test_too_little_disk_is_refused_before_the_weights_load(flags, tmp_path, refusal, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=100_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
+    monkeypatch.setattr("common.model.loading.read_model", lambda *args: pytest.fail("the weights were loaded"))
+    assert "--frozen_device disk needs 0.4 MB" in refusal(LISA, **flags, frozen_device="disk", output_dir=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [
+        ({"frozen_device": "cpu", "fsdp": True}, "Remove --fsdp"),
+        ({"frozen_device": "cpu", "torch_compile": True}, "--torch_compile cannot trace"),
+        ({"offload_active": False}, "--offload_active has no effect"),
+        ({"checkpointed_blocks": 1}, "without --gradient_checkpointing"),
+        (RECOMPUTE | {"offload_activations": True}, "without --frozen_device disk"),
+    ],
+)
+def test_what_cannot_combine_is_refused(flags, tmp_path, refusal, more, words):
+    assert words in refusal(LISA, **flags | more, output_dir=tmp_path)
+
+
+def test_only_the_first_blocks_are_recomputed(flags, tmp_path, monkeypatch):
+    calls, forward = [], hf.models.llama.modeling_llama.LlamaAttention.forward
+
+    def counted(self, *args, **options):
+        calls.append(self.layer_idx if torch._C._current_graph_task_id() != -1 else None)
+        return forward(self, *args, **options)
+
+    flags = flags | {"max_steps": 1}
+    monkeypatch.setattr(hf.models.llama.modeling_llama.LlamaAttention, "forward", counted)
+    plain = run(LISA, **flags, output_dir=tmp_path / "plain")
+    assert_same_weights(plain, run(LISA, **flags | RECOMPUTE, checkpointed_blocks=2, output_dir=tmp_path / "two"))
+    assert [block for block in calls if block is not None] == [1, 0]
