@@ -26,7 +26,7 @@ from common.model import TargetLoss, empty_model, load_config, load_model, load_
 from common.model.evaluation import score_text, score_with_ema
 from common.optim import RotatingOptimizer, decay_groups, lr_schedule, optimizer_from_flags
 from common.run import Checkpoints, Outline, exit_codes, export_model, fit_memory, launch_options, launched
-from common.run.log import RunLog, describe_run, end_token_warning, layer_norms, planned_steps
+from common.run.log import RunLog, describe_run, end_token_warning, layer_norms, planned_steps, warn_if_nothing_freezes
 
 
 @dataclass
@@ -103,6 +103,8 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     # Plan. With --max_memory, this also sets the memory flags.
     outline = fit_memory(outline_run, args, accelerator)
     blocks, rotation, optimizer = outline.blocks, outline.rotation, outline.optimizer
+    if args.method == "lisa":
+        warn_if_nothing_freezes(rotation, args, ["lisa_step_interval"])
     if args.dry_run:
         steps = planned_steps(outline.model, args, accelerator.num_processes)
         return outline.plan(args, accelerator, describe_run(outline.model, rotation, steps, args), steps)

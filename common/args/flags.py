@@ -74,7 +74,7 @@ class TrainingArguments:
     dataloader_num_workers: int = _data(0, "processes that prepare batches", at_least=0)
 
     num_train_epochs: float | None = _length(
-        None, "passes over the data (default: 1)", aliases=["epochs"], above=0, replaces="max_steps"
+        None, "passes over the data (default: 1)", aliases=["epochs"], at_least=1e-6, at_most=1e9, replaces="max_steps"
     )
     max_steps: int | None = _length(None, "optimizer updates; replaces --num_train_epochs", at_least=1)
     per_device_train_batch_size: int = _length(8, "rows in one forward pass of one process", at_least=1)

@@ -8,19 +8,21 @@ import math
 import operator
 import os
 import re
+import reprlib
 import sys
 import types
 import typing
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
-
-import yaml
 
 from common.base import UsageError
 
+from .config_file import read_config
+
 _T = TypeVar("_T")
-_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
+_DEEPEST = 16  # levels of lists and dicts in a value
+_shown = reprlib.repr  # a value, cut short for a message
 _COMPARISONS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
 
 
@@ -69,16 +71,16 @@ def parse_args(cls: type[_T], argv: list[str] | None = None, environment: dict[s
     if unknown and not unknown[0].startswith("-"):
         raise UsageError(f"{unknown[0]!r} belongs to no flag. Put quotes around a value with spaces or wildcards.")
     given = {word.partition("=")[0].lstrip("-"): None for word in unknown[:1]} or vars(namespace)
-    config = given.pop("config", None)
+    config, *further = dict.fromkeys(given.pop("config", None) or [None])
+    if further:
+        raise UsageError(f"--config is given twice, as {config} and {further[0]}. Keep one.")
     values = {name: os.environ[variable] for name, variable in (environment or {}).items() if variable in os.environ}
-    configured = _by_field(_read_config(config), fields, f"key {{}} in {config}", "") if config else {}
+    configured = _by_field(read_config(config), fields, f"key {{}} in {config}", "") if config else {}
     values |= configured
     typed = _by_field(given, fields, "flag {}", "--")
     for name, value in typed.items():
         if value != values.get(name):
             values.pop(fields[name].metadata.get("replaces", ""), None)
-        if value == "none" and _without_none(hints[name]) is not hints[name]:
-            typed[name] = None
     switched_off = [
         (shorthand, name, value)
         for name, field in fields.items()
@@ -100,10 +102,14 @@ def parse_args(cls: type[_T], argv: list[str] | None = None, environment: dict[s
 
 def refuse_unused(args: Any, names: Iterable[str], reason: str) -> None:
     """Raise if one of the flags `names` was moved off its default, although it can have no effect."""
+    for name in changed_flags(args, names):
+        raise UsageError(f"--{name} has no effect {reason}. Remove it.")
+
+
+def changed_flags(args: Any, names: Iterable[str]) -> list[str]:
+    """Those of `names` that are not at their defaults."""
     defaults = {field.name: field.default for field in dataclasses.fields(args)}
-    for name in names:
-        if getattr(args, name) != defaults[name]:
-            raise UsageError(f"--{name} has no effect {reason}. Remove it.")
+    return [name for name in names if getattr(args, name) != defaults[name]]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -122,7 +128,9 @@ def _build_parser(cls: type, fields: dict[str, dataclasses.Field], hints: dict[s
     )
     titles = ["Config", "Method", *(field.metadata.get("group", "Method") for field in fields.values())]
     groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(titles)}
-    groups["Config"].add_argument("--config", metavar="FILE", help="YAML or JSON file of flags; the command line wins")
+    groups["Config"].add_argument(
+        "--config", action="append", metavar="FILE", help="YAML or JSON file of flags; the command line wins"
+    )
     for name, field in fields.items():
         kind = _without_none(hints[name])
         text = field.metadata.get("help", "") + ("" if field.default in (None, "") else f" (default: {field.default})")
@@ -145,30 +153,6 @@ def _with_underscores(word: str) -> str:
         return word
     name, equals, value = word[2:].partition("=")
     return f"--{name.replace('-', '_')}{equals}{value}"
-
-
-def _read_config(path: str) -> dict[str, Any]:
-    try:
-        content = Path(path).read_bytes()
-        try:
-            values = json.loads(content, object_pairs_hook=lambda pairs: _unique(pairs, path))
-        except ValueError:
-            values = yaml.safe_load(content)
-            if isinstance(document := yaml.compose(content, yaml.SafeLoader), yaml.MappingNode):
-                _unique([(key.value, None) for key, _ in document.value], path)
-    except (OSError, yaml.YAMLError) as error:
-        raise UsageError(f"--config {path} cannot be read as YAML or JSON: {error}") from error
-    if not isinstance(values, dict):
-        raise UsageError(f"--config {path} must hold `flag: value` pairs.")
-    return {str(key).replace("-", "_"): value for key, value in values.items()}
-
-
-def _unique(pairs: list[tuple[str, Any]], path: str) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    for key in keys:
-        if keys.count(key) > 1:
-            raise UsageError(f"--config {path} sets {key} twice. Keep one.")
-    return dict(pairs)
 
 
 def _by_field(given: dict[str, Any], fields: dict[str, dataclasses.Field], place: str, dashes: str) -> dict[str, Any]:
@@ -203,35 +187,49 @@ def _without_none(hint: Any) -> Any:
 
 def _boolean(value: Any, name: str) -> bool:
     if str(value).lower() not in _BOOLEANS:
-        raise UsageError(f"--{name} takes true or false, not {value!r}.")
+        raise UsageError(f"--{name} takes true or false, not {_shown(value)}.")
     return _BOOLEANS[str(value).lower()]
 
 
 def _convert(value: Any, hint: Any, field: dataclasses.Field) -> Any:
     kind, name = _without_none(hint), field.name
-    if value is None and kind is not hint:
+    if value in (None, "none") and kind is not hint:
         return None
     if kind is bool:
         return _boolean(value, name)
     if kind in (int, float):
         return _number(value, kind, field)
     if typing.get_origin(kind) is Literal:
-        choice = "no" if value is False else value  # YAML reads a bare `no` as false
-        if choice not in typing.get_args(kind):
-            raise UsageError(f"--{name} must be one of {', '.join(typing.get_args(kind))}, not {value!r}.")
-        return choice
+        choices = typing.get_args(kind)
+        if value not in choices and "no" in choices and _BOOLEANS.get(str(value).lower()) is False:
+            return "no"  # YAML tools rewrite a bare `no` as false
+        if value not in choices:
+            raise UsageError(f"--{name} must be one of {', '.join(choices)}, not {_shown(value)}.")
+        return value
     if kind is str:
-        if isinstance(value, bool) or not isinstance(value, str | int | float):
-            raise UsageError(f"--{name} takes text, not {value!r}.")
-        return str(value)
-    container = typing.get_origin(kind) or kind
+        if not isinstance(value, str) or re.search("[\0\ud800-\udc7f\udd00-\udfff]", value):  # no path can hold these
+            raise UsageError(f"--{name} takes text, not {_shown(value)}.")
+        return value
+    return _container(value, typing.get_origin(kind) or kind, name)
+
+
+def _container(value: Any, kind: type, name: str) -> Any:
     try:
         value = json.loads(value) if isinstance(value, str) else value
-    except ValueError as error:
+        json.dumps(value, sort_keys=True)  # a checkpoint keeps it as JSON
+        if _depth(value) > _DEEPEST:
+            raise ValueError("it is nested too deeply")
+    except (ValueError, TypeError, RecursionError) as error:
         raise UsageError(f"--{name} takes JSON: {error}.") from error
-    if not isinstance(value, container):
-        raise UsageError(f"--{name} takes a {container.__name__}, not {value!r}.")
+    if not isinstance(value, kind):
+        raise UsageError(f"--{name} takes a {kind.__name__}, not {_shown(value)}.")
     return {key: _float_if_exponent(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
 def _float_if_exponent(value: Any) -> Any:
@@ -242,11 +240,13 @@ def _float_if_exponent(value: Any) -> Any:
 def _number(value: Any, kind: type, field: dataclasses.Field) -> float:
     try:
         number = kind(str(value))
-        if not math.isfinite(number):
+        if kind is float and not math.isfinite(number):
             raise ValueError
     except ValueError:
         expected = "a whole number" if kind is int else "a number"
-        raise UsageError(f"--{field.name} takes {expected}, not {value!r}.") from None
+        raise UsageError(f"--{field.name} takes {expected}, not {_shown(value)}.") from None
+    if kind is int and abs(number) >= 2**63:
+        raise UsageError(f"--{field.name} is too large: {_shown(value)}.")
     for words, limit in field.metadata.get("bounds", {}).items():
         if not _COMPARISONS[words](number, limit):
             raise UsageError(f"--{field.name} must be {words} {limit}, not {value}.")

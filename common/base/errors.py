@@ -1,6 +1,10 @@
 """The two ways a run can fail that are reported without a traceback."""
 
 import re
+import signal
+
+# These end a run in good order, once its step is saved.
+STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 class UsageError(Exception):

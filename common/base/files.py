@@ -1,10 +1,11 @@
 """Writes files so that a crash leaves each of them whole or absent."""
 
 import contextlib
+import itertools
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -40,17 +41,36 @@ def staging(folder: Path, name: str) -> Iterator[Path]:
         raise
 
 
+def settle(folder: Path) -> None:
+    """Get a scratch folder's files onto the disk, with the user's usual permissions: safetensors makes them private."""
+    for path in files_in(folder):
+        with contextlib.suppress(OSError):  # not every file system has permissions
+            path.chmod(folder.stat().st_mode & 0o666)
+        sync_path(path)
+
+
 def move_files(scratch: Path, folder: Path) -> None:
     """Move a staged model into `folder`. Its config goes last, so that half a model never loads."""
-    if (scratch / "config.json").exists():
-        (folder / "config.json").unlink(missing_ok=True)  # nor a mix of this model's shards and an earlier one's
-    for path in sorted(scratch.iterdir(), key=lambda path: path.name == "config.json"):
-        sync_path(path)
-        if path.is_dir():
-            remove_path(folder / path.name)
-        path.replace(folder / path.name)
-    scratch.rmdir()
+    for path in sorted(files_in(scratch), key=lambda path: path.name == "config.json"):
+        target = folder / path.relative_to(scratch)
+        target.parent.mkdir(exist_ok=True, parents=True)
+        path.replace(target)
+    shutil.rmtree(scratch)
     sync_path(folder)
+
+
+def files_in(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.rglob("*")) if path.is_file()]
+
+
+def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
+
+
+def set_aside(path: Path) -> Path:
+    """Get a file or folder out of the way, under a name that nothing else has."""
+    names = (path.with_name(f"set-aside-{number}-{path.name}") for number in itertools.count(1))
+    return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 def remove_path(path: Path) -> None:

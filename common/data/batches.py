@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from common.args.flags import TrainingArguments
 from common.base.distributed import sum_over_ranks
+from common.base.errors import STOP_SIGNALS
 
 from .passes import fill_passes
 from .splits import Rows
@@ -140,5 +141,5 @@ def _load(make: Callable[[Any], Any], keys: Any, args: TrainingArguments) -> Ite
 
 def _ignore_stop_signals(worker: int) -> None:
     """A terminal or SLURM signals the workers too, and they must outlive the step that is ending."""
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -14,12 +14,14 @@ from transformers.pytorch_utils import Conv1D
 from common.args import TrainingArguments
 from common.base import RunError
 from common.base.distributed import on_main
-from common.base.files import move_files, staging
+from common.base.files import staging
 from common.ema import Ema
 from common.freezing import Weights
 from common.freezing.policy import FLOAT_DTYPES
 from common.freezing.storage import is_finite, round_into
 from common.model.loading import own_class
+
+from .model_files import install_model, remove_model_folder
 
 
 def export_model(weights: Weights, ema: Ema, processor: Any, args: TrainingArguments) -> None:
@@ -27,17 +29,19 @@ def export_model(weights: Weights, ema: Ema, processor: Any, args: TrainingArgum
     dtype = FLOAT_DTYPES.get(str(args.export_dtype), weights.policy.dtype)
     if ema.enabled:
         with ema.applied():
-            _export(weights, processor, Path(args.output_dir, "ema"), dtype)
-    _export(weights, processor, Path(args.output_dir), dtype)
+            _export(weights, processor, Path(args.output_dir, "ema"), dtype, args.overwrite_output_dir)
+    _export(weights, processor, Path(args.output_dir), dtype, args.overwrite_output_dir)
+    if not ema.enabled:
+        on_main(lambda: remove_model_folder(Path(args.output_dir, "ema")))  # that of a run which this one replaces
 
 
-def _export(weights: Weights, processor: Any, folder: Path, dtype: torch.dtype) -> None:
+def _export(weights: Weights, processor: Any, folder: Path, dtype: torch.dtype, overwrite: bool) -> None:
     state = exported_state_dict(weights, dtype)
 
     def write() -> None:
         with staging(folder, "the-model") as scratch:
             save_model(weights.model, state, processor, scratch)
-            move_files(scratch, folder)
+            install_model(scratch, folder, overwrite)
 
     on_main(write)
 

@@ -5,17 +5,18 @@ import contextlib
 import datetime
 import errno
 import inspect
-import io
 import os
 import re
 import shlex
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -27,6 +28,8 @@ from accelerate.utils import ProjectConfiguration, parse_flag_from_env
 from common.args import TrainingArguments
 from common.base.devices import named_device
 from common.base.errors import RunError, UsageError, is_out_of_memory
+
+from .console import tolerant_console
 
 _USE_FSDP2 = "Use --fsdp, or an Accelerate config with `fsdp_version: 2`."
 _REFUSED = {
@@ -118,14 +121,26 @@ def resume_command(args: TrainingArguments, accelerator: Accelerator) -> str:
     if parse_flag_from_env("ACCELERATE_USE_CPU"):
         launcher = f"ACCELERATE_USE_CPU=true {launcher}"
     script, config = inspect.getfile(type(args)), str(Path(args.output_dir, "run_config.yaml"))
+    if config.startswith("-"):  # or it would be read as a flag
+        config = os.path.join(os.curdir, config)
     return f"{launcher} {shlex.join([script, '--config', config, '--resume_from_checkpoint', 'auto'])}"
 
 
 @contextlib.contextmanager
 def exit_codes() -> Iterator[None]:
     """Turn the failures that a user can act on into a message and an exit code."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a log in a narrow encoding must not end the run
+    with tolerant_console(), patch.object(threading, "excepthook", _report_thread_failure), _explained():
+        yield
+
+
+def _report_thread_failure(failure: threading.ExceptHookArgs) -> None:
+    # TensorBoard's writer raises its error again in the main thread, where it is explained.
+    if not (isinstance(failure.exc_value, OSError) and "tensorboard" in type(failure.thread).__module__):
+        threading.__excepthook__(failure)
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
@@ -156,6 +171,10 @@ def _explain(error: Exception) -> str | None:
         return f"{_OUT_OF_MEMORY}\n{str(error)[:200]}".strip()
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"The disk is full ({error}). Free some space, or lower --save_total_limit."
+    if isinstance(error, OSError) and error.errno and error.filename:
+        return f"{error.filename} cannot be read or written: {error.strerror}."
+    if isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid"):
+        return f"{str(error).strip()}\nIf memory or /dev/shm ran short, lower --dataloader_num_workers."
     if isinstance(error, RuntimeError) and re.search("(closed|reset) by peer|remote process exited", str(error)):
         return "Another process ended. Its output gives the cause."
     return None

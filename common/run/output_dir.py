@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import json
 import os
 import re
@@ -13,19 +14,19 @@ import filelock
 import yaml
 
 from common.args import TrainingArguments
-from common.base import UsageError
-from common.base.files import SCRATCH_PREFIX, remove_path, write_atomically
+from common.base import RunError, UsageError
+from common.base.files import SCRATCH_PREFIX, matching, remove_path, set_aside, write_atomically
 
-_LOCK = ".lock"
-_LOGS = ["summary.json", "metrics.jsonl", "layer_norms.jsonl", "param_groups.json", "generations", "runs"]
-_MODEL = ["config.json", "README.md", "model.safetensors*", "model-*-of-*.safetensors", "ema"]
-_MODEL += ["generation_config.json", "*processor_config.json", "tokenizer.json", "tokenizer.model"]
-_MODEL += ["tokenizer_config.json", "chat_template.jinja", "additional_chat_templates"]
+from . import model_files
+
+_LOCK, _CONFIG = ".lock", "run_config.yaml"
+_LOGS = ["summary.json", "metrics.jsonl", "layer_norms.jsonl", "param_groups.json"]
+_LOGS += ["generations/step-*.jsonl", "generations/ema_step-*.jsonl"]
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    existed = folder.exists()
+    existed = os.path.exists(folder)
     lock = filelock.FileLock(folder / _LOCK)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -35,18 +36,29 @@ def locked(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise UsageError(f"--output_dir {folder} cannot be written to ({error}). Choose another folder.") from error
     try:
+        for place in _model_folders(folder):
+            model_files.finish_install(place)
         yield
     finally:
         with contextlib.suppress(OSError):
             (folder / _LOCK).unlink()
         lock.release()
-        if not existed and not any(folder.iterdir()):
-            folder.rmdir()
+        if not existed:
+            with contextlib.suppress(OSError):
+                folder.rmdir()  # only if it is empty
 
 
 def require_shared(folder: Path) -> None:
     if not folder.is_dir() or _LOCK not in os.listdir(folder):
         raise UsageError(f"--output_dir {folder} is not the same folder on every machine. Use a shared file system.")
+
+
+def require_usable(folder: Path) -> None:
+    """For a run that holds the folder."""
+    if not os.path.isdir(folder):
+        raise RunError(f"--output_dir {folder} was deleted or moved during the run.")
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise RunError(f"--output_dir {folder} can no longer be written to. Check its permissions and its disk.")
 
 
 def checkpoint_folders(folder: Path) -> list[Path]:
@@ -60,66 +72,114 @@ def _step_of(checkpoint: Path) -> int:
 
 def require_free(folder: Path, args: TrainingArguments) -> None:
     """For a run that does not continue the one in `folder`."""
-    found = [*checkpoint_folders(folder), *_matching(folder, ["run_config.yaml", *_LOGS, *_MODEL])]
+    models = [path for place in _model_folders(folder) for path in matching(place, model_files.PATTERNS)]
+    found = [*checkpoint_folders(folder), *matching(folder, [_CONFIG, *_LOGS]), *models]
     if not found:
         return
-    # A run that was killed before its first checkpoint starts again, but no other run may replace its export.
-    restarts = (
-        args.resume_from_checkpoint == "auto"
-        and (folder / "run_config.yaml").exists()
-        and not (folder / "summary.json").exists()
-        and (not (folder / "config.json").exists() or _has_same_flags(folder, args))
-    )
-    if args.overwrite_output_dir or restarts:
-        for flag in ("model_name_or_path", "tokenizer", "chat_template", "dataset", "eval_dataset"):
-            source = Path(os.path.realpath(getattr(args, flag) or os.devnull))
-            holds_model = flag in ("model_name_or_path", "tokenizer") and source == folder.resolve()
-            if holds_model or any(source.is_relative_to(path.resolve()) for path in found):
-                raise UsageError(f"Replacing {folder} would delete --{flag} {source}. Choose another --output_dir.")
-    elif _matching(folder, ["run_config.yaml", "checkpoint-*", "*.safetensors"]):
+    if args.overwrite_output_dir or _restarts(folder, args, found):
+        _require_sources_outside(folder, args, found)
+    elif _holds_run(folder) or matching(folder, ["checkpoint-*", "*.safetensors"]):
         resume = "--resume_from_checkpoint auto to continue it, " if checkpoint_folders(folder) else ""
         raise UsageError(
             f"--output_dir {folder} already holds a run or a model ({found[0].name}). "
             f"Pass {resume}--overwrite_output_dir to replace it, or choose another folder."
         )
     else:
-        raise UsageError(f"--output_dir {folder} holds {found[0].name}, which a run would replace. Choose another.")
+        names = ", ".join(str(path.relative_to(folder)) for path in found[:4])
+        raise UsageError(f"--output_dir {folder} holds {names}, which a run would replace. Choose another folder.")
+
+
+def _restarts(folder: Path, args: TrainingArguments, found: list[Path]) -> bool:
+    """A run that was killed before its first checkpoint starts again, but no other run may replace its model."""
+    if args.resume_from_checkpoint != "auto" or (folder / "summary.json").exists():
+        return False
+    if not _holds_run(folder):
+        return found == [folder / _CONFIG] and _has_same_flags(folder, args)
+    return not matching(folder, ["config.json", *model_files.WEIGHTS]) or _has_same_flags(folder, args)
+
+
+def _require_sources_outside(folder: Path, args: TrainingArguments, found: list[Path]) -> None:
+    for flag in ("model_name_or_path", "tokenizer", "chat_template", "dataset", "eval_dataset"):
+        source = Path(os.path.realpath(getattr(args, flag) or os.devnull))
+        is_model = flag in ("model_name_or_path", "tokenizer")
+        for path in found:
+            holds_it = source == path.parent.resolve() and (is_model or path.parent != folder)
+            if holds_it or source.is_relative_to(path.resolve()):
+                raise UsageError(f"Replacing {folder} would delete --{flag} {source}. Choose another --output_dir.")
+
+
+def _holds_run(folder: Path) -> bool:
+    """Whether a run wrote here. A config alone proves nothing, since users copy it."""
+    return (folder / _CONFIG).exists() and bool(matching(folder, [model_files.RECORD, "param_groups.json"]))
+
+
+def saved_flags(folder: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, TypeError, yaml.YAMLError):
+        return dict(yaml.safe_load((folder / _CONFIG).read_bytes()))
+    return {}
 
 
 def _has_same_flags(folder: Path, args: TrainingArguments) -> bool:
-    with contextlib.suppress(OSError, yaml.YAMLError):
-        return yaml.safe_load((folder / "run_config.yaml").read_bytes()) == run_config(args)
-    return False
+    """The folder may have moved, and a flag that is newer than the run was at its default."""
+    defaults = {field.name: field.default for field in dataclasses.fields(args)}
+    return defaults | saved_flags(folder) | {"output_dir": args.output_dir} == run_config(args)
 
 
-def holds_finished(folder: Path, args: TrainingArguments, fingerprint: str) -> bool:
-    """Whether `folder` holds this very run, complete."""
-    with contextlib.suppress(OSError, ValueError):
-        summary = json.loads((folder / "summary.json").read_bytes())
-        return summary.get("fingerprint") == fingerprint and _has_same_flags(folder, args)
-    return False
+def finished_fingerprint(folder: Path, args: TrainingArguments) -> str | None:
+    """The fingerprint of the complete run with these very flags that `folder` holds, if it holds one."""
+    if _has_same_flags(folder, args) and matching(folder, model_files.WEIGHTS) and (folder / "config.json").exists():
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            return json.loads((folder / "summary.json").read_bytes()).get("fingerprint")
+    return None
 
 
-def claim_folder(folder: Path, args: TrainingArguments, continues_from: int | None) -> None:
-    """Make `folder` this run's. Only what a run writes is ever deleted."""
-    for path in _matching(folder, [f"{SCRATCH_PREFIX}*", "summary.json"]):
-        remove_path(path)
-    if continues_from is None:
-        for path in [*checkpoint_folders(folder), *_matching(folder, [*_MODEL, *_LOGS])]:
+def claim_folder(folder: Path, args: TrainingArguments, continues_from: Path | None, done: int) -> None:
+    """Make `folder` this run's. A model in it stays until the new one is whole."""
+    is_ours = _holds_run(folder) or (continues_from is not None and (folder / _CONFIG).exists())
+    has_record = (folder / model_files.RECORD).exists()
+    for place in reversed(_model_folders(folder)):  # the folder's own record goes last
+        for path in place.glob(f"{SCRATCH_PREFIX}*"):
             remove_path(path)
+        replaceable = []
+        if args.overwrite_output_dir:
+            replaceable = matching(place, model_files.PATTERNS)
+        elif is_ours and not has_record:
+            replaceable = model_files.written_without_record(place, continues_from)
+        if replaceable or place == folder:
+            model_files.adopt(place, replaceable)
+
+    if continues_from is None:
+        _remove_run(folder, args)
     else:
+        for path in [] if is_ours else matching(folder, _LOGS):  # the checkpoint was copied in among other files
+            set_aside(path)
+        (folder / "summary.json").unlink(missing_ok=True)
         # Resuming from an earlier step: rename later checkpoints so that `auto` skips them.
         for path in checkpoint_folders(folder):
-            if _step_of(path) > continues_from:
-                copies = len(list(folder.glob(f"set-aside-*-{path.name}")))
-                path.rename(folder / f"set-aside-{copies + 1}-{path.name}")
-    write_atomically(folder / "run_config.yaml", yaml.safe_dump(run_config(args), sort_keys=False, allow_unicode=True))
+            if _step_of(path) > done:
+                set_aside(path)
+    write_atomically(folder / _CONFIG, yaml.safe_dump(run_config(args), sort_keys=False, allow_unicode=True))
+
+
+def _remove_run(folder: Path, args: TrainingArguments) -> None:
+    """Remove the checkpoints and logs. Other files in `generations/` and `runs/` are the user's."""
+    scripts = {script_name(args), "train_lisa", "train_random_linear", "train_vlm_layerdecay"}
+    events = [f"runs/{script}/events.out.tfevents.*" for script in scripts if (folder / _CONFIG).exists()]
+    for path in [*matching(folder, [*_LOGS, *events]), *checkpoint_folders(folder)]:
+        remove_path(path)
+        if path.parent != folder:
+            with contextlib.suppress(OSError):
+                os.removedirs(path.parent)  # as far as they are empty; the folder itself holds the lock
+
+
+def _model_folders(folder: Path) -> list[Path]:
+    return [folder, folder / "ema"] if (folder / "ema").is_dir() else [folder]
+
+
+def script_name(args: TrainingArguments) -> str:
+    return Path(inspect.getfile(type(args))).stem
 
 
 def run_config(args: TrainingArguments) -> dict[str, Any]:
     # Reusing the file must not replace or resume anything by itself.
     return dataclasses.asdict(args) | {"overwrite_output_dir": False, "resume_from_checkpoint": None}
-
-
-def _matching(folder: Path, patterns: list[str]) -> list[Path]:
-    return [path for pattern in patterns for path in sorted(folder.glob(pattern))]

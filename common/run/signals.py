@@ -1,4 +1,4 @@
-"""Notes SIGTERM and Ctrl-C instead of dying of them, so that the step can end and be saved."""
+"""Notes SIGTERM, SIGHUP and Ctrl-C instead of dying of them, so that the step can end and be saved."""
 
 import atexit
 import contextlib
@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-_STOPS = (signal.SIGINT, signal.SIGTERM)
+from common.base.errors import STOP_SIGNALS
 
 
 class StopSignal:
@@ -23,7 +23,9 @@ class StopSignal:
     def listen(self) -> None:
         if threading.current_thread() is not threading.main_thread():
             return
-        for number in _STOPS:
+        for number in STOP_SIGNALS:
+            if number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN:
+                continue  # under nohup, the run is meant to outlive its terminal
             self._undo.callback(signal.signal, number, signal.signal(number, self._note))
         # A handler waits for the backward pass to end. A thread that reads the wake-up socket hears at once.
         reader, writer = socket.socketpair()
@@ -46,7 +48,7 @@ class StopSignal:
     def _watch(self, reader: socket.socket) -> None:
         with reader:
             while heard := reader.recv(1):
-                if heard[0] in _STOPS:
+                if heard[0] in STOP_SIGNALS:
                     break
             else:
                 return

@@ -1,6 +1,7 @@
-"""Saves, rotates, chooses and restores checkpoints, through Accelerate's `save_state` and `load_state`."""
+"""Saves, rotates and restores checkpoints, through Accelerate's `save_state` and `load_state`."""
 
 import contextlib
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,13 @@ from accelerate.utils import gather_object
 from transformers.dynamic_module_utils import custom_object_save
 
 from common.args import TrainingArguments
-from common.base import UsageError
+from common.base import RunError
 from common.base.distributed import on_main
-from common.base.files import remove_path, staging, sync_path
-from common.data.batches import global_batch
+from common.base.files import remove_path, set_aside, staging, sync_path
 from common.data.splits import Splits
 from common.ema import Ema
 from common.freezing import Weights
-from common.model.loading import model_fingerprint, own_class, settle_generation
+from common.model.loading import own_class, settle_generation
 from common.optim import RotatingOptimizer
 from common.run import output_dir
 from common.run.export import adapter_scale, as_own_class, exported_state_dict, save_model
@@ -27,7 +27,7 @@ from common.run.log.metrics import JOURNALS, RunLog
 from common.run.plan.planner import require_fitted
 from common.run.signals import StopSignal
 
-from . import manifest
+from . import manifest, resume
 from .state_files import load_training_state, save_training_state
 
 
@@ -40,6 +40,7 @@ class Checkpoints:
         self._signal, self._stop_number = StopSignal(), 0
         self._latest: Path | None = None  # the checkpoint to resume from, then the last one saved
         self._manifest: dict[str, Any] = {}
+        self._shards = accelerator.num_processes if args.fsdp else 1
         self._started = False
 
     def __enter__(self) -> "Checkpoints":
@@ -53,43 +54,31 @@ class Checkpoints:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
-        self._cleanup.close()
-        if isinstance(error, Exception) and self._started:
-            note = f"The last good checkpoint is {self._latest}." if self._latest else "No checkpoint was written yet."
-            error.last_checkpoint = note  # type: ignore[attr-defined]
+        with self._cleanup:
+            if isinstance(error, Exception) and self._started:
+                try:
+                    output_dir.require_usable(self._folder)  # if it is not, that is the cause of whatever failed
+                except RunError as cause:
+                    cause.last_checkpoint = self._last_good()  # type: ignore[attr-defined]
+                    raise cause from error
+                error.last_checkpoint = self._last_good()  # type: ignore[attr-defined]
 
     def choose(self, data: Splits, total_steps: int, fixed: dict[str, Any] | None = None) -> Path | None:
         """Pick and check the checkpoint to resume from. Returns the folder to load weights from, if not the base.
 
         `fixed` holds further values, by description, that a resumed run must not change.
         """
-        args, processes = self._args, self._accelerator.num_processes
+        args = self._args
         require_fitted(args)
-        rows_a_step = global_batch(args, processes)
-        self._settings = manifest.fixed_settings(args) | {
-            "the model (--model_name_or_path)": on_main(lambda: model_fingerprint(args)),
-            manifest.TRAINING_ROWS: data.fingerprint,
-            "rows a step (--per_device_train_batch_size × --gradient_accumulation_steps × processes)": rows_a_step,
-        }
-        self._settings |= fixed or {}
+        self._settings = resume.run_settings(args, data, self._accelerator.num_processes) | (fixed or {})
         self._template_date = data.template_date
-        if args.resume_from_checkpoint == "auto" and on_main(lambda: self._is_finished(total_steps)):
+        if args.resume_from_checkpoint == "auto" and on_main(lambda: resume.is_finished(args, self._settings)):
             self._accelerator.print(f"{self._folder} holds this run, finished. There is nothing to do.")
             raise SystemExit(0)
-        self._latest, self._manifest = on_main(self._find)
+        self._latest, self._manifest = on_main(lambda: resume.find_checkpoint(args))
         if self._latest is None:
             return None
-        manifest.explain_changed_rows(self._latest, self._manifest, self._settings)
-        manifest.require_same_settings(self._latest, self._manifest["settings"], self._settings, args)
-        if self._manifest["step"] > total_steps:
-            raise UsageError(
-                f"{self._latest} is past the run's {total_steps} steps. Raise --max_steps or --num_train_epochs."
-            )
-        if args.optim == "adamw_8bit" and self._manifest["shards"] != (processes if args.fsdp else 1):
-            raise UsageError(
-                f"{self._latest} holds 8-bit Adam state in {self._manifest['shards']} shard(s), which cannot be cut "
-                "anew. Resume with the same --fsdp and, if that is on, the same number of processes."
-            )
+        resume.require_resumable(self._latest, self._manifest, self._settings, args, total_steps, self._shards)
         # Sharded weights are restored later, and adapters need the base that they were not yet merged into.
         return self._latest if self._manifest["shards"] == 1 and self._manifest["adapter_scale"] is None else None
 
@@ -117,7 +106,8 @@ class Checkpoints:
             accelerator.load_state(str(resumed))
             weights.write_back(done)
             log.load_state_dict(self._manifest["history"])
-        on_main(lambda: output_dir.claim_folder(self._folder, self._args, done if self._is_own(resumed) else None))
+        continued = resumed if resumed and resume.is_own(resumed, self._args) else None
+        on_main(lambda: output_dir.claim_folder(self._folder, self._args, continued, done))
         self._cleanup.callback(log.close)
         log.open(done, resumed, optimizer, manifest.content_checksum(self._settings))
         self._signal.listen()
@@ -126,11 +116,12 @@ class Checkpoints:
         return done
 
     def stop_requested(self) -> bool:
-        """Whether any process got SIGTERM or Ctrl-C. If so, the next `save` ends the run."""
+        """Whether any process got SIGTERM, SIGHUP or Ctrl-C. If so, the next `save` ends the run."""
         self._stop_number = max(gather_object([int(self._signal.received())]))
         return self._stop_number > 0
 
     def save(self, step: int) -> None:
+        output_dir.require_usable(self._folder)
         target = self._folder / f"checkpoint-{step}"
         state = None if self._args.fsdp else exported_state_dict(self._weights, self._weights.checkpoint_dtype)
         with staging(self._folder, target.name) as scratch:
@@ -165,7 +156,7 @@ class Checkpoints:
             "step": step,
             "settings": self._settings,
             "template_date": self._template_date,
-            "shards": self._accelerator.num_processes if self._args.fsdp else 1,
+            "shards": self._shards,
             "model_class": own_class(model).__name__,
             "chosen": self._args.chosen,
             "adapter_scale": adapter_scale(model),
@@ -173,42 +164,20 @@ class Checkpoints:
             "history": self._log.state_dict(),
         }
         manifest.write_manifest(scratch, content)
+        if target.exists():  # another run's, copied in meanwhile
+            set_aside(target)
         scratch.rename(target)
         sync_path(self._folder)
 
     def _rotate(self) -> None:
-        if self._args.save_total_limit:
-            for old in output_dir.checkpoint_folders(self._folder)[: -self._args.save_total_limit]:
-                remove_path(old)
+        found = output_dir.checkpoint_folders(self._folder)
+        own = [path for path in found if manifest.is_from_run(path, self._settings, self._args)]
+        for old in own[: -self._args.save_total_limit] if self._args.save_total_limit else []:
+            remove_path(old)
 
-    def _is_own(self, checkpoint: Path | None) -> bool:
-        return checkpoint is not None and checkpoint.resolve().parent == self._folder.resolve()
-
-    def _is_finished(self, total_steps: int) -> bool:
-        """From a last checkpoint, the export is simply written again. Without one, training would be redone."""
-        return not (self._folder / f"checkpoint-{total_steps}").exists() and output_dir.holds_finished(
-            self._folder, self._args, manifest.content_checksum(self._settings)
-        )
-
-    def _find(self) -> tuple[Path | None, dict[str, Any]]:
-        wanted = self._args.resume_from_checkpoint
-        if wanted and wanted != "auto":
-            if not Path(wanted).is_dir() or output_dir.checkpoint_folders(Path(wanted)):
-                raise UsageError(
-                    f"--resume_from_checkpoint {wanted} is no checkpoint. Give a checkpoint-N folder, or `auto`."
-                )
-            if not self._is_own(Path(wanted)):
-                output_dir.require_free(self._folder, self._args)
-            return Path(wanted), manifest.read_manifest(Path(wanted))
-        candidates = output_dir.checkpoint_folders(self._folder) if wanted else []
-        for candidate in reversed(candidates):
-            try:
-                return candidate, manifest.read_manifest(candidate)
-            except manifest.DamagedCheckpoint as damage:
-                if candidate == candidates[0]:
-                    raise UsageError(
-                        f"{damage} There is no earlier one. To start again, remove the checkpoints."
-                    ) from None
-                print(f"warning: {damage} Falling back to the one before.", flush=True)
-        output_dir.require_free(self._folder, self._args)
-        return None, {}
+    def _last_good(self) -> str:
+        if self._latest is None:
+            return "No checkpoint was written yet."
+        if not os.path.isdir(self._latest):
+            return f"The last good checkpoint was {self._latest}, which is no longer there."
+        return f"The last good checkpoint is {self._latest}."

@@ -8,7 +8,7 @@ import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from common.base import UsageError
-from common.base.files import move_files, staging
+from common.base.files import move_files, settle, staging
 from common.run.export import merge_adapter, save_model
 from common.run.launch import exit_codes
 
@@ -35,6 +35,7 @@ def main(argv: list[str] | None = None) -> None:
                 save_model(model, state, None, scratch)
                 for path in [path for path in scratch.iterdir() if path.name in manifest["files"]]:
                     path.unlink()  # the checkpoint's own copy has a checksum
+                settle(scratch)
                 move_files(scratch, args.checkpoint)
         print(f"{args.checkpoint} loads with from_pretrained.")
 

@@ -10,7 +10,7 @@ import xxhash
 
 from common.args import TrainingArguments
 from common.base import UsageError
-from common.base.files import sync_path, write_atomically
+from common.base.files import files_in, settle, sync_path, write_atomically
 
 _FORMAT_VERSION = 1
 _NAME = "checkpoint.json"
@@ -23,10 +23,8 @@ class DamagedCheckpoint(UsageError):
 
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:
     """Seal a checkpoint whose other files are all written."""
-    files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
-    for path in files:
-        sync_path(path)
-    content = content | {"files": {path.relative_to(folder).as_posix(): _checksum(path) for path in files}}
+    settle(folder)
+    content = content | {"files": {path.relative_to(folder).as_posix(): _checksum(path) for path in files_in(folder)}}
     sealed = {"format_version": _FORMAT_VERSION, **content, "checksum": content_checksum(content)}
     write_atomically(folder / _NAME, json.dumps(sealed))
     sync_path(folder)
@@ -80,22 +78,23 @@ def explain_changed_rows(folder: Path, content: dict[str, Any], current: dict[st
     )
 
 
-def require_same_settings(
-    folder: Path, saved: dict[str, Any], current: dict[str, Any], args: TrainingArguments
-) -> None:
-    # A flag that is newer than the checkpoint was at its default.
+def changed_settings(saved: dict[str, Any], current: dict[str, Any], args: TrainingArguments) -> list[str]:
+    """A line for each difference. A flag that is newer than the checkpoint was at its default."""
     defaults = {f"--{field.name}": field.default for field in dataclasses.fields(args)}
     saved = {name: default for name, default in defaults.items() if name in current} | saved
-    changes = [
+    return [
         f"  {name}: was {saved[name]}, is now {current.get(name, 'not a setting of this script')}"
         for name in saved
         if name not in current or saved[name] != current[name]
     ]
-    if changes:
-        raise UsageError(
-            "\n".join([f"The checkpoint {folder} comes from a run with other settings:", *changes])
-            + "\nRestore them, or start a new run from its weights with --model_name_or_path and another --output_dir."
-        )
+
+
+def is_from_run(folder: Path, settings: dict[str, Any], args: TrainingArguments) -> bool:
+    """Whether a run with these `settings` wrote the checkpoint. Its other files are not read."""
+    try:
+        return not changed_settings(json.loads((folder / _NAME).read_bytes())["settings"], settings, args)
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
 
 
 def _checksum(path: Path) -> str:

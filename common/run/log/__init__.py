@@ -1,9 +1,9 @@
 """The console, the log files and the model card."""
 
-from .coverage import describe_rotation, describe_run, end_token_warning, planned_steps
+from .coverage import describe_rotation, describe_run, end_token_warning, planned_steps, warn_if_nothing_freezes
 from .layer_norms import layer_norms
 from .metrics import RunLog
 from .report import describe_groups
 
 __all__ = ["RunLog", "describe_groups", "describe_rotation", "describe_run", "layer_norms", "planned_steps"]
-__all__ += ["end_token_warning"]
+__all__ += ["end_token_warning", "warn_if_nothing_freezes"]

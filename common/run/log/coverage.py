@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from accelerate import PartialState
 from torch import nn
 from transformers import PreTrainedModel
 
-from common.args import TrainingArguments, UsageError
+from common.args import RotationArguments, TrainingArguments, UsageError
+from common.args.parsing import changed_flags
 from common.data import count_steps, load_text_data
 from common.freezing import Rotation
 from common.freezing.policy import StoragePolicy
@@ -120,3 +122,15 @@ def _earlier_seed(args: TrainingArguments) -> int | None:
     with contextlib.suppress(OSError, yaml.YAMLError, KeyError, TypeError):
         return yaml.safe_load((folder / "run_config.yaml").read_bytes())["seed"]
     return None
+
+
+def warn_if_nothing_freezes(rotation: Rotation, args: RotationArguments, own_flags: list[str]) -> None:
+    """Name the flags that do nothing since every module is drawn. `own_flags` are the script's, about its draws."""
+    if len(rotation.drawn_at(1)) < len(rotation.modules):
+        return
+    idle = changed_flags(args, [*own_flags, "sampler", "optimizer_state", "flush_allocator"])
+    if args.frozen_dtype not in ("fp32", args.mixed_precision) and not (args.fsdp or args.frozen_device):
+        idle.append("frozen_dtype")
+    for name in idle:
+        if name not in (args.chosen or {}):
+            PartialState().print(f"warning: --{name} has no effect, since all modules train at once")

@@ -1,8 +1,6 @@
 """Records a run: the console, `metrics.jsonl`, the trackers and `summary.json`."""
 
-import contextlib
 import importlib.metadata
-import inspect
 import json
 import math
 import sys
@@ -27,7 +25,8 @@ from common.data.splits import Splits
 from common.ema import Ema
 from common.freezing import Weights
 from common.optim import RotatingOptimizer
-from common.run.output_dir import run_config
+from common.run.model_files import add_file
+from common.run.output_dir import run_config, script_name
 
 from .report import group_title, model_card, turns_picture
 
@@ -53,7 +52,7 @@ class RunLog:
     ) -> None:
         self._args, self._accelerator, self._data, self._total = args, accelerator, data, total_steps
         self._report, self._folder = report, Path(args.output_dir)
-        self._script = Path(inspect.getfile(type(args))).stem
+        self._script = script_name(args)
         self._modules = {name: number for number, name in enumerate(rotating)}
         self._history: dict[str, Any] = {"tokens": 0, "seconds": 0.0, "turns": [], "before": {}}
         self._scores: dict[str, float] = {}
@@ -154,7 +153,7 @@ class RunLog:
         def write() -> None:
             for folder in [self._folder, self._folder / "ema"] if ema.enabled else [self._folder]:
                 card = model_card(self._args, self._script, summary, averaged=folder != self._folder)
-                write_atomically(folder / "README.md", card)
+                add_file(folder, "README.md", card.encode())
             write_atomically(self._folder / "summary.json", json.dumps(summary, indent=2) + "\n")
 
         on_main(write)
@@ -174,9 +173,8 @@ class RunLog:
         self._fingerprint = fingerprint
         if self._accelerator.is_main_process:
             for name in JOURNALS:
-                # The checkpoint's copy ends at its step, whatever a killed run wrote afterwards.
                 if resumed and (resumed / name).exists():
-                    write_atomically(self._folder / name, (resumed / name).read_text(encoding="utf-8"))
+                    write_atomically(self._folder / name, _journal_so_far(resumed, name, done, self._total))
                 else:
                     (self._folder / name).unlink(missing_ok=True)
             keys = {"name": "name", "lr_scale": "lr_scale", "weight_decay": "weight_decay", "param_names": "members"}
@@ -211,9 +209,8 @@ class RunLog:
 
     def say(self, text: str) -> None:
         if self._accelerator.is_main_process:
-            with contextlib.suppress(BrokenPipeError):  # Ctrl-C ends a `| tee` first, and the step must still be saved
-                tqdm.write(text)
-                sys.stdout.flush()
+            tqdm.write(text)
+            sys.stdout.flush()
 
     def restart_clock(self) -> None:
         self._clock = time.perf_counter()
@@ -245,3 +242,16 @@ class RunLog:
                 "\n\n".join(f"**{part}**\n\n{textwrap.indent(row[part], '    ')}" for part in parts) for row in rows[:4]
             )
             board.add_text(f"generations/{key}", "\n\n---\n\n".join(samples), step)
+
+
+def _journal_so_far(checkpoint: Path, name: str, done: int, total: int) -> str:
+    """The checkpoint's copy, which ends at its step whatever a killed run wrote afterwards.
+
+    A run's last evaluation comes after its last checkpoint. If the run is extended, that line is kept.
+    """
+    saved, live = (checkpoint / name).read_text(encoding="utf-8"), checkpoint.resolve().parent / name
+    written = live.read_text(encoding="utf-8", errors="replace") if live.is_file() else ""
+    if done == total or not written.startswith(saved):
+        return saved
+    later = written.removeprefix(saved).splitlines(keepends=True)
+    return saved + "".join(line for line in later if line.startswith(f'{{"step": {done},') and line.endswith("\n"))

@@ -1,0 +1,78 @@
+"""Chooses the checkpoint that a run resumes from, and checks that it fits the run."""
+
+from pathlib import Path
+from typing import Any
+
+from common.args import TrainingArguments
+from common.base import UsageError
+from common.base.distributed import on_main
+from common.data.batches import global_batch
+from common.data.splits import Splits
+from common.model.loading import model_fingerprint
+from common.run import output_dir
+
+from . import manifest
+
+
+def run_settings(args: TrainingArguments, data: Splits, processes: int) -> dict[str, Any]:
+    """What a resumed run must not change. The keys are part of the checkpoint format."""
+    rows_a_step = global_batch(args, processes)
+    return manifest.fixed_settings(args) | {
+        "the model (--model_name_or_path)": on_main(lambda: model_fingerprint(args)),
+        manifest.TRAINING_ROWS: data.fingerprint,
+        "rows a step (--per_device_train_batch_size × --gradient_accumulation_steps × processes)": rows_a_step,
+    }
+
+
+def is_finished(args: TrainingArguments, settings: dict[str, Any]) -> bool:
+    """Whether --output_dir holds this very run, complete."""
+    folder = Path(args.output_dir)
+    known = output_dir.saved_flags(folder)  # a flag that is newer than the run is not in its fingerprint
+    then = {name: value for name, value in settings.items() if not name.startswith("--") or name[2:] in known}
+    return output_dir.finished_fingerprint(folder, args) == manifest.content_checksum(then)
+
+
+def is_own(checkpoint: Path, args: TrainingArguments) -> bool:
+    return checkpoint.resolve().parent == Path(args.output_dir).resolve()
+
+
+def find_checkpoint(args: TrainingArguments) -> tuple[Path | None, dict[str, Any]]:
+    """The checkpoint that --resume_from_checkpoint means, if any, and its manifest."""
+    wanted, folder = args.resume_from_checkpoint, Path(args.output_dir)
+    if wanted and wanted != "auto":
+        if not Path(wanted).is_dir() or output_dir.checkpoint_folders(Path(wanted)):
+            raise UsageError(
+                f"--resume_from_checkpoint {wanted} is no checkpoint. Give a checkpoint-N folder, or `auto`."
+            )
+        if not is_own(Path(wanted), args):
+            output_dir.require_free(folder, args)
+        return Path(wanted), manifest.read_manifest(Path(wanted))
+    candidates = output_dir.checkpoint_folders(folder) if wanted else []
+    for candidate in reversed(candidates):
+        try:
+            return candidate, manifest.read_manifest(candidate)
+        except manifest.DamagedCheckpoint as damage:
+            if candidate == candidates[0]:
+                raise UsageError(f"{damage} There is no earlier one. To start again, remove the checkpoints.") from None
+            print(f"warning: {damage} Falling back to the one before.", flush=True)
+    output_dir.require_free(folder, args)
+    return None, {}
+
+
+def require_resumable(
+    checkpoint: Path, saved: dict[str, Any], settings: dict[str, Any], args: TrainingArguments, steps: int, shards: int
+) -> None:
+    """`saved` is the checkpoint's manifest; the rest describes the run that would resume from it."""
+    manifest.explain_changed_rows(checkpoint, saved, settings)
+    if changes := manifest.changed_settings(saved["settings"], settings, args):
+        raise UsageError(
+            "\n".join([f"The checkpoint {checkpoint} comes from a run with other settings:", *changes])
+            + "\nRestore them, or start a new run from its weights with --model_name_or_path and another --output_dir."
+        )
+    if saved["step"] > steps:
+        raise UsageError(f"{checkpoint} is past the run's {steps} steps. Raise --max_steps or --num_train_epochs.")
+    if args.optim == "adamw_8bit" and saved["shards"] != shards:
+        raise UsageError(
+            f"{checkpoint} holds 8-bit Adam state in {saved['shards']} shard(s), which cannot be cut "
+            "anew. Resume with the same --fsdp and, if that is on, the same number of processes."
+        )

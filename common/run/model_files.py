@@ -1,0 +1,123 @@
+"""Puts an exported model into its folder, in place of the files that a run wrote there and of no others.
+
+A record in the folder has a checksum of each such file, so a file that the user added or edited is told apart.
+"""
+
+import contextlib
+import filecmp
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+import xxhash
+
+from common.base.files import SCRATCH_PREFIX, files_in, matching, move_files, set_aside, settle, write_atomically
+
+RECORD = ".written.json"
+WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
+PATTERNS = ["config.json", "README.md", *WEIGHTS, "generation_config.json", "*processor_config.json", "tokenizer.json"]
+PATTERNS += ["tokenizer.model", "tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"]
+_WHOLE, _MOVING = ".whole-model", ".moving-model"
+_SAMPLE = 1 << 24  # bytes at each end of a file that its checksum covers
+
+
+def install_model(scratch: Path, folder: Path, overwrite: bool) -> None:
+    """Replace the model in `folder` by the one in `scratch`. If this is cut short, `finish_install` ends it."""
+    settle(scratch)
+    if overwrite:
+        adopt(folder, [folder / path.relative_to(scratch) for path in files_in(scratch)])
+    scratch.rename(folder / _WHOLE)
+    finish_install(folder)
+
+
+def finish_install(folder: Path) -> None:
+    whole, moving = folder / _WHOLE, folder / _MOVING
+    if whole.exists():
+        remove_model(folder)
+        for path in matching(folder, WEIGHTS):  # left in place, these would be loaded instead of the new ones
+            print(f"warning: no run wrote {path} as it is, so it is kept as {set_aside(path).name}", flush=True)
+        for path in files_in(whole):
+            path.rename(path.with_name(_free_place(path, folder / path.relative_to(whole)).name))
+        _record(folder, {path.relative_to(whole).as_posix(): _checksum(path) for path in files_in(whole)})
+        whole.rename(moving)
+    if moving.exists():
+        move_files(moving, folder)
+
+
+def add_file(folder: Path, name: str, content: bytes) -> None:
+    """Add a file, such as its card, to the model that was just installed."""
+    scratch = folder / (SCRATCH_PREFIX + name)
+    scratch.write_bytes(content)
+    target = _free_place(scratch, folder / name)
+    _record(folder, _recorded(folder) | {target.name: _checksum(scratch)})
+    scratch.replace(target)
+
+
+def remove_model(folder: Path) -> None:
+    """Remove the files that are as a run wrote them. The config goes first, so that half a model never loads."""
+    recorded = _recorded(folder)
+    for name in sorted(recorded, key=lambda name: name != "config.json"):
+        path = folder / name
+        if path.is_file() and _checksum(path) == recorded[name]:
+            path.unlink()
+    if recorded:
+        _record(folder, {})
+
+
+def remove_model_folder(folder: Path) -> None:
+    """The same, and then the folder itself unless the user has files in it."""
+    if (folder / RECORD).exists():
+        remove_model(folder)
+        (folder / RECORD).unlink()
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def adopt(folder: Path, paths: Iterable[Path]) -> None:
+    """Count `paths` as written by a run, so that the next model replaces them."""
+    found = {path.relative_to(folder).as_posix(): _checksum(path) for path in paths if path.is_file()}
+    _record(folder, _recorded(folder) | found)
+
+
+def written_without_record(folder: Path, checkpoint: Path | None) -> list[Path]:
+    """The model files of a run from before there were records, but for those that the user has visibly changed."""
+
+    def is_unchanged(path: Path) -> bool:
+        if path.name == "README.md":
+            return path.read_bytes().rstrip().rpartition(b"\n")[2].startswith(b"Library versions: {")
+        if checkpoint is None or path.name == "config.json" or any(map(path.match, WEIGHTS)):
+            return True
+        saved = checkpoint / path.relative_to(folder)
+        return not saved.exists() or filecmp.cmp(path, saved, shallow=False)
+
+    return [path for path in matching(folder, PATTERNS) if is_unchanged(path)]
+
+
+def _free_place(new: Path, wanted: Path) -> Path:
+    """`wanted`, or a name beside it if the user has a different file there."""
+    place = wanted
+    while place.exists() and not filecmp.cmp(new, place, shallow=False):
+        place = place.with_name(f"{place.name}.new")
+    if place != wanted:
+        print(f"warning: no run wrote {wanted} as it is, so it stays. This run's is {place.name}", flush=True)
+    return place
+
+
+def _recorded(folder: Path) -> dict[str, str]:
+    try:
+        recorded = dict(json.loads((folder / RECORD).read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
+    return {name: checksum for name, checksum in recorded.items() if not Path(name).anchor and ".." not in name}
+
+
+def _record(folder: Path, checksums: dict[str, str]) -> None:
+    write_atomically(folder / RECORD, json.dumps(checksums, indent=2) + "\n")
+
+
+def _checksum(path: Path) -> str:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(_SAMPLE)
+        file.seek(max(len(start), size - _SAMPLE))
+        return f"{size}-{xxhash.xxh3_64_hexdigest(start + file.read())}"

@@ -1,0 +1,144 @@
+"""A run replaces only what it wrote itself, and only once the replacement is whole."""
+
+import json
+import os
+import pathlib
+import shutil
+
+import pytest
+import yaml
+from runs import assert_same_weights, metrics, run
+
+from common.ema import Ema
+from common.run.model_files import RECORD
+
+
+@pytest.fixture(scope="module")
+def job(flags):
+    return flags | {"max_steps": 2, "save_steps": 1, "ema_decay": 0.5, "resume_from_checkpoint": "auto"}
+
+
+@pytest.fixture(scope="module")
+def finished(job, tmp_path_factory):
+    return run("train_lisa", **job, output_dir=tmp_path_factory.mktemp("finished"))
+
+
+@pytest.fixture(params=["today's", "the release's"])
+def out(request, finished, tmp_path):
+    """A finished run. The release kept no record of its files, and had fewer flags."""
+    out = shutil.copytree(finished, tmp_path / "out")
+    if request.param == "the release's":
+        for record in out.rglob(RECORD):
+            record.unlink()
+        config = yaml.safe_load((out / "run_config.yaml").read_text())
+        del config["max_batch_tokens"]
+        (out / "run_config.yaml").write_text(yaml.safe_dump(config))
+    return out
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def model_in(folder):
+    logs = ("checkpoint-", ".", "ema/.", "metrics", "layer_norms", "summary", "run_config")
+    return {name: content for name, content in contents(folder).items() if not name.startswith(logs)}
+
+
+def put(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("mine")
+
+
+def interrupted(monkeypatch, owner, method, when, **flags):
+    original = getattr(owner, method)
+
+    def stop(self, argument):
+        if when(argument):
+            raise KeyboardInterrupt
+        return original(self, argument)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(owner, method, stop)
+        run("train_lisa", **flags)
+
+
+def test_a_copied_config_does_not_make_a_folder_a_runs(job, finished, tmp_path, refusal):
+    shutil.copy(finished / "run_config.yaml", tmp_path)
+    put(tmp_path, "README.md", "runs/notes.txt", "metrics.jsonl")
+    before = contents(tmp_path)
+    assert "README.md" in refusal("train_lisa", **job, output_dir=tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_restart_keeps_what_the_user_added(job, tmp_path, monkeypatch):
+    job = job | {"output_dir": tmp_path}
+    interrupted(monkeypatch, Ema, "update", lambda step: True, **job)
+    mine = ["README.md", "runs/other/events.out.tfevents.1", "generations/notes.txt", "ema/notes.txt"]
+    put(tmp_path, *mine)
+    run("train_lisa", **job)
+    assert {(tmp_path / name).read_text() for name in mine} == {"mine"}
+    assert "fine-tuned" in (tmp_path / "README.md.new").read_text()
+
+
+def test_repeating_a_finished_run_writes_nothing(job, out, capsys):
+    put(out, "README.md", "generation_config.json")
+    before = contents(out)
+    run("train_lisa", **job, output_dir=out)
+    assert contents(out) == before and "nothing to do" in capsys.readouterr().out
+
+
+def test_extending_keeps_edits_other_checkpoints_and_the_last_evaluation(job, out, finished, capsys):
+    mine = ["README.md", "generation_config.json", "checkpoint-0/trainer_state.json"]
+    put(out, *mine)
+    run("train_lisa", **job | {"max_steps": 4}, output_dir=out)
+    assert {(out / name).read_text() for name in mine} == {"mine"}
+    assert sorted(path.name for path in out.rglob("*.new")) == ["README.md.new", "generation_config.json.new"]
+    assert "README.md as it is, so it stays" in capsys.readouterr().out
+    assert "for 4 steps" in (out / "ema/README.md").read_text() and not list(out.glob("set-aside*"))
+    assert_same_weights(out, out / "checkpoint-4")
+    assert [line["step"] for line in metrics(out, "eval_loss")] == [0, 2, 4]
+    assert metrics(out, "eval_loss")[1] == metrics(finished, "eval_loss")[1]
+    assert [json.loads(line)["step"] for line in (out / "layer_norms.jsonl").read_text().splitlines()] == [0, 2, 4]
+
+
+def test_a_finished_model_stays_until_its_successor_is_whole(job, out, monkeypatch):
+    before, longer = model_in(out), job | {"max_steps": 4, "output_dir": out}
+    interrupted(monkeypatch, Ema, "update", lambda step: step == 4, **longer)
+    for checkpoint in out.glob("checkpoint-*"):
+        shutil.rmtree(checkpoint)
+    interrupted(monkeypatch, Ema, "update", lambda step: step == 1, **longer)
+    other = longer | {"resume_from_checkpoint": None, "overwrite_output_dir": True, "seed": 1}
+    interrupted(monkeypatch, Ema, "update", lambda step: step == 1, **other)
+    assert model_in(out) == before
+
+
+def test_overwriting_leaves_nothing_of_the_old_model_and_all_of_the_users(job, out):
+    put(out, "README.md", "model-00001-of-00002.safetensors", "chat_template.jinja", "runs/notes.txt")
+    fresh = job | {"resume_from_checkpoint": None, "ema_decay": None, "max_steps": 1}
+    run("train_lisa", **fresh, overwrite_output_dir=True, output_dir=out)
+    assert [name for name, content in contents(out).items() if content == b"mine"] == ["runs/notes.txt"]
+    assert not (out / "ema").exists() and not list(out.glob("*.new"))
+
+
+def test_weights_that_no_run_wrote_are_set_aside(job, finished, tmp_path):
+    out = shutil.copytree(finished, tmp_path / "out")
+    put(out, "model.safetensors")
+    run("train_lisa", **job | {"max_steps": 3}, output_dir=out)
+    assert (out / "set-aside-1-model.safetensors").read_text() == "mine"
+    assert_same_weights(out, out / "checkpoint-3")
+
+
+@pytest.mark.parametrize(("method", "target"), [("rename", "out/.moving-model"), ("replace", "out/config.json")])
+def test_a_model_that_was_being_moved_in_is_not_lost(job, finished, tmp_path, monkeypatch, refusal, method, target):
+    job = job | {"save_steps": 0, "output_dir": tmp_path / "out"}
+    interrupted(monkeypatch, pathlib.Path, method, lambda path: str(path).endswith(target), **job)
+    assert "already holds" in refusal("train_lisa", **job, seed=1)
+    assert_same_weights(finished, tmp_path / "out")
+    assert (tmp_path / "out/config.json").exists()
+
+
+def test_files_get_the_users_usual_permissions(finished, tmp_path):
+    put(tmp_path, "usual")
+    assert {os.stat(finished / name).st_mode for name in contents(finished)} == {os.stat(tmp_path / "usual").st_mode}
