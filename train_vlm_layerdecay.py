@@ -15,10 +15,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
-from accelerate.utils import send_to_device
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModel, AutoModelForImageTextToText, PreTrainedModel
 
 from common.args import UsageError, VisionArguments, flag, parse_args, refuse_unused
+from common.base.devices import upload
 from common.data import Batch, count_steps, gather_rows, load_processor, load_vision_data, training_steps
 from common.ema import Ema
 from common.freezing import Weights, reduce_gradients
@@ -102,7 +102,7 @@ def parameter_groups(model: PreTrainedModel, trainable: list[str], args: Argumen
 
 def embed_pairs(model: PreTrainedModel, accelerator: Accelerator, batch: Batch) -> tuple[torch.Tensor, ...]:
     """Unit embeddings and ids of the images and captions of all processes, with gradients."""
-    inputs = send_to_device(dict(batch.inputs), accelerator.device)
+    inputs = upload(dict(batch.inputs), accelerator.device)
     ids = inputs.pop("image_id"), inputs.pop("caption_id")
     with accelerator.autocast():
         output = model(**inputs)

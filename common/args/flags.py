@@ -99,9 +99,9 @@ class TrainingArguments:
         shorthands={"adam8bit": "adamw_8bit"},
     )
 
-    mixed_precision: Literal["no", "bf16", "fp16"] | None = _memory(
+    mixed_precision: Literal["no", "bf16", "fp16", "auto"] | None = _memory(
         None,
-        "precision of the forward pass (default: the launcher's)",
+        "of the forward pass; auto: bf16 on a GPU that has it, fp16 on an older one, no on a CPU (default: launcher's)",
         shorthands={"bf16": "bf16", "fp16": "fp16"},
         may_change=False,
     )
@@ -153,6 +153,10 @@ class TrainingArguments:
             if launcher not in ("no", "bf16", "fp16"):
                 raise UsageError(f"The launcher's mixed precision, {launcher}, is not supported. Pass --bf16.")
             self.mixed_precision = launcher  # type: ignore[assignment]
+        if self.mixed_precision == "auto":
+            from common.base.devices import best_precision  # slow to import
+
+            self.mixed_precision = best_precision(self.dry_run_device if self.dry_run else None)  # type: ignore[assignment]
         if "flash" in (self.attn_implementation or "") and self.mixed_precision == "no":
             raise UsageError(f"--attn_implementation {self.attn_implementation} needs --bf16 or --fp16.")
         self.fsdp = self.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"

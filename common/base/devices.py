@@ -6,9 +6,11 @@ import gc
 import mmap
 import re
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
+from accelerate.utils import parse_flag_from_env, recursively_apply, send_to_device
 
 from .errors import UsageError
 
@@ -26,6 +28,31 @@ def named_device(name: str | None, flag: str, compute: torch.device) -> torch.de
         reason = str(error).partition("\n")[0][:120]
         raise UsageError(f"--{flag} {name} is not available ({reason}). Use cpu, or a GPU such as cuda:1.") from error
     return probe.device
+
+
+def upload(data: Any, device: torch.device) -> Any:
+    """Tensors, also within dicts and tuples, on `device`. From pinned memory, the host need not wait for a GPU."""
+    if device.type != "cuda":
+        return send_to_device(data, device)
+    return send_to_device(recursively_apply(torch.Tensor.pin_memory, data), device, non_blocking=True)
+
+
+def best_precision(planned_device: str | None = None) -> str:
+    """What --mixed_precision auto means here, or with --dry_run, on the kind of device that is planned for."""
+    on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") if planned_device is None else planned_device == "cpu"
+    if on_cpu:
+        return "no"
+    if torch.cuda.is_available():
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return "bf16" if planned_device or torch.xpu.is_available() else "no"
+
+
+def precision_hints(precision: str | None, device: torch.device) -> list[str]:
+    if device.type == "cuda" and precision == "no":
+        return ["hint: fp32 is slow on a GPU. --mixed_precision auto is faster, and takes less memory"]
+    if device.type == "cuda" and precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return ["hint: this GPU only emulates bf16, which is slow. --mixed_precision auto takes fp16 here"]
+    return []
 
 
 def memory_in_use(device: torch.device) -> int:

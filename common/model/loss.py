@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from common.args import TrainingArguments
+from common.base.devices import upload
 from common.base.errors import is_out_of_memory
 from common.data.batches import Batch
 
@@ -72,7 +73,7 @@ class TargetLoss:
             inputs = attention.join_rows_of(inputs, self._own_attention)
             self.use_attention(joined=True)  # stays set, for an activation checkpoint's second pass
         positions = (following.flatten() != -100).nonzero()[:, 0]  # on the host, so the device need not wait
-        inputs, positions, targets = send_to_device(
+        inputs, positions, targets = upload(
             (inputs, positions, following.flatten()[positions]), self._accelerator.device
         )
 

@@ -109,6 +109,17 @@ class RotatingOptimizer(Optimizer):
             if not torch.allclose(_trial_step(one, gradient)[0][:4], _trial_step(one, gradient[:4])[0], atol=1e-5):
                 raise UsageError(f"{type(one).__name__} needs whole matrices, and --fsdp cuts them up. Remove --fsdp.")
 
+    def require_countable(self, parameters: dict[str, torch.nn.Parameter], shards: int) -> None:
+        """bitsandbytes' kernels count a tensor's elements in 32 bits."""
+        groups = [group for one in self.optimizers if hasattr(one, "mng") for group in one.param_groups]
+        for name in (name for group in groups for name in group["members"]):
+            rows = len(parameters[name]) if parameters[name].ndim else 1
+            if math.ceil(rows / shards) * parameters[name].shape[1:].numel() >= 2**31:
+                raise UsageError(
+                    f"{name} has {parameters[name].numel():,} elements, and 8-bit Adam takes fewer than 2^31 in a "
+                    "tensor. Use --optim adafactor or adamw, or keep it frozen."
+                )
+
     def _park(self, name: str, state: _State, frozen_state: str) -> None:
         if state and frozen_state != "reset":
             self.parked_state[name] = _moved(state, torch.device("cpu"), self) if frozen_state == "offload" else state

@@ -30,6 +30,7 @@ from common.base.devices import named_device
 from common.base.errors import RunError, UsageError, is_out_of_memory
 
 from .console import tolerant_console
+from .threads import use_cores
 
 _USE_FSDP2 = "Use --fsdp, or an Accelerate config with `fsdp_version: 2`."
 _REFUSED = {
@@ -86,11 +87,18 @@ def launched(accelerator: Accelerator, args: TrainingArguments) -> Iterator[None
             )
         if args.fsdp and expected == 1 and not args.dry_run:
             raise UsageError("--fsdp needs several processes. Use `accelerate launch --num_processes N`, or remove it.")
+        secondary = getattr(args, "secondary_device", None) or ""
+        if re.match(r"(cuda|xpu):", secondary) and (args.dry_run_processes or expected) > 1:
+            raise UsageError(
+                f"--secondary_device {secondary} is one GPU, and each process would put its own copy there. "
+                "Use --secondary_device cpu, or --fsdp, or one process."
+            )
         for flag in () if args.dry_run else ("secondary_device", "ema_device"):
             named_device(getattr(args, flag, None), flag, accelerator.device)
         if args.mixed_precision == "fp16" and accelerator.scaler is None:
             # Accelerate leaves fp16 without autocast and loss scaling on a CPU.
             accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler(accelerator.device.type), True
+        use_cores()
         # On Hopper and later, cuDNN's attention would build a new plan for each new row length.
         torch.backends.cuda.enable_cudnn_sdp(False)
         if not accelerator.is_main_process:

@@ -90,6 +90,7 @@ class Checkpoints:
         optimizer = RotatingOptimizer.of(optimizer)
         if self._args.fsdp:
             optimizer.require_shardable()
+        optimizer.require_countable(weights.parameters, self._shards)
 
         # The hooks take over from Accelerate's own handling of a prepared model, which knows no packed weights.
         def save_hook(models: list, model_states: list, folder: str) -> None:

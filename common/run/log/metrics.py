@@ -16,7 +16,7 @@ from accelerate.utils import gather_object
 from tqdm import tqdm
 
 from common.args import TrainingArguments
-from common.base.devices import memory_in_use, peak_memory
+from common.base.devices import memory_in_use, peak_memory, precision_hints
 from common.base.distributed import on_main
 from common.base.files import write_atomically
 from common.base.progress import progress_bar
@@ -198,6 +198,7 @@ class RunLog:
                 if args.max_batch_tokens
                 else []
             ),
+            *precision_hints(args.mixed_precision, self._accelerator.device),
             *([f"Resuming from {resumed}, after step {done}"] if resumed else []),
         ]
         self.say("\n".join(lines))

@@ -51,6 +51,7 @@ def plan_run(
     optimizer = RotatingOptimizer.of(optimizer)
     if args.fsdp:
         optimizer.require_shardable()
+    optimizer.require_countable(dict(model.named_parameters()), processes if args.fsdp else 1)
 
     require_fitted(args)
     work = Workload(model, args, processes, blocks, active_sets, linear_layers or {}, token_loss, optimizer)
