@@ -69,9 +69,10 @@ def prepare_method(model: PreTrainedModel, args: Arguments) -> tuple[dict[str, l
 
     from peft import LoraConfig, inject_adapter_in_model  # slow to import
 
-    modules = dict(model.named_modules())
-    targets = [name for name in find_linear_layers(model, blocks) if name in modules]  # not fused experts
-    transposed = isinstance(modules[targets[0]], Conv1D)
+    from common.model.lora import adaptable_layers
+
+    targets = adaptable_layers(model, blocks)  # the start-up summary lists the rest
+    transposed = isinstance(model.get_submodule(targets[0]), Conv1D)
     lora = LoraConfig(
         r=args.lora_r, lora_alpha=args.lora_alpha or args.lora_r, target_modules=targets, fan_in_fan_out=transposed
     )

@@ -7,6 +7,7 @@ Chat models train on assistant turns, and dual encoders on image-text retrieval.
         --dataset demo --image_size 128 --output_dir outputs/vlm --vision_layer_decay 0.9 --ema_decay 0.99
 """
 
+import math
 import os
 from dataclasses import dataclass
 from functools import partial
@@ -27,7 +28,7 @@ from common.model.evaluation import score_retrieval, score_text, score_with_ema
 from common.optim import RotatingOptimizer, decay_groups, lr_schedule, model_supplied_groups, optimizer_from_flags
 from common.optim.towers import Place, locate_parameters, placement_notes, tower_blocks
 from common.run import Checkpoints, exit_codes, export_model, launch_options, launched, plan_run
-from common.run.log import RunLog, describe_groups, end_token_warning
+from common.run.log import RunLog, describe_groups, describe_lean_ops, end_token_warning
 
 _VARIABLES = {
     "vision_layer_decay": "VIT_LAYER_DECAY_RATE",
@@ -118,12 +119,25 @@ def contrastive_loss(
     caption_ids: torch.Tensor,
 ) -> torch.Tensor:
     """Summed over rows. Rows that share an image or a caption are positives of each other."""
-    logits = images @ texts.T * model.logit_scale.float().exp()
-    positives = (image_ids[:, None] == image_ids) | (caption_ids[:, None] == caption_ids)
-    if getattr(model, "logit_bias", None) is not None:  # SigLIP judges each pair by itself
-        return -F.logsigmoid(torch.where(positives, 1, -1) * (logits + model.logit_bias)).sum()
-    targets = positives / positives.sum(dim=1, keepdim=True)
-    return (F.cross_entropy(logits, targets, reduction="sum") + F.cross_entropy(logits.T, targets, reduction="sum")) / 2
+    scale, total = model.logit_scale.float().exp(), images.new_zeros(())
+    for start in range(0, len(images), 256):  # an evaluation has too many rows to hold all their pairs at once
+        rows = slice(start, start + 256)
+        positives = (image_ids[rows, None] == image_ids) | (caption_ids[rows, None] == caption_ids)
+        to_texts = images[rows] @ texts.T * scale
+        if getattr(model, "logit_bias", None) is not None:  # SigLIP judges each pair by itself
+            total = total - F.logsigmoid(torch.where(positives, 1, -1) * (to_texts + model.logit_bias)).sum()
+        else:
+            targets = positives / positives.sum(dim=1, keepdim=True)
+            for logits in (to_texts, texts[rows] @ images.T * scale):
+                total = total + F.cross_entropy(logits, targets, reduction="sum") / 2
+    return total
+
+
+def cap_logit_scale(weights: Weights) -> None:
+    """As in CLIP, the softmax loss multiplies similarities by at most 100. SigLIP's sigmoid loss has no cap."""
+    if "logit_scale" in weights.masters and getattr(weights.model, "logit_bias", None) is None:
+        spacing = 4 * torch.finfo(weights.policy.dtype).eps  # of stored values near the cap, so none rounds past it
+        weights.masters["logit_scale"].clamp_(max=math.log(100) // spacing * spacing)
 
 
 def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -> None:
@@ -162,6 +176,7 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
         report += target_loss.report
         score = partial(score_text, target_loss, weights, data.eval, processor.tokenizer, args, accelerator)
     else:
+        report += describe_lean_ops(model, accelerator.device)
         embed, pair_loss = partial(embed_pairs, model, accelerator), partial(contrastive_loss, model)
         score = partial(score_retrieval, embed, pair_loss, weights, data.eval, args, accelerator)
     log = RunLog(args, accelerator, data, total_steps, report)
@@ -194,6 +209,7 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
             if 0 < args.max_grad_norm < grad_norm:
                 torch.nn.utils.clip_grads_with_norm_(weights.masters.values(), args.max_grad_norm, grad_norm)
             optimizer.step()
+            cap_logit_scale(weights)
         weights.write_back(step.number)
         ema.update(step.number)
 

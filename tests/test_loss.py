@@ -17,7 +17,7 @@ BATCH = Batch(padded_batch(TRAIN_ROWS[:5]), list(range(5)))
 
 @pytest.fixture
 def build(monkeypatch):
-    monkeypatch.setattr(head, "_chunk_rows", lambda weight: 7)  # several chunks, and a short last one
+    monkeypatch.setattr(head, "rows_per_chunk", lambda weight: 7)  # several chunks, and a short last one
     monkeypatch.setattr(head, "_PIECES", 3)
 
     def build(model, **flags):
@@ -58,7 +58,7 @@ def test_loss_and_gradients_are_the_models_own(build, name, chunks, joins, check
     target_loss = build(model, gradient_checkpointing=checkpointing)
     loss = target_loss(BATCH) / BATCH.targets
     loss.backward()
-    assert ["falling back" not in line for line in target_loss.report] == [chunks, joins], target_loss.report
+    assert ["falling back" not in line for line in target_loss.report[:2]] == [chunks, joins], target_loss.report
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(gradients(model), gradients(stock), rtol=1e-4, atol=1e-5)
 

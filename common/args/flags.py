@@ -28,6 +28,7 @@ class TrainingArguments:
 
     given = frozenset[str]()  # no flag: the names of those that the user set, as `parse_args` found them
     chosen = cast(dict[str, Any] | None, None)  # no flag: those that `fit_memory` set, once it has run
+    resumed_model_class = ""  # no flag: the class of the checkpoint to resume, as `Checkpoints` found it
 
     seed: int = flag(42, "seeds the data order, the draws and dropout", group="Config", at_least=0, below=2**32)
     dry_run: bool = flag(False, "plan memory from the model's config, and stop", group="Config", may_change=True)
@@ -36,7 +37,10 @@ class TrainingArguments:
     )
     dry_run_device: Literal["gpu", "cpu"] = flag("gpu", "kind of device to plan for", group="Config", may_change=True)
 
-    model_name_or_path: str = _model("", "Hub id or folder of the model to train (required)")
+    model_name_or_path: str = _model("", "Hub id or folder of the model to train (required)", replaces="model_revision")
+    model_revision: str | None = _model(
+        None, "branch, tag or commit of a Hub model (default: a resumed run's, or main)"
+    )
     tokenizer: str | None = _model(None, "Hub id or folder of the tokenizer or processor (default: the model's)")
     trust_remote_code: bool = _model(False, "run the code that comes with the model")
     cache_dir: str | None = _model(None, "folder for downloads and prepared data (default: Hugging Face's)")

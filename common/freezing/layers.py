@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -19,7 +20,8 @@ def find_blocks(model: nn.Module, path: str | None = None) -> dict[str, list[str
     if not stacks:
         raise UsageError(f"{type(model).__name__} keeps its blocks in no nn.ModuleList, so they cannot be found.")
     if path is None:
-        found = max(stacks, key=lambda name: sum(p.numel() for p in stacks[name].parameters()))
+        for_text = {p for part in _text_parts(model) for p in part.parameters()}  # a vision tower may be larger
+        found = max(stacks, key=lambda name: sum(p.numel() for p in stacks[name].parameters() if p in for_text))
     else:
         # LMFlow's paths start one object further out.
         lists = {name for name, module in model.named_modules() if isinstance(module, nn.ModuleList | nn.Sequential)}
@@ -52,11 +54,14 @@ def find_linear_layers(model: nn.Module, blocks: Iterable[str]) -> dict[str, lis
 def parameters_outside(model: nn.Module, layers: dict[str, list[str]]) -> list[str]:
     """The parameters that are in none of `layers`, leaving out towers that text never reaches."""
     inside = {name for names in layers.values() for name in names}
-    parts = [model]
-    if model.config.get_text_config() is not model.config:  # type: ignore[union-attr,operator]
-        parts = [model.get_decoder(), model.get_output_embeddings()]  # type: ignore[operator]
-    reached = {p for part in parts for p in part.parameters()}
+    reached = {p for part in _text_parts(model) for p in part.parameters()}
     return [name for name, p in model.named_parameters() if name not in inside and p in reached]
+
+
+def _text_parts(model: Any) -> list[nn.Module]:
+    if not hasattr(model, "config") or model.config.get_text_config() is model.config:
+        return [model]
+    return [part for part in (model.get_decoder(), model.get_output_embeddings()) if part is not None]
 
 
 def names_by_parameter(model: nn.Module) -> dict[object, str]:

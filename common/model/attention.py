@@ -2,18 +2,19 @@
 
 import functools
 import itertools
+import math
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 JOINED_ATTENTION = {"sdpa": "joined_rows_fused", "eager": "joined_rows_plain"}
-windows_asked: set[int] = set()  # by the model's masks
-windows_applied: set[int] = set()  # by `_attend`; a model whose two sets differ cannot be joined
+_QUERIES_AT_ONCE = 512  # under a sliding window
 
 
 def join_rows_of(inputs: dict[str, Any], implementation: str) -> dict[str, Any]:
@@ -38,17 +39,15 @@ def _attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: None,
+    attention_mask: torch.Tensor | None,
     *,
     row_lengths: tuple[int, ...],
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """Run the model's own attention on each row. One mask over all rows would cost the square of their sum."""
-    if attention_mask is not None:
+    if attention_mask is not None and attention_mask.numel():
         raise ValueError("the model builds its own attention mask")
-    window = options.get("sliding_window")
-    if window:
-        windows_applied.add(window)
+    window = None if attention_mask is None else attention_mask.shape[-1]  # see `_window_as_mask`
     windowed = window and max(row_lengths) > window
     if not eager and not windowed and not options.get("dropout") and query.is_cuda and len(row_lengths) > 1:
         dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else query.dtype
@@ -63,19 +62,47 @@ def _attend(
         # Only the flash kernel takes grouped heads. Without it they would go to one that keeps all the scores.
         key, value = _ungroup(query, key, value)
         module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))  # type: ignore[assignment]
+    attend = functools.partial(attention, module, **options)
     outputs = []
     for row in zip(*(_split_rows(states, row_lengths) for states in (query, key, value)), strict=True):
-        length, mask = row[0].shape[2], None
-        if eager or (window and length > window):
-            visible = query.new_ones(length, length, dtype=torch.bool).tril().triu(1 - (window or length))
-            mask = query.new_zeros(1, 1, length, length).masked_fill(~visible, torch.finfo(query.dtype).min)
-        outputs.append(attention(module, *row, mask, **options)[0])
+        length = row[0].shape[2]
+        if window and length > window:
+            outputs += _attend_in_window(attend, window, *row)
+        else:
+            outputs.append(attend(*row, _causal_mask(row[0], length, length) if eager else None)[0])
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)), None  # `cat` would copy a lone row
 
 
-def _split_rows(states: torch.Tensor, lengths: tuple[int, ...]) -> list[torch.Tensor]:
+def _attend_in_window(attend: Callable, window: int, *row: torch.Tensor) -> list[torch.Tensor]:
+    """A stretch of queries at a time, each with the keys in its reach, so that memory is linear in the row."""
+
+    def attend_stretch(query: torch.Tensor, *keys_then_values: torch.Tensor) -> torch.Tensor:
+        half = len(keys_then_values) // 2
+        key, value = (
+            torch.cat(parts, dim=2)[:, :, -(query.shape[2] + window - 1) :]
+            for parts in (keys_then_values[:half], keys_then_values[half:])
+        )
+        return attend(query, key, value, _causal_mask(query, key.shape[2], window))[0]
+
+    queries, keys, values = (_split_rows(states, _QUERIES_AT_ONCE) for states in row)
+    reach, outputs = math.ceil((window - 1) / _QUERIES_AT_ONCE), []
+    for index, query in enumerate(queries):
+        near = slice(max(0, index - reach), index + 1)
+        # Computed again in backward, or each stretch would keep its mask and its copy of the keys and values.
+        outputs.append(checkpoint(attend_stretch, query, *keys[near], *values[near], use_reentrant=False))
+    return outputs
+
+
+def _causal_mask(query: torch.Tensor, keys: int, window: int) -> torch.Tensor:
+    """For queries that are the last of `keys` tokens, each of which sees `window` tokens."""
+    earlier = keys - query.shape[2]
+    visible = query.new_ones(query.shape[2], keys, dtype=torch.bool).tril(earlier).triu(earlier + 1 - window)
+    return query.new_zeros(1, 1, *visible.shape).masked_fill_(~visible, torch.finfo(query.dtype).min)
+
+
+def _split_rows(states: torch.Tensor, lengths: tuple[int, ...] | int) -> list[torch.Tensor]:
     """Split with tokens before heads, so that the gradients are joined in the layout that the projections take."""
-    return [row.transpose(1, 2) for row in states.transpose(1, 2).split_with_sizes(lengths, dim=1)]
+    return [row.transpose(1, 2) for row in states.transpose(1, 2).split(lengths, dim=1)]
 
 
 def _ungroup(query: torch.Tensor, *grouped: torch.Tensor) -> list[torch.Tensor]:
@@ -130,11 +157,11 @@ def _varlen_works(device: torch.device, dtype: torch.dtype, head_size: int) -> b
     return all(bool((a - b).norm() <= 0.03 * b.norm()) for a, b in ((actual, expected), gradients))
 
 
-def _no_mask(*args: Any, local_size: int | None = None, **kwargs: Any) -> None:
-    if local_size:
-        windows_asked.add(local_size)
+def _window_as_mask(*args: Any, q_length: int = 1, local_size: int | None = None, **kwargs: Any) -> torch.Tensor | None:
+    """A mask without elements, as wide as the sliding window. The model hands it to just the layers that slide."""
+    return torch.empty(0, 1, q_length, local_size, dtype=torch.bool) if local_size else None
 
 
 for _own, _name in JOINED_ATTENTION.items():
     AttentionInterface.register(_name, functools.partial(_attend, _own == "eager"))
-    AttentionMaskInterface.register(_name, _no_mask)
+    AttentionMaskInterface.register(_name, _window_as_mask)

@@ -2,25 +2,26 @@
 
 import contextlib
 import math
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import gather_object, send_to_device
 
 from common.args import TrainingArguments
 from common.base.distributed import sum_over_ranks
-from common.data.batches import Batch, evaluation_batches, evaluation_shares
+from common.data.batches import Batch, evaluation_batches
 from common.data.splits import Rows
-from common.data.text.template import THOUGHT_END
 from common.ema import Ema
 from common.freezing import Weights
 
+from .block_by_block import batch_losses
+from .generation import generate_answers
 from .loss import TargetLoss
 
 __all__ = ["score_retrieval", "score_text", "score_with_ema"]
+
+_QUERIES_AT_ONCE = 256  # so that memory is linear in the rows
 
 
 def score_text(
@@ -37,13 +38,14 @@ def score_text(
     with _evaluating(weights):
         total, targets = 0.0, 0.0
         with weights.unquantised():  # the loss of the model that is exported
-            for batch in evaluation_batches(rows, args, accelerator):
-                total, targets = total + float(loss(batch)), targets + batch.targets
+            batches = evaluation_batches(rows, args, accelerator)
+            for batch, batch_loss in batch_losses(weights.model, loss, batches, accelerator.autocast):
+                total, targets = total + batch_loss, targets + batch.targets
         total, targets = sum_over_ranks(total, targets)
         scores: dict[str, Any] = {"eval_loss": total / targets, "eval_perplexity": math.exp(min(total / targets, 700))}
         if args.eval_generate:
             loss.use_attention(joined=False)
-            answers = _generate(weights.model, rows, tokenizer, args, accelerator)
+            answers = generate_answers(weights.model, rows, tokenizer, args, accelerator)
             scores |= {"eval_exact_match": sum(row["correct"] for row in answers) / len(answers), "answers": answers}
     return scores
 
@@ -67,12 +69,10 @@ def score_retrieval(
         images, texts, image_ids, caption_ids = (torch.cat(column) for column in zip(*parts, strict=True))
         scores = {"eval_loss": float(pair_loss(images, texts, image_ids, caption_ids)) / len(images)}
     (images, image_index), (texts, caption_index) = _distinct(images, image_ids), _distinct(texts, caption_ids)
-    similarity = images @ texts.T
-    matches = torch.zeros_like(similarity, dtype=torch.bool)
-    matches[image_index, caption_index] = True
-    for direction, dim in (("image_to_text", 1), ("text_to_image", 0)):
-        best_match = similarity.masked_fill(~matches, -math.inf).amax(dim, keepdim=True)
-        wrong_ahead = (~(similarity < best_match) & ~matches).sum(dim)  # a tie counts against the model
+    for direction, wrong_ahead in (
+        ("image_to_text", _wrong_ahead(images, texts, image_index, caption_index)),
+        ("text_to_image", _wrong_ahead(texts, images, caption_index, image_index)),
+    ):
         scores |= {f"eval_{direction}_r{k}": int((wrong_ahead < k).sum()) / len(wrong_ahead) for k in (1, 5, 10)}
     return scores
 
@@ -105,55 +105,17 @@ def _distinct(embeddings: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor
     return embeddings[first], index
 
 
-def _generate(
-    model: Any, rows: Rows, tokenizer: Any, args: TrainingArguments, accelerator: Accelerator
-) -> list[dict[str, Any]]:
-    stops = model.generation_config.eos_token_id
-    stops = stops if isinstance(stops, list) else [stops]
-    padding = stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    config = model.config.get_text_config()
-    positions = getattr(config, "max_position_embeddings", None) or math.inf
-    no_auxiliary_loss = {"output_router_logits": False} if getattr(config, "output_router_logits", False) else {}
-    answers = []
-    for share in evaluation_shares(rows, args, accelerator):
-        inputs, references = rows.prompts(share or [0])
-        width = inputs["input_ids"].shape[1]
-        if args.fsdp:
-            model.unshard()  # `generate` may run the vision tower outside the model's forward pass
-        with accelerator.autocast():
-            generated = model.generate(
-                **send_to_device(dict(inputs), accelerator.device),
-                max_new_tokens=max(1, min(args.max_new_tokens, positions - width)),
-                max_length=None,
-                do_sample=False,
-                num_beams=1,
-                repetition_penalty=1.0,
-                eos_token_id=stops,
-                pad_token_id=padding,
-                use_cache=True,
-                disable_compile=True,
-                synced_gpus=args.fsdp,
-                **no_auxiliary_loss,
-            )
-        masks = inputs["attention_mask"]
-        for index, tokens, mask, reference in zip(share, generated.tolist(), masks, references, strict=False):
-            new = tokens[width:]
-            end = next((position for position, token in enumerate(new) if token in stops), len(new))
-            answer = tokenizer.decode(new[:end], skip_special_tokens=True).strip()
-            prompt = tokenizer.decode(tokens[width - int(mask.sum()) : width], skip_special_tokens=True)
-            texts = {"prompt": prompt, "reference": reference, "answer": answer}
-            answers.append({"row": index, **texts, "correct": _matches(answer, reference)})
-    return sorted(gather_object(answers), key=lambda answer: answer["row"])
-
-
-def _matches(answer: str, reference: str) -> bool:
-    """Exact match but for case, spacing and a final full stop. After `####`, as in GSM8K, commas do not count."""
-    answer, reference = (re.split(THOUGHT_END, text)[-1] for text in (answer, reference))  # thoughts do not count
-    if "####" in reference:
-        if "####" not in answer:
-            return False
-        answer, reference = (
-            text.split("####")[1].strip().partition("\n")[0].replace(",", "") for text in (answer, reference)
-        )
-    answer, reference = (" ".join(text.split()).casefold().removesuffix(".") for text in (answer, reference))
-    return answer == reference
+def _wrong_ahead(
+    queries: torch.Tensor, candidates: torch.Tensor, query_index: torch.Tensor, candidate_index: torch.Tensor
+) -> torch.Tensor:
+    """How many wrong candidates each query ranks before its best match. The indices list the pairs that match."""
+    counts = query_index.new_empty(len(queries))
+    for start in range(0, len(queries), _QUERIES_AT_ONCE):
+        stop = start + _QUERIES_AT_ONCE
+        similarity = queries[start:stop] @ candidates.T
+        pairs = (start <= query_index) & (query_index < stop)
+        matches = torch.zeros_like(similarity, dtype=torch.bool)
+        matches[query_index[pairs] - start, candidate_index[pairs]] = True
+        best_match = similarity.masked_fill(~matches, -math.inf).amax(dim=1, keepdim=True)
+        counts[start:stop] = (~(similarity < best_match) & ~matches).sum(dim=1)  # a tie counts against the model
+    return counts

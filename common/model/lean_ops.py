@@ -5,8 +5,9 @@ A module is changed only if its own code, run on a probe, gives the same result.
 
 import functools
 import inspect
+from collections import Counter
 from collections.abc import Callable
-from types import MethodType, SimpleNamespace
+from types import MethodType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 _ROTARY = "apply_rotary_pos_emb"
+_FUSED_NORM_DEVICES = ("cuda",)  # elsewhere, torch builds its norm from steps that keep more than ours
 
 
 def use_lean_ops(block: nn.Module) -> None:
@@ -27,8 +29,52 @@ def use_lean_ops(block: nn.Module) -> None:
             module.forward = MethodType(_attention_forward, module)
 
 
+def describe_lean_ops(model: nn.Module, device: torch.device) -> list[str]:
+    """A start-up line on the code that the blocks will really run."""
+    norms = [module for module in model.modules() if _runs(module) is _rms_norm]
+    device = torch.empty(0, device=device).device  # with its index, as tensors report it
+    fused = any(_has_fused_norm(device, norm.weight.dtype) for norm in norms[:1])  # type: ignore[arg-type]
+    names = {
+        _rms_norm: "RMS norms in torch's fused kernel" if fused else "lean RMS norms",
+        _gated: "lean SiLU gates",
+        _attention_forward: "lean rotary embeddings",
+    }
+    counts = Counter(map(_runs, model.modules()))
+    changed = [f"{counts[function]} {name}" for function, name in names.items() if counts[function]]
+    return [
+        f"Blocks: {', '.join(changed)}; otherwise the model's own code" if changed else "Blocks: the model's own code"
+    ]
+
+
+def _runs(module: nn.Module) -> Any:
+    return getattr(module.forward, "__func__", None)
+
+
 def _rms_norm(self: Any, hidden: torch.Tensor) -> torch.Tensor:
+    if hidden.dtype == self.weight.dtype and _has_fused_norm(hidden.device, hidden.dtype):
+        return _fused_norm(hidden, self.weight, self.variance_epsilon)
     return _RmsNorm.apply(hidden, self.weight, self.variance_epsilon)
+
+
+def _fused_norm(hidden: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+    with torch.autocast(hidden.device.type, enabled=False):  # or it would keep an fp32 copy of its input
+        return nn.functional.rms_norm(hidden, weight.shape, weight, epsilon)
+
+
+@functools.cache
+def _has_fused_norm(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether torch's norm is one kernel on this device, and gives the output and gradients of ours."""
+    if device.type not in _FUSED_NORM_DEVICES:
+        return False
+    # The identity hooks keep this out of an enclosing activation checkpoint.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+        probe = torch.linspace(-40, 50, 256, device=device).sin().view(4, 64).to(dtype).requires_grad_()
+        try:
+            outputs = [norm(probe[1:], probe[0], 0.1) for norm in (_fused_norm, _RmsNorm.apply)]
+            gradients = [torch.autograd.grad(output.float().square().sum(), probe)[0] for output in outputs]
+        except Exception:
+            return False
+    return all(bool((a - b).norm() <= 4 * torch.finfo(dtype).eps * b.norm()) for a, b in (outputs, gradients))
 
 
 def _gated(self: Any, hidden: torch.Tensor) -> torch.Tensor:
@@ -47,15 +93,24 @@ def _is_gated(kind: type) -> bool:
 
 
 def _same(kind: Any, lean: Callable, attributes: Callable[[torch.Tensor], dict[str, Any]]) -> bool:
-    if kind.forward.__code__.co_argcount != 2:
-        return False
     with _disable_current_modes():  # --dry_run gets here with fake tensors
         probe = torch.linspace(-40, 50, 24, device="cpu").view(3, 8)
-        stand_in = SimpleNamespace(**attributes(probe))
+        stand_in = _StandIn(attributes(probe))
         try:
-            return torch.allclose(kind.forward(stand_in, probe), lean(stand_in, probe), rtol=1e-5)
-        except (AttributeError, TypeError):  # it uses something more
+            takes_one_input = kind.forward.__code__.co_argcount == 2
+            return takes_one_input and torch.allclose(kind.forward(stand_in, probe), lean(stand_in, probe), rtol=1e-5)
+        except Exception:  # whatever it raises, it does something more
             return False
+
+
+class _StandIn:
+    """A module with only these attributes. Even a `getattr` with a default cannot ask for another."""
+
+    def __init__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+
+    def __getattr__(self, name: str) -> Any:
+        raise LookupError(name)
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -129,7 +184,7 @@ def _turns_halves(own: Callable) -> bool:
         try:
             for probe in probes:
                 torch.testing.assert_close(_rotate_both(own, *probe), own(*probe))
-        except (AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        except Exception:
             return False
     return True
 

@@ -9,27 +9,48 @@ from typing import Any
 import torch
 from accelerate import PartialState, init_empty_weights
 from accelerate.utils import set_seed
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForMultimodalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from common.args import TrainingArguments
+from common.base.distributed import on_main
 from common.base.errors import UsageError, is_out_of_memory
 from common.data.text.template import stop_token_ids
 from common.freezing.layers import parameter_aliases, replace_parameter
 from common.freezing.policy import StoragePolicy
 from common.freezing.storage import lazy_weight, require_finite
 
+from .hub import first_line, hub_options, not_loaded, processor_files, resolve_revision, spare_tensors
+from .missing_weights import require_weights
+
+_UNPACKED = ("mxfp4", "fp8")  # some models are published in these formats alone
+
 
 def load_config(args: TrainingArguments, longest_default: int = 2048) -> PreTrainedConfig:
-    """The model's config. Also settles `args.max_length` against the model's limit."""
+    """The model's config. Also settles `args.model_revision`, and `args.max_length` against the model's limit."""
+    args.model_revision = on_main(lambda: resolve_revision(args))
     try:
-        config = AutoConfig.from_pretrained(args.model_name_or_path, **_hub_options(args))
+        config = AutoConfig.from_pretrained(args.model_name_or_path, **hub_options(args, args.model_name_or_path))
     except (OSError, ValueError) as error:
-        raise _not_loaded("model_name_or_path", args.model_name_or_path, error) from error
-    if getattr(config, "quantization_config", None):
-        raise UsageError(
-            f"--model_name_or_path {args.model_name_or_path} is already quantised, so its weights cannot train. "
-            "Give the unquantised model; --frozen_dtype int8 or nf4 stores it small."
-        )
+        raise not_loaded("model_name_or_path", args.model_name_or_path, error) from error
+    if packing := getattr(config, "quantization_config", None):
+        if packing.get("quant_method") not in _UNPACKED:
+            raise UsageError(
+                f"--model_name_or_path {args.model_name_or_path} is already quantised, so its weights cannot train. "
+                "Give the unquantised model; --frozen_dtype int8 or nf4 stores it small."
+            )
+        del config.quantization_config  # `read_model` unpacks the weights, and they are saved unpacked
     if args.frozen_device and "frozen_dtype" not in args.given and StoragePolicy(args).frozen == "fp32":
         args.frozen_dtype = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(config.dtype, "fp32")  # type: ignore[attr-defined]
     limit = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
@@ -43,9 +64,9 @@ def load_config(args: TrainingArguments, longest_default: int = 2048) -> PreTrai
 def load_tokenizer(args: TrainingArguments) -> PreTrainedTokenizerBase:
     flag, source = ("tokenizer", args.tokenizer) if args.tokenizer else ("model_name_or_path", args.model_name_or_path)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source, **_hub_options(args))
+        tokenizer = AutoTokenizer.from_pretrained(source, **hub_options(args, source))
     except (OSError, ValueError, ImportError) as error:
-        raise _not_loaded(flag, source, error) from error
+        raise not_loaded(flag, source, error) from error
     if len(tokenizer) <= len(tokenizer.all_special_tokens):  # without its files, transformers builds an empty one
         raise UsageError(f"--{flag} {source} has no tokenizer files. Name a tokenizer with --tokenizer.")
     return tokenizer
@@ -53,6 +74,13 @@ def load_tokenizer(args: TrainingArguments) -> PreTrainedTokenizerBase:
 
 def empty_model(auto_class: Any, config: PreTrainedConfig, args: TrainingArguments) -> PreTrainedModel:
     """The model's structure without weights, for whatever can be checked or planned before they load."""
+    if auto_class in (AutoModelForCausalLM, AutoModelForImageTextToText) and config.is_encoder_decoder:
+        raise UsageError(
+            f"--model_name_or_path {args.model_name_or_path} is not causal: {config.model_type} has an encoder and a "
+            "decoder. Give a decoder-only model."
+        )
+    if auto_class is AutoModelForCausalLM:
+        auto_class = _class_for_text(config, args)
     options = {"dtype": StoragePolicy(args).dtype, "trust_remote_code": args.trust_remote_code}
     if args.attn_implementation:
         options["attn_implementation"] = args.attn_implementation
@@ -63,8 +91,22 @@ def empty_model(auto_class: Any, config: PreTrainedConfig, args: TrainingArgumen
         attention = f" with --attn_implementation {args.attn_implementation}" if args.attn_implementation else ""
         raise UsageError(
             f"--model_name_or_path {args.model_name_or_path} cannot be built as {auto_class.__name__}{attention}: "
-            f"{_first_line(error)}"
+            f"{first_line(error)}"
         ) from error
+
+
+def _class_for_text(config: PreTrainedConfig, args: TrainingArguments) -> Any:
+    """A multimodal model stays whole, where `AutoModelForCausalLM` would drop its other towers, or refuse it."""
+    own_code = args.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if own_code or config.get_text_config() is config:
+        return AutoModelForCausalLM
+    # Its files, or the checkpoint that is resumed, may hold the language model alone.
+    language_model = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if language_model and language_model.__name__ in [*(config.architectures or []), args.resumed_model_class]:
+        return AutoModelForCausalLM
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForImageTextToText
+    return AutoModelForMultimodalLM if type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING else AutoModelForCausalLM
 
 
 def load_model(empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path | None = None) -> PreTrainedModel:
@@ -75,6 +117,8 @@ def load_model(empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path
         with torch.device("meta"):
             return type(empty)._from_config(copy.deepcopy(empty.config), dtype=policy.dtype)
     model = read_model(empty, args, checkpoint, "auto" if policy.loads_lazily else policy.dtype)
+    if model.config.get_text_config() is not model.config:
+        model.processor_files = processor_files(args)  # for `save_processor`
     if policy.loads_lazily:
         return _converted_lazily(model, policy.dtype)
     for name, parameter in model.named_parameters():
@@ -118,6 +162,14 @@ def settle_generation(model: PreTrainedModel, processor: Any) -> None:
         config.validate(strict=True)  # now, and not at the first save
 
 
+def save_processor(model: PreTrainedModel, processor: Any, folder: Path) -> None:
+    """A run on text alone has only a tokenizer, so the rest of a multimodal model's processor is copied."""
+    processor.save_pretrained(folder)
+    if isinstance(processor, PreTrainedTokenizerBase):
+        for name, content in getattr(model, "processor_files", {}).items():
+            (folder / name).write_bytes(content)
+
+
 def own_class(model: PreTrainedModel) -> Any:
     return next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
 
@@ -127,19 +179,28 @@ def read_model(empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path
     model_class = own_class(empty)
     config = copy.deepcopy(empty.config)
     config.dtype = config._attn_implementation = None
+    source = checkpoint or args.model_name_or_path
+    location = {"cache_dir": args.cache_dir, "revision": None if checkpoint else args.model_revision}
     try:
-        return model_class.from_pretrained(
-            checkpoint or args.model_name_or_path,
+        if packing := PreTrainedConfig.get_config_dict(source, **location)[0].get("quantization_config"):
+            config.quantization_config = packing | {"dequantize": True}
+        model, outcome = model_class.from_pretrained(
+            source,
             config=config,
             dtype=dtype,
-            cache_dir=args.cache_dir,
             attn_implementation=args.attn_implementation,
             use_safetensors=True if checkpoint else None,
+            use_kernels=False,  # or each `train()` and `eval()` fetches kernels from the Hub, and undoes the lean ops
+            output_loading_info=True,
+            **location,
         )
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        raise _not_loaded("model_name_or_path", args.model_name_or_path, error) from error
+        raise not_loaded("model_name_or_path", args.model_name_or_path, error) from error
+    require_weights(model, outcome["missing_keys"], outcome["unexpected_keys"], str(source))
+    model.spare_tensors = {} if packing else spare_tensors(model, str(source), args)  # saved again as they are
+    return model
 
 
 def model_fingerprint(args: TrainingArguments) -> str:
@@ -154,18 +215,3 @@ def model_fingerprint(args: TrainingArguments) -> str:
                 file.seek(path.stat().st_size * sample // 64)
                 digest.update(file.read(16384))
     return f"a folder with content {digest.hexdigest()[:12]}"
-
-
-def _hub_options(args: TrainingArguments) -> dict[str, Any]:
-    return {"cache_dir": args.cache_dir, "trust_remote_code": args.trust_remote_code}
-
-
-def _not_loaded(flag: str, source: str, error: Exception) -> UsageError:
-    if "trust_remote_code" in str(error):
-        return UsageError(f"--{flag} {source} comes with its own code. If you trust it, pass --trust_remote_code.")
-    where = "cannot be loaded" if Path(source).is_dir() else "is not a folder, and cannot be loaded from the Hub"
-    return UsageError(f"--{flag} {source} {where}: {_first_line(error)}")
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300]

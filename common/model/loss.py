@@ -1,5 +1,6 @@
 """Runs a model on a batch to get its loss, by the fastest way that matches the model's own forward pass."""
 
+import contextlib
 from typing import Any
 from unittest.mock import patch
 
@@ -9,13 +10,15 @@ from accelerate.utils import send_to_device
 from torch import nn
 from transformers import PreTrainedModel
 
-from common.args import TrainingArguments
+from common.args import TrainingArguments, VisionArguments
 from common.base.devices import upload
-from common.base.errors import is_out_of_memory
+from common.base.errors import UsageError
 from common.data.batches import Batch
 
 from . import attention
 from .head import TokenLoss, chunked_loss, finish_logits
+from .lean_ops import describe_lean_ops
+from .probes import PositionWatch, objection, sees_ahead
 
 
 def summed_cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -41,12 +44,19 @@ class TargetLoss:
         if getattr(model, "loss_type", "") is None:  # as for GPT-2: transformers would take this one, with a warning
             model.loss_type = "ForCausalLM"
         vocabulary = model.get_input_embeddings().weight.shape[0]
-        length, generator = min(8, args.max_length or 8), torch.Generator().manual_seed(0)
+        length, generator = min(11, args.max_length or 11), torch.Generator().manual_seed(0)
         row = torch.randint(vocabulary // 4, vocabulary // 2, (1, length), generator=generator)
         model.eval()
-        with torch.no_grad(), accelerator.autocast():
-            why_whole = self._check_head(row.to(accelerator.device))
-            why_padded = self._check_joining(row, args.max_length or 0) if join_rows else ""
+        uncompiled = torch.compiler.set_stance("force_eager") if args.torch_compile else contextlib.nullcontext()
+        with torch.no_grad(), accelerator.autocast(), uncompiled:
+            # Some vision-language models read their prompt both ways on purpose.
+            if not isinstance(args, VisionArguments) and sees_ahead(model, row.to(accelerator.device)):
+                raise UsageError(
+                    f"--model_name_or_path {args.model_name_or_path} is not causal: each token sees those after it, "
+                    "so the model would read its targets instead of learning them. Give a decoder, such as Llama."
+                )
+            why_whole = objection(lambda: self._check_head(row.to(accelerator.device)))
+            why_padded = objection(lambda: self._check_joining(row, args.max_length or 0)) if join_rows else ""
         model.train()
         if args.fsdp and not join_rows:
             # Under a frozen language model only images lead back through the blocks, and a process may have none.
@@ -58,6 +68,7 @@ class TargetLoss:
         if join_rows:
             rows = f"falling back to padding: {why_padded}" if why_padded else "joined, without padding"
             self.report.append(f"Rows: {rows}")
+        self.report += describe_lean_ops(model, accelerator.device)
 
     def __call__(self, batch: Batch, token_loss: TokenLoss = summed_cross_entropy) -> torch.Tensor:
         """`token_loss(logits, targets)` gets fp32 logits, a row for each target token, and returns their summed loss.
@@ -134,12 +145,9 @@ class TargetLoss:
             return "it is not a plain linear layer"
         # Logits far larger than a model's own show up any cap or scale, in any precision.
         ramp = torch.linspace(-100, 100, head.out_features, device=row.device).expand(*row.shape, -1)
-        try:
-            with patch.object(head, "forward", lambda hidden: ramp.clone()):
-                own = self.model(input_ids=row, labels=row, use_cache=False)
-            _, hidden = self._run_without_head({"input_ids": row})
-        except Exception as error:  # whatever an unusual model raises, the answer is its own forward pass
-            return _failure(error)
+        with patch.object(head, "forward", lambda hidden: ramp.clone()):
+            own = self.model(input_ids=row, labels=row, use_cache=False)
+        _, hidden = self._run_without_head({"input_ids": row})
         expected = finish_logits(ramp, self._config)
         same_shapes = hidden.shape[:-1] == row.shape and own.logits.shape == ramp.shape
         if not (same_shapes and torch.allclose(own.logits.float(), expected, atol=1e-3)):
@@ -155,40 +163,33 @@ class TargetLoss:
         """Why the rows cannot be joined, or nothing."""
         if self._own_attention not in attention.JOINED_ATTENTION and "flash" not in self._own_attention:
             return f"{self._own_attention} attention takes no joined rows"
+        if (getattr(self._config, "attention_chunk_size", None) or max_length) < max_length:
+            return "the model limits attention in a way of its own"
         device, length = self._accelerator.device, row.shape[1]
         expected = self.model(input_ids=row.to(device), use_cache=False).logits.float()
         twice = {"input_ids": row.expand(2, -1), "attention_mask": torch.ones(2, length)}
         inputs = send_to_device(attention.join_rows_of(twice, self._own_attention), device)
-        attention.windows_asked.clear()
-        attention.windows_applied.clear()
 
         def poison_first_row(module: nn.Module, args: Any, embedded: torch.Tensor) -> torch.Tensor:
             return embedded.index_fill(1, torch.arange(length, device=device), torch.nan)
 
         try:
             self.use_attention(joined=True)
-            joined = self.model(**inputs, use_cache=False).logits.float().view(2, length, -1)
+            with PositionWatch(2 * length) as positions:
+                joined = self.model(**inputs, use_cache=False).logits.float().view(2, length, -1)
             # NaN reaches the second row through any leak, however faint.
             with self.model.get_input_embeddings().register_forward_hook(poison_first_row):
                 leaks = self.model(**inputs, use_cache=False).logits[0, length:].isnan().any()
-        except Exception as error:
-            return _failure(error)
         finally:
             self.use_attention(joined=False)
         if leaks:
             return "joined rows would leak into each other"
         if not (joined - expected).norm() <= (1e-4 if self._checks_fp32 else 5e-2) * expected.norm():
             return "joined rows would get other logits"
-        if any(window < max_length for window in attention.windows_asked - attention.windows_applied):
-            return "the model limits attention in a way of its own"
+        if positions.counted:
+            return "the model counts positions from the start of the batch, not of each row"
         return ""
 
 
 def _require_gradient(module: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:
     return output if output.requires_grad or not torch.is_grad_enabled() else output.requires_grad_().clone()
-
-
-def _failure(error: Exception) -> str:
-    if is_out_of_memory(error):
-        raise error
-    return f"the model does not allow it ({type(error).__name__}: {str(error).partition(chr(10))[0][:80]})"

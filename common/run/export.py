@@ -19,7 +19,7 @@ from common.ema import Ema
 from common.freezing import Weights
 from common.freezing.policy import FLOAT_DTYPES
 from common.freezing.storage import is_finite, round_into
-from common.model.loading import own_class
+from common.model.loading import own_class, save_processor
 
 from .model_files import install_model, remove_model_folder
 
@@ -87,7 +87,7 @@ def save_model(model: Any, state: dict[str, torch.Tensor], processor: Any, folde
     buffers = dict(model.named_buffers())  # these may hold infinite bounds on purpose
     refuse_non_finite({name: tensor for name, tensor in state.items() if name not in buffers})
     with as_own_class(model):
-        model.save_pretrained(folder, state_dict=state, max_shard_size="5GB")
+        model.save_pretrained(folder, state_dict=getattr(model, "spare_tensors", {}) | state, max_shard_size="5GB")
     dtype = next(tensor.dtype for name, tensor in state.items() if name not in buffers)
     if dtype != model.dtype:  # the config has just been saved with the dtype that the model computes in
         config = copy.deepcopy(model.config)
@@ -95,7 +95,7 @@ def save_model(model: Any, state: dict[str, torch.Tensor], processor: Any, folde
             part.dtype = dtype
         config.save_pretrained(folder)
     if processor is not None:
-        processor.save_pretrained(folder)
+        save_processor(model, processor, folder)
 
 
 @contextlib.contextmanager

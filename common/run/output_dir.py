@@ -122,6 +122,7 @@ def saved_flags(folder: Path) -> dict[str, Any]:
 def _has_same_flags(folder: Path, args: TrainingArguments) -> bool:
     """The folder may have moved, and a flag that is newer than the run was at its default."""
     defaults = {field.name: field.default for field in dataclasses.fields(args)}
+    defaults["model_revision"] = args.model_revision  # a run that recorded no commit may have had any
     return defaults | saved_flags(folder) | {"output_dir": args.output_dir} == run_config(args)
 
 

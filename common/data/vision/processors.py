@@ -40,8 +40,11 @@ def load_processor(args: VisionArguments, config: Any) -> Any:
 
 def _load(args: VisionArguments, flag: str) -> Any:
     name = getattr(args, flag)
+    revision = args.model_revision if name == args.model_name_or_path else None
     try:
-        return AutoProcessor.from_pretrained(name, cache_dir=args.cache_dir, trust_remote_code=args.trust_remote_code)
+        return AutoProcessor.from_pretrained(
+            name, cache_dir=args.cache_dir, revision=revision, trust_remote_code=args.trust_remote_code
+        )
     except Exception as error:  # the library has no common base for these
         reason = " ".join(str(error).split())
         if package := _MISSING_PACKAGE.search(reason):

@@ -18,7 +18,7 @@ from common.base.files import remove_path, set_aside, staging, sync_path
 from common.data.splits import Splits
 from common.ema import Ema
 from common.freezing import Weights
-from common.model.loading import own_class, settle_generation
+from common.model.loading import own_class, save_processor, settle_generation
 from common.optim import RotatingOptimizer
 from common.run import output_dir
 from common.run.export import adapter_scale, as_own_class, exported_state_dict, save_model
@@ -27,7 +27,7 @@ from common.run.log.metrics import JOURNALS, RunLog
 from common.run.plan.planner import require_fitted
 from common.run.signals import StopSignal
 
-from . import manifest, resume
+from . import base_model, manifest, resume
 from .state_files import load_training_state, save_training_state
 
 
@@ -50,6 +50,7 @@ class Checkpoints:
                 output_dir.require_shared(self._folder)
                 if not self._args.resume_from_checkpoint:
                     on_main(lambda: output_dir.require_free(self._folder, self._args))
+                base_model.recall_base_model(self._args)
                 self._cleanup = held.pop_all()
         return self
 
@@ -147,7 +148,7 @@ class Checkpoints:
             model.config.save_pretrained(scratch)
             if model.can_generate():
                 model.generation_config.to_json_file(scratch / "generation_config.json")
-            self._processor.save_pretrained(scratch)
+            save_processor(model, self._processor, scratch)
         else:
             save_model(model, state, self._processor, scratch)
         for name in JOURNALS:
@@ -160,6 +161,7 @@ class Checkpoints:
             "shards": self._shards,
             "model_class": own_class(model).__name__,
             "chosen": self._args.chosen,
+            "model_revision": self._args.model_revision,
             "adapter_scale": adapter_scale(model),
             "ema": {key: value for key, value in self._ema.state_dict().items() if key != "shadows"},
             "history": self._log.state_dict(),

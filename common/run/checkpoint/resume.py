@@ -11,14 +11,14 @@ from common.data.splits import Splits
 from common.model.loading import model_fingerprint
 from common.run import output_dir
 
-from . import manifest
+from . import base_model, manifest
 
 
 def run_settings(args: TrainingArguments, data: Splits, processes: int) -> dict[str, Any]:
     """What a resumed run must not change. The keys are part of the checkpoint format."""
     rows_a_step = global_batch(args, processes)
     return manifest.fixed_settings(args) | {
-        "the model (--model_name_or_path)": on_main(lambda: model_fingerprint(args)),
+        base_model.MODEL_SETTING: on_main(lambda: model_fingerprint(args)),
         manifest.TRAINING_ROWS: data.fingerprint,
         "rows a step (--per_device_train_batch_size × --gradient_accumulation_steps × processes)": rows_a_step,
     }
@@ -69,6 +69,7 @@ def require_resumable(
             "\n".join([f"The checkpoint {checkpoint} comes from a run with other settings:", *changes])
             + "\nRestore them, or start a new run from its weights with --model_name_or_path and another --output_dir."
         )
+    base_model.require_same_revision(checkpoint, saved, args)
     if saved["step"] > steps:
         raise UsageError(f"{checkpoint} is past the run's {steps} steps. Raise --max_steps or --num_train_epochs.")
     if args.optim == "adamw_8bit" and saved["shards"] != shards:

@@ -17,6 +17,7 @@ from common.data import count_steps, load_text_data
 from common.freezing import Rotation
 from common.freezing.policy import StoragePolicy
 from common.model import load_tokenizer
+from common.model.lora import describe_adapters
 
 from .report import short_count
 
@@ -41,7 +42,7 @@ def describe_run(model: nn.Module, rotation: Rotation, steps: int | None, args: 
     policy = StoragePolicy(args)
     if policy.factored and policy.frozen_state == "reset" and len(draws[0]) < len(rotation.modules):
         lines.append("Adafactor's state is freed at each switch. It is small enough for --optimizer_state keep")
-    return lines
+    return lines + describe_adapters(model, rotation.modules)
 
 
 def describe_rotation(

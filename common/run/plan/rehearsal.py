@@ -6,7 +6,7 @@ import functools
 import math
 import types
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
@@ -21,6 +21,7 @@ from common.freezing.layers import parameter_aliases, replace_parameter
 from common.freezing.storage import LazyWeight
 from common.model import recompute
 from common.model.attention import JOINED_ATTENTION
+from common.model.block_by_block import waiting_bytes
 from common.model.loss import TargetLoss
 
 from .fake_tensors import LiveBytes, as_on_gpu
@@ -113,7 +114,20 @@ class Rehearsal:
         self._model.eval()
         with self._running(self._args.per_device_eval_batch_size) as batch, torch.no_grad():
             self._loss(batch)
-        return self._memory.peak
+        peak = self._memory.peak
+        if not (self._work.packable or self._work.waiting):
+            return peak
+        # With lazy weights, batches wait while one whole block is expanded; see block_by_block.py.
+        waiting = waiting_bytes(self._largest_block(self._work.sizes), on_device=True)
+        in_a_block = Counter(activations=peak["activations"], expanded_weights=self._largest_block(self._work.packable))
+        return max(peak, in_a_block, key=Counter.total) + Counter(activations=waiting)
+
+    def _largest_block(self, names: Iterable[str]) -> int:
+        """The most bytes that `names` take in one block."""
+        sizes = Counter[str]()
+        for name in filter(self._work.block_of.get, names):
+            sizes[self._work.block_of[name]] += self._work.sizes[name] * self._dtype.itemsize
+        return max(sizes.values(), default=0)
 
     @contextlib.contextmanager
     def _running(self, rows: float) -> Iterator[Batch]:

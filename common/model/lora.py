@@ -1,0 +1,68 @@
+"""Finds the linear layers that can take a LoRA adapter, and names those that got none."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
+
+from common.base import UsageError
+from common.freezing import find_linear_layers
+
+
+def adaptable_layers(model: Any, blocks: Iterable[str]) -> list[str]:
+    """The linear layers in `blocks` that peft accepts, and into which an adapter can be merged afterwards."""
+    modules = dict(model.named_modules())
+    layers = [
+        name
+        for name in find_linear_layers(model, blocks)
+        if name in modules  # fused experts are no modules
+        and _is_plain_product(modules[name])
+        and _peft_accepts(model.config.model_type, name.rpartition(".")[2])
+    ]
+    if not layers:
+        raise UsageError(f"--method lora finds no layer to adapt in {type(model).__name__}. Use --method lisa.")
+    return layers
+
+
+def describe_adapters(model: nn.Module, blocks: Iterable[str]) -> list[str]:
+    """A start-up line on the linear layers that stay frozen in a model with adapters."""
+    if not any(hasattr(module, "lora_A") for module in model.modules()):
+        return []
+    left_out = {
+        layer.removeprefix(f"{block}."): None
+        for block in blocks
+        for layer in find_linear_layers(model, [block])
+        if ".lora_" not in layer and not layer.endswith(".base_layer")
+    }
+    return [f"No adapters, as peft cannot adapt them: {', '.join(left_out)}"] if left_out else []
+
+
+def _is_plain_product(layer: nn.Module) -> bool:
+    """A subclass may do more than multiply, as a router does when it picks experts."""
+    if type(layer).forward in (nn.Linear.forward, Conv1D.forward):
+        return True
+    inputs, weight = torch.linspace(-40, 50, 32, device="cpu").view(2, 4, 4)
+    stand_ins = {"weight": weight} | ({} if layer.bias is None else {"bias": torch.zeros(4, device="cpu")})
+    try:
+        return torch.allclose(torch.func.functional_call(layer, stand_ins, inputs), inputs @ weight.T)
+    except Exception:
+        return False
+
+
+@functools.cache
+def _peft_accepts(model_type: str, name: str) -> bool:
+    """peft refuses layers whose weight a fused kernel reads directly, such as Mamba's `out_proj`."""
+    from peft import LoraConfig, inject_adapter_in_model  # slow to import
+
+    with torch.device("meta"):  # so that no random numbers are drawn
+        stand_in: Any = nn.ModuleDict({name: nn.Linear(1, 1)})
+        stand_in.config = PreTrainedConfig(model_type=model_type)
+        try:
+            inject_adapter_in_model(LoraConfig(target_modules=[name]), stand_in)
+        except ValueError as error:
+            return "incompatible" not in str(error)
+    return True

@@ -1,0 +1,45 @@
+"""Makes a resumed run start from the base model that it began with: the same commit, built as the same class."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from common.args import TrainingArguments
+from common.base import UsageError
+from common.run.output_dir import checkpoint_folders
+
+MODEL_SETTING = "the model (--model_name_or_path)"
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError)
+
+
+def recall_base_model(args: TrainingArguments) -> None:
+    """Settle `args` before the model's config is read. The checkpoint is verified later, when it is chosen."""
+    if not args.resume_from_checkpoint:
+        return
+    folder, checkpoints = Path(args.output_dir), [Path(args.resume_from_checkpoint)]
+    model = revision = None
+    if args.resume_from_checkpoint == "auto":
+        checkpoints = checkpoint_folders(folder)
+        with contextlib.suppress(*_UNREADABLE):  # a finished run need not have a checkpoint
+            flags = yaml.safe_load((folder / "run_config.yaml").read_bytes())
+            model, revision = flags["model_name_or_path"], flags["model_revision"]
+    for checkpoint in reversed(checkpoints):
+        with contextlib.suppress(*_UNREADABLE):
+            manifest = json.loads((checkpoint / "checkpoint.json").read_bytes())
+            model, revision = manifest["settings"][MODEL_SETTING], manifest.get("model_revision")
+            args.resumed_model_class = manifest["model_class"]
+            break
+    if model == args.model_name_or_path:
+        args.model_revision = args.model_revision or revision
+
+
+def require_same_revision(checkpoint: Path, manifest: dict[str, Any], args: TrainingArguments) -> None:
+    saved = manifest.get("model_revision")
+    if saved and saved != args.model_revision:
+        raise UsageError(
+            f"The checkpoint {checkpoint} comes from commit {saved} of {args.model_name_or_path}, and "
+            f"--model_revision names {args.model_revision}. Remove the flag, or start a new run."
+        )
