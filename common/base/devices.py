@@ -5,6 +5,8 @@ import ctypes
 import gc
 import mmap
 import re
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from accelerate.utils import parse_flag_from_env, recursively_apply, send_to_dev
 from .errors import UsageError
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4  # from glibc's malloc.h
+_private_peaks: list[int] = []
 _NOT_GLIBC = (AttributeError, OSError, TypeError)
 
 
@@ -65,10 +68,34 @@ def memory_in_use(device: torch.device) -> int:
 def peak_memory(device: torch.device) -> int:
     if device.type in ("cuda", "xpu"):
         return torch.get_device_module(device).max_memory_allocated(device)
+    if _private_peaks:
+        return _private_peaks[-1]
     status = Path("/proc/self/status")  # unlike getrusage, this does not count the launcher's peak
     if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
         return int(peak[1]) * 1024
     return memory_in_use(device)
+
+
+@contextlib.contextmanager
+def private_memory_watched() -> Iterator[None]:
+    """Make `peak_memory` on a CPU leave out mapped files. Linux keeps no such peak, so a thread samples it."""
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.is_set():
+            sizes = re.findall(r"Rss(?:Anon|Shmem):\s*(\d+) kB", Path("/proc/self/status").read_text())
+            _private_peaks[-1] = max(_private_peaks[-1], 1024 * sum(map(int, sizes)))
+            done.wait(0.02)
+
+    _private_peaks.append(0)
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        _private_peaks.pop()
 
 
 def flush_allocator(device: torch.device) -> None:

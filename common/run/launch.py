@@ -26,7 +26,7 @@ from accelerate.tracking import get_available_trackers
 from accelerate.utils import ProjectConfiguration, parse_flag_from_env
 
 from common.args import TrainingArguments
-from common.base.devices import named_device
+from common.base.devices import named_device, private_memory_watched
 from common.base.errors import RunError, UsageError, is_out_of_memory
 
 from .console import tolerant_console
@@ -105,7 +105,9 @@ def launched(accelerator: Accelerator, args: TrainingArguments) -> Iterator[None
             transformers.logging.set_verbosity_error()
         if not (accelerator.is_main_process and sys.stderr.isatty()):
             transformers.logging.disable_progress_bar()
-        yield
+        maps_weights = accelerator.device.type == "cpu" and (args.frozen_device or args.max_memory)
+        with private_memory_watched() if maps_weights and sys.platform == "linux" else contextlib.nullcontext():
+            yield
     finally:
         for tracker in accelerator.trackers:
             with contextlib.suppress(OSError):  # on a full disk, this must not hide the first error

@@ -1,0 +1,62 @@
+"""Published models' shapes, and random weights of such a shape that never fill the memory.
+
+python -m benchmarks.shapes Llama-3.1-8B outputs/llama_8b --tokenizer HuggingFaceTB/SmolLM2-135M --weights
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedConfig
+
+
+def _llama_3(hidden: int, intermediate: int, layers: int, heads: int) -> LlamaConfig:
+    return LlamaConfig(
+        vocab_size=128256,
+        hidden_size=hidden,
+        intermediate_size=intermediate,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=8,
+        max_position_embeddings=131072,
+        dtype=torch.bfloat16,
+    )
+
+
+SHAPES = {"Llama-3.1-8B": _llama_3(4096, 14336, 32, 32), "Llama-3.1-70B": _llama_3(8192, 28672, 80, 64)}
+
+
+def save_random_weights(config: PreTrainedConfig, folder: Path) -> None:
+    """In bf16, a file for each tensor. Each is a window on one pool of random values, which is quick to make."""
+    with torch.device("meta"):
+        shapes = {name: p.shape for name, p in AutoModelForCausalLM.from_config(config).named_parameters()}
+    generator = torch.Generator().manual_seed(0)
+    values = (0.02 * torch.randn((1 << 22) + 15, generator=generator)).bfloat16()
+    pool = values.repeat(2 + max(shape.numel() for shape in shapes.values()) // len(values))
+    files = {}
+    for number, (name, shape) in enumerate(shapes.items(), start=1):
+        start = int(torch.randint(len(values), (), generator=generator))
+        weight = pool[start : start + shape.numel()].view(shape) if len(shape) > 1 else pool.new_ones(shape)
+        files[name] = f"model-{number:05d}-of-{len(shapes):05d}.safetensors"
+        save_file({name: weight}, folder / files[name], metadata={"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shape", choices=list(SHAPES))
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--tokenizer", help="Hub id or folder of a tokenizer to save beside the config")
+    parser.add_argument("--weights", action="store_true", help="also write random weights; a plan needs none")
+    args = parser.parse_args()
+    SHAPES[args.shape].save_pretrained(args.folder)
+    if args.tokenizer:
+        AutoTokenizer.from_pretrained(args.tokenizer).save_pretrained(args.folder)
+    if args.weights:
+        save_random_weights(SHAPES[args.shape], args.folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""--max_memory: what it chooses, what it leaves alone, and that a resumed run keeps its choice."""
+
+import json
+import re
+from types import SimpleNamespace
+
+import pytest
+import yaml
+from runs import ROOT, assert_same_run, assert_same_weights, run
+from tiny_models import CONFIGS
+
+from benchmarks.paper_memory import plan
+from common.run.plan import describe
+
+SCRIPT = "train_random_linear"
+ROWS = {"max_length": 64, "per_device_train_batch_size": 4, "eval_dataset_size": 0, "max_steps": 1}
+RECIPE = {"config": ROOT / "configs/recommended.yaml"}
+
+
+@pytest.fixture(autouse=True)
+def no_reserves(monkeypatch):
+    """A tiny model is smaller than what is set aside for libraries."""
+    monkeypatch.setattr(describe, "_RESERVES", dict.fromkeys(["gpu", "cpu", "host"], (0, 0)))
+
+
+def planned(**flags):
+    return plan(CONFIGS["llama"](), RECIPE | ROWS | flags, SCRIPT)
+
+
+def test_it_gives_up_speed_only_as_far_as_it_must():
+    whole = planned()["peak_memory_bytes"]
+    assert planned(max_memory=f"{whole / 1000 + 1}KB")["chosen"] == {}
+    chosen = {}
+    for share in (0.7, 0.3, 0.2):
+        result = planned(max_memory=f"{share * whole / 1000}KB")
+        assert result["peak_memory_bytes"] <= share * whole
+        chosen[share] = result["chosen"]
+    assert set(chosen[0.7]) == {"gradient_checkpointing", "checkpointed_blocks"} | {"max_batch_tokens"}
+    assert chosen[0.3]["max_batch_tokens"] < 256 and "frozen_device" not in chosen[0.3]
+    assert chosen[0.2]["frozen_device"] == "cpu" and "max_instant_params" not in chosen[0.2]
+
+
+def test_it_names_the_least_that_fits_and_keeps_to_the_users_flags(capsys):
+    flags = {"gradient_checkpointing": False, "max_batch_tokens": 128, "dry_run_device": "cpu"}
+    with pytest.raises(SystemExit):
+        planned(**flags, max_memory="1KB")
+    message = capsys.readouterr().err
+    assert "left as you set them: --gradient_checkpointing, --max_batch_tokens" in message
+    least = planned(**flags, max_memory=re.search(r"The least is --max_memory (\S+),", message)[1])
+    assert not least["chosen"].keys() & flags.keys()
+
+
+def test_a_small_host_sends_the_weights_to_the_disk():
+    limit = planned(frozen_device="disk", max_batch_tokens=64, gradient_checkpointing=True)
+    sizes = {"max_memory": limit["peak_memory_bytes"], "max_host_memory": limit["host"]["peak_memory_bytes"]}
+    result = planned(**{name: f"{size / 1000 + 1}KB" for name, size in sizes.items()})
+    assert result["chosen"]["frozen_device"] == "disk" and result["disk"]["parts"]["waiting_weights"] > 0
+
+
+def test_a_run_equals_one_with_the_chosen_flags_and_a_resume_keeps_them(flags, tmp_path, capsys):
+    flags = flags | {"max_length": 32, "max_instant_params": "60%", "reshuffle_steps": 2, "save_steps": 5}
+    lean = {"frozen_device": "disk", "max_batch_tokens": 32, "gradient_checkpointing": True, "dry_run_device": "cpu"}
+    lean |= {"per_device_eval_batch_size": 1, "dry_run": True, "max_instant_params": "25%"}
+    size = json.loads((run(SCRIPT, **flags | lean, output_dir=tmp_path) / "plan.json").read_text())["peak_memory_bytes"]
+    fitted = run(SCRIPT, **flags, max_memory=f"{size / 1000}KB", output_dir=tmp_path / "fitted")
+    chosen = json.loads((fitted / "checkpoint-5/checkpoint.json").read_text())["chosen"]
+    assert (
+        float(chosen["max_instant_params"]) < 0.6 * 0.0556 and "Chosen: --frozen_device disk" in capsys.readouterr().out
+    )
+    assert chosen.items() <= yaml.safe_load((fitted / "run_config.yaml").read_text()).items()
+    assert_same_weights(fitted, run(SCRIPT, **flags | chosen, output_dir=tmp_path / "by hand"))
+    resume = {"resume_from_checkpoint": fitted / "checkpoint-5", "output_dir": tmp_path / "resumed"}
+    assert_same_run(fitted, run(SCRIPT, **flags | resume, max_memory="80GB"))
+
+
+@pytest.mark.parametrize(("total", "verdict"), [(10**9, "Fits this Card"), (10**5, "Does not fit this Card")])
+def test_a_plain_plan_gives_a_verdict_on_the_gpu_that_it_finds(flags, tmp_path, capsys, monkeypatch, total, verdict):
+    monkeypatch.setattr(describe, "found_gpu", lambda: SimpleNamespace(name="Card", total_memory=total))
+    run(SCRIPT, **flags, dry_run=True, output_dir=tmp_path)
+    assert verdict in capsys.readouterr().out
+
+
+def test_a_size_needs_a_unit(flags, tmp_path, refusal):
+    assert "takes a size such as 8GB" in refusal(SCRIPT, **flags, max_memory="8", output_dir=tmp_path)
