@@ -17,6 +17,10 @@ def rows_per_chunk(weight: torch.Tensor) -> int:
     return max(128, logits // len(weight))
 
 
+def chunks_of(rows: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, rows, size)]
+
+
 def finish_logits(logits: torch.Tensor, config: Any) -> torch.Tensor:
     """What models do to the head's output. `TargetLoss` checks that this is all that its model does."""
     if scale := getattr(config, "logit_scale", None):
@@ -68,8 +72,7 @@ def _run_chunks(
     total = torch.zeros((), device=hidden.device)
     size = rows_per_chunk(weight)
     buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
-    for start in range(0, len(hidden), size):
-        rows = slice(start, start + size)
+    for rows in chunks_of(len(hidden), size):
         logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(targets[rows])])
         if bias is not None:
             logits += bias

@@ -68,6 +68,7 @@ class _Search:
         self._processes = args.dry_run_processes or accelerator.num_processes
         self._kind = args.dry_run_device if args.dry_run else "cpu" if accelerator.device.type == "cpu" else "gpu"
         self._plans: dict[str, dict[str, Any]] = {}
+        self._memo: dict[Any, Any] = {}
         self._free_disk = math.inf if args.dry_run else on_main(lambda: shutil.disk_usage(args.output_dir).free)
         self._ram = on_main(lambda: psutil.virtual_memory().total)
         self._limit, self._host_limit = _size(args, "max_memory"), _size(args, "max_host_memory")
@@ -161,12 +162,12 @@ class _Search:
     def _grown(self, flags_at: Callable[[int], _Flags], most: int) -> _Flags:
         """The flags for about the largest number up to `most` that fits, where 0 is known to."""
         low, high = 0, most
-        if self._fits(flags_at(high)):
+        if not most or self._fits(flags_at(high)):
             return flags_at(high)
-        for _ in range(3):  # memory grows nearly in a straight line, and each plan takes a rehearsal
+        for _ in range(2):  # memory grows nearly in a straight line, and each plan takes a rehearsal
             below, above = self._peak(flags_at(low)), self._peak(flags_at(high))
             share = (self._room() - below) / (above - below) if above > self._room() else 0.5
-            guess = min(low + math.ceil(share * (high - low)), high - 1)
+            guess = min(low + max(1, int(share * (high - low))), high - 1)
             if guess > low:
                 low, high = (guess, high) if self._fits(flags_at(guess)) else (low, guess)
         return flags_at(low)
@@ -186,7 +187,7 @@ class _Search:
         if key not in self._plans:
             args = self._with(flags)
             args.dry_run, args.dry_run_device = True, self._kind
-            plan = plan_memory(self._outline_run(args).workload(args, self._processes), rehearse)
+            plan = plan_memory(self._outline_run(args).workload(args, self._processes, self._memo), rehearse)
             self._plans[key] = plan | {"args": args}
         return self._plans[key]
 

@@ -32,9 +32,9 @@ class Outline:
         parts = self.blocks, self._active_sets(steps), self.linear_layers, self.token_loss, self.optimizer
         plan_run(self.model, args, accelerator, report, *parts)
 
-    def workload(self, args: TrainingArguments, processes: int) -> Workload:
+    def workload(self, args: TrainingArguments, processes: int, memo: dict[Any, Any]) -> Workload:
         parts = self.blocks, self._active_sets(args.max_steps), self.linear_layers, self.token_loss, self.optimizer
-        return Workload(self.model, args, processes, *parts)
+        return Workload(self.model, args, processes, *parts, memo)
 
     def _active_sets(self, steps: int | None) -> list[list[str]]:
         return [self.rotation.parameters_of(drawn) for drawn in self.rotation.forecast(steps)]

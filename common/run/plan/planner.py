@@ -1,5 +1,6 @@
 """--dry_run: plans a run's memory from the model's config, and reports it."""
 
+import functools
 import json
 import logging
 import math
@@ -121,7 +122,29 @@ def _heaviest_periods(active_sets: list[list[str]], sizes: dict[str, int]) -> li
     periods = sorted({tuple(sorted(position[name] for name in names)) for names in active_sets})
     names = list(sizes)
     largest = max(periods, key=lambda period: (sum(sizes[names[index]] for index in period), period))
-    return [{names[index] for index in period} for period in dict.fromkeys([largest, periods[0]])]
+    heaviest = [largest] if largest[0] == periods[0][0] else [largest, periods[0]]
+    return [{names[index] for index in period} for period in heaviest]
+
+
+def _rehearsed(work: Workload, periods: list[set[str]], join: bool) -> _Passes:
+    """Rehearses what `work.memo` does not hold yet. A key there has the flags that bear on the result."""
+    args, rehearsal = work.args, functools.cache(lambda: Rehearsal(work, join))
+    recomputing = args.gradient_checkpointing, args.checkpointed_blocks, args.offload_activations
+    training = (
+        join,
+        work.policy.frozen,
+        work.policy.active_waits,
+        largest_pass(args),
+        recomputing,
+        *map(frozenset, periods),
+    )
+    if training not in work.memo:
+        work.memo[training] = [rehearsal().train(active) for active in periods], rehearsal().parked_bytes
+    evaluation = (join, work.policy.frozen, args.per_device_eval_batch_size)
+    if evaluation not in work.memo:
+        work.memo[evaluation] = rehearsal().evaluate() if args.eval_dataset_size != 0 else Counter()
+    peaks, parked_bytes = work.memo[training]
+    return _Passes(peaks, work.memo[evaluation], "fake tensors", parked_bytes)
 
 
 def _passes(work: Workload, periods: list[set[str]]) -> _Passes:
@@ -130,10 +153,7 @@ def _passes(work: Workload, periods: list[set[str]]) -> _Passes:
     try:
         for join in (False,) if planned_image_side(model, args) else (True, False):
             try:
-                rehearsal = Rehearsal(work, join)
-                training = [rehearsal.train(active) for active in periods]
-                evaluation = rehearsal.evaluate() if evaluates else Counter()
-                return _Passes(training, evaluation, "fake tensors", rehearsal.parked_bytes)
+                return _rehearsed(work, periods, join)
             except UsageError:
                 raise
             except Exception as error:  # whatever a model raises when it looks at values that are not there

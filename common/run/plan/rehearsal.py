@@ -19,7 +19,7 @@ from common.data.batches import Batch, global_batch
 from common.data.vision.processors import side_in_pixels
 from common.freezing.layers import parameter_aliases, replace_parameter
 from common.freezing.storage import LazyWeight
-from common.model import recompute
+from common.model import head, recompute
 from common.model.attention import JOINED_ATTENTION
 from common.model.block_by_block import waiting_bytes
 from common.model.loss import TargetLoss
@@ -29,6 +29,15 @@ from .workload import Workload, largest_pass, longest_batch, planned_image_side
 
 
 class _UncheckedJoin(TargetLoss):
+    def __init__(self, memo: dict[Any, Any], *arguments: Any) -> None:
+        self._memo = memo
+        super().__init__(*arguments)
+
+    def _check_head(self, row: torch.Tensor) -> str:
+        if "head" not in self._memo:
+            self._memo["head"] = super()._check_head(row)
+        return self._memo["head"]
+
     def _check_joining(self, row: torch.Tensor, max_length: int) -> str:
         """Leaks cannot be seen without weights, and full rows take about as much memory joined as padded."""
         return "" if self._own_attention in JOINED_ATTENTION else "no joined rows"
@@ -86,7 +95,7 @@ class Rehearsal:
         self._loss: Any = self._pair_loss
         if getattr(args, "task", None) != "retrieval":
             with self._memory:
-                target_loss = _UncheckedJoin(model, args, accelerator, join)
+                target_loss = _UncheckedJoin(work.memo, model, args, accelerator, join)
             self._loss = functools.partial(target_loss, token_loss=work.token_loss)
 
     def train(self, active: set[str]) -> Counter[str]:
@@ -132,7 +141,9 @@ class Rehearsal:
     @contextlib.contextmanager
     def _running(self, rows: float) -> Iterator[Batch]:
         on_gpu = as_on_gpu() if self._args.dry_run_device == "gpu" else contextlib.nullcontext()
-        with self._memory, on_gpu, self._embeddings(), patch.object(recompute, "park", self._park):
+        chunks_of = head.chunks_of
+        two_chunks = patch.object(head, "chunks_of", lambda *sizes: chunks_of(*sizes)[:2])  # the rest hold no more
+        with self._memory, on_gpu, two_chunks, self._embeddings(), patch.object(recompute, "park", self._park):
             with self._autocast():
                 batch = Batch(longest_batch(self._model, self._args, rows), list(range(math.ceil(rows))))
             self._memory.peak = Counter()

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ class Workload:
     linear_layers: dict[str, list[str]]
     token_loss: TokenLoss
     optimizer: RotatingOptimizer
+    memo: dict[Any, Any] = field(default_factory=dict)  # rehearsals take long, so --max_memory's plans share them
 
     def __post_init__(self) -> None:
         self.file_dtype = load_config(self.args).dtype or torch.float32
