@@ -1,4 +1,4 @@
-"""Speed, memory and held-out loss of our scripts and their peers, on the same rows and device.
+"""Speed and memory of our scripts and their peers, on the same rows and device.
 
     python -m benchmarks.compare --model HuggingFaceTB/SmolLM2-135M --dataset openai/gsm8k --dataset_config main \\
         --output_dir outputs/compare
@@ -14,7 +14,7 @@ from statistics import mean
 
 import transformers
 
-from . import contenders, quality, tables
+from . import contenders, tables
 from .contenders import CONTENDERS, LORA_RANK, Contender, parse_contender
 from .flops import Workload
 from .launch import RunFailed, fresh_folder, measure_machine, read_steps, remove_weights, train
@@ -24,11 +24,10 @@ from .plots import plot_memory, plot_speed
 from .rows import first_rows, load_rows, tokenize, write_jsonl
 
 _DEFAULT_CONTENDERS = [
-    *(name for name in CONTENDERS if not name.startswith(("trl_lora", "trl_full")) and not name.endswith("_heap")),
+    *(name for name, each in CONTENDERS.items() if not name.startswith(("trl_lora", "trl_full")) and not each.keep_heap),
     "trainer_lisa_1row_heap",
     "trainer_lora_1row_heap",
 ]
-_DEFAULT_QUALITY = ["trainer_lora_1row", "trainer_full_1row", "lisa", "lisa_frozen"]
 
 
 def _parse_args(argv: list[str] | None) -> argparse.Namespace:
@@ -37,14 +36,7 @@ def _parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--contenders", nargs="*", default=_DEFAULT_CONTENDERS, help=contenders.HELP)
     add("--repeats", type=positive, default=3, help="runs of each contender, each with its own seed")
     add("--attn_implementation", help="for all contenders; flash attention speeds up TRL's padding-free layout")
-    add("--quality", nargs="*", help=f"contenders for held-out loss; may be empty (default: {_DEFAULT_QUALITY})")
-    add("--quality_results", type=Path, help="their finished runs (default: quality.jsonl in --output_dir)")
-    args = parser.parse_args(argv)
-    if args.quality is None:
-        args.quality = [name for name in _DEFAULT_QUALITY if name in args.contenders]
-    if args.quality:
-        quality.require_test_split(args.dataset)
-    return args
+    return parser.parse_args(argv)
 
 
 def _measure(contender: Contender, seed: int, args: argparse.Namespace, data: Path, workload: Workload) -> Record:
@@ -66,8 +58,8 @@ def _measure(contender: Contender, seed: int, args: argparse.Namespace, data: Pa
     return measured | {"train_tokens": workload.tokens, "useful_flops": flops, "steps": steps}
 
 
-def _compare_speed(chosen: list[Contender], args: argparse.Namespace) -> tuple[list[Record], dict[str, str]]:
-    """Return the results, and why contenders failed: one that runs out of memory must not end the others."""
+def _compare_speed(chosen: list[Contender], args: argparse.Namespace) -> dict[str, str]:
+    """Write the report. Return why contenders failed: one that runs out of memory must not end the others."""
     rows = first_rows(load_rows(args.dataset, args.dataset_config, "train"), args.steps * args.batch_size)
     data = write_jsonl(args.output_dir / "runs" / "rows.jsonl", rows)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
@@ -91,7 +83,7 @@ def _compare_speed(chosen: list[Contender], args: argparse.Namespace) -> tuple[l
                 ledger.add(key | {"label": contender.label, "ours": contender.ours, "machine": machine} | measured)
     records = ledger.find()
     if not records:
-        return [], failures
+        return failures
     machines = [machine, *(record["machine"] for record in records)]
     machine = max(machines, key=lambda measured: measured["matmul_flops_per_second"])
     matmul_rate = machine["matmul_flops_per_second"]
@@ -105,29 +97,12 @@ def _compare_speed(chosen: list[Contender], args: argparse.Namespace) -> tuple[l
     plot_speed(results, args.output_dir / "speed.png")
     plot_memory(results, args.output_dir / "memory_against_step.png")
     print(report)
-    return results, failures
-
-
-def _steps_in_loras_time(contender: Contender, speeds: list[Record]) -> int:
-    """Our methods get the seconds that Trainer's LoRA takes for its steps."""
-    own, lora = (tables.best_speed(speeds, each.flags) for each in (contender, CONTENDERS["trainer_lora"]))
-    return max(1, int(quality.STEPS * own / lora)) if contender.ours and own and lora else quality.STEPS
+    return failures
 
 
 def main(argv: list[str] | None = None) -> None:
     args = _parse_args(argv)
-    for_speed, for_quality = ([parse_contender(text) for text in texts] for texts in (args.contenders, args.quality))
-    speeds, failures = _compare_speed(for_speed, args)
-    path = args.quality_results or args.output_dir / "quality.jsonl"
-    ledger = quality.quality_ledger(path, args, quality.BATCH_SIZE, quality.EVAL_ROWS)
-    for contender in for_quality:
-        steps, rates = _steps_in_loras_time(contender, speeds), quality.default_learning_rates(contender)
-        try:
-            quality.tune_and_repeat(contender, steps, rates, quality.SEEDS, ledger, args.output_dir)
-        except RunFailed as error:
-            failures[contender.label] = str(error)
-    if ledger.find():
-        print(quality.write_report(ledger, speeds, args.output_dir))
+    failures = _compare_speed([parse_contender(text) for text in args.contenders], args)
     if failures:
         raise SystemExit("\n".join(f"{label} failed with {reason}" for label, reason in failures.items()))
 

@@ -1,6 +1,7 @@
 """Who competes, and with which flags."""
 
 import dataclasses
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,10 @@ from common.args import RotationArguments
 LORA_RANK = 128
 _PERIOD = 3  # short, so that a short run pays for its switches
 _LISA = {"lisa_n_layers": 2, "lisa_step_interval": _PERIOD}
+_TRAINER = {"library": "trainer", "warmup_steps": 2}
+_FULL = _TRAINER | {"method": "full", "adam_beta1": 0.5, "embedding_lr_scale": 4}
+_LORA_16 = _TRAINER | {"method": "lora", "lora_r": 16, "lora_alpha": 32}
+_EMBEDDINGS = {"embedding_lr_scale": 0.5, "embedding_optim": "adafactor"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +38,9 @@ class Contender:
     @property
     def trains_embeddings(self) -> bool:
         if self.method == "random_linear":
-            return bool(self.flags.get("train_non_linear_layers"))
+            return bool(self.flags.get("train_non_linear_layers") or self.flags.get("train_embeddings"))
+        if self.method == "lora":
+            return bool(self.flags.get("embedding_lr_scale"))
         return self.method in ("lisa", "full") and not self.flags.get("freeze_embeddings")
 
 
@@ -59,6 +66,9 @@ _ALL = [
     Contender("random_linear", "Our random linear layers", "train_random_linear", {"reshuffle_steps": _PERIOD}),
     Contender("lora", "Our LoRA", "train_lisa", {"method": "lora", "lora_r": LORA_RANK, "lora_alpha": LORA_RANK}),
     Contender("full", "Our full training", "train_lisa", {"method": "full"}),
+    Contender("tuned_full", "Full AdamW", "benchmarks.peer", _FULL, keep_heap=True),
+    Contender("lora16", "LoRA r=16", "benchmarks.peer", _LORA_16, keep_heap=True),
+    Contender("lora16_embeddings", "LoRA r=16 and embeddings", "benchmarks.peer", _LORA_16 | _EMBEDDINGS, keep_heap=True),
     *_peer_layouts("trainer_lisa", "Trainer LISA", {"library": "trainer", "method": "lisa", **_LISA}),
     *_peer_layouts("trainer_lora", "Trainer LoRA", {"library": "trainer", "method": "lora"}),
     *_peer_layouts("trainer_full", "Trainer full", {"library": "trainer", "method": "full"}),
@@ -80,13 +90,23 @@ def parse_contender(text: str) -> Contender:
     if not (base in CONTENDERS or Path(base).is_file()) or not all("=" in change for change in changes):
         raise SystemExit(f"{text!r} is no contender. Contenders are {HELP}.")
     contender = CONTENDERS.get(base) or _from_recipe(Path(base))
-    flags = {name: yaml.safe_load(value) for name, _, value in (change.partition("=") for change in changes)}
     return dataclasses.replace(
         contender,
         name=" ".join([contender.name, *changes]),
         label=", ".join([contender.label, *changes]),
-        flags=contender.flags | flags,
+        flags=contender.flags | parse_flags(changes),
     )
+
+
+def parse_flags(words: list[str]) -> dict[str, Any]:
+    if not all("=" in word for word in words):
+        raise SystemExit(f"{' '.join(words)!r} is not a list of flag=value.")
+    return {name: _number(yaml.safe_load(value)) for name, _, value in (word.partition("=") for word in words)}
+
+
+def _number(value: Any) -> Any:
+    """YAML reads 1e-3 as text, and a finished run must be found however its rate was spelled."""
+    return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+e-?\d+", value) else value
 
 
 def _from_recipe(path: Path) -> Contender:
@@ -97,8 +117,8 @@ def _from_recipe(path: Path) -> Contender:
         if field.metadata["group"] in ("Model", "Data", "Length", "Output")
     }
     recipe = yaml.safe_load(path.read_text())
-    flags = {name: value for name, value in recipe.items() if name not in replaced}
-    module = "train_random_linear" if path.name.startswith("random_linear_") else "train_lisa"
+    flags = {name: _number(value) for name, value in recipe.items() if name not in replaced}
+    module = "train_random_linear" if "max_instant_params" in recipe or path.name.startswith("random_linear_") else "train_lisa"
     one_row = recipe.get("per_device_train_batch_size") == 1
     if one_row:  # finished runs are found by their flags, and the layout changes their memory
         flags["per_device_train_batch_size"] = 1

@@ -60,7 +60,8 @@ def train(contender: Contender, flags: dict[str, Any], batch_size: int, folder: 
     print(f"Running {folder.name}", flush=True)
     run_module(contender.module, training_flags(contender, flags, batch_size, folder), Path(f"{folder}.log"))
     summary = json.loads((folder / "summary.json").read_text())
-    return {name: summary[name] for name in ("train_tokens", "train_seconds", "peak_memory_bytes")}
+    names = ("train_tokens", "train_seconds", "peak_memory_bytes", "update_bytes", "state_bytes")
+    return {name: summary[name] for name in names if name in summary}
 
 
 def read_steps(folder: Path) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import resource
 import sys
 import time
@@ -54,12 +55,20 @@ def _synchronized_clock() -> float:
     return time.perf_counter()
 
 
+def _peak_resident() -> int:
+    status = Path("/proc/self/status")  # unlike getrusage, this does not count the launcher's peak
+    if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+        return int(peak[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 class Meter(TrainerCallback):
     """Records time and memory: allocated memory on a GPU, resident memory otherwise."""
 
     def __init__(self, rotating: dict[str, torch.nn.Module]) -> None:
         self.rotating = rotating
         self.steps: list[dict[str, Any]] = []
+        self.update_bytes = 0
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.start = _synchronized_clock()
@@ -67,6 +76,11 @@ class Meter(TrainerCallback):
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         active = [name for name, module in self.rotating.items() if next(module.parameters()).requires_grad]
         self.steps.append({"step": len(self.steps) + 1, "active": active})
+
+    def on_optimizer_step(self, *_: Any, optimizer: torch.optim.Optimizer, **__: Any) -> None:
+        tensors = [parameter.grad for group in optimizer.param_groups for parameter in group["params"]]
+        tensors += [value for state in optimizer.state.values() for value in state.values()]
+        self.update_bytes = max(self.update_bytes, sum(each.nbytes for each in tensors if torch.is_tensor(each)))
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         seconds = _synchronized_clock() - self.start
@@ -78,11 +92,11 @@ class Meter(TrainerCallback):
             self.steps[-1]["loss"] = logs["loss"]
 
     def write(self, folder: Path, tokens: int) -> None:
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         summary = {
             "train_tokens": tokens,
             "train_seconds": self.steps[-1]["train_seconds"],
-            "peak_memory_bytes": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident,
+            "peak_memory_bytes": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else _peak_resident(),
+            "update_bytes": self.update_bytes,
         }
         write_jsonl(folder / "metrics.jsonl", self.steps)
         (folder / "summary.json").write_text(json.dumps(summary, indent=2))

@@ -1,7 +1,9 @@
-"""One run of transformers' Trainer or TRL's SFTTrainer on prompt/response rows."""
+"""One run of transformers' Trainer or TRL's SFTTrainer on prompt/response rows, or on rows of tokens."""
 
 import argparse
+import json
 import random
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +15,11 @@ from .contenders import LORA_RANK
 from .flops import find_blocks
 from .meter import Meter, peer_parser, trainer_settings
 from .rows import read_jsonl, tokenize
+
+_TRAINER_FLAGS = [
+    *("train_sampling_strategy", "gradient_checkpointing", "torch_compile"),
+    *("adam_beta1", "warmup_steps", "max_grad_norm", "lr_scheduler_type", "lr_scheduler_kwargs"),
+]
 
 
 class LisaCallback(transformers.TrainerCallback):
@@ -28,6 +35,21 @@ class LisaCallback(transformers.TrainerCallback):
                 block.requires_grad_(block in drawn)
 
 
+class SideBySide(torch.optim.Optimizer):
+    """Optimizers of one group each, as the single optimizer that Trainer takes."""
+
+    def __init__(self, *optimizers: torch.optim.Optimizer) -> None:
+        self.optimizers = optimizers
+        groups = [{name: each.param_groups[0][name] for name in ("params", "lr")} for each in optimizers]
+        super().__init__(groups, {"lr": groups[0]["lr"]})
+
+    def step(self, closure: Any = None) -> Any:
+        for optimizer, group in zip(self.optimizers, self.param_groups, strict=True):
+            optimizer.param_groups[0]["lr"] = group["lr"]
+            optimizer.step()
+            self.state.update(optimizer.state)
+
+
 def _parse_args() -> argparse.Namespace:
     parser = peer_parser(__doc__)
     parser.add_argument("--library", choices=["trainer", "trl"], required=True)
@@ -38,6 +60,13 @@ def _parse_args() -> argparse.Namespace:
     parser.add_argument("--lisa_step_interval", type=int)
     parser.add_argument("--switch_block_every", type=int)
     parser.add_argument("--train_sampling_strategy", default="random", help="group_by_length pads less")
+    parser.add_argument("--embedding_lr_scale", type=float, help="embeddings, head and norms train at this multiple")
+    parser.add_argument("--embedding_optim", choices=["adamw", "adafactor"], default="adamw")
+    parser.add_argument("--adam_beta1", type=float, default=0.9)
+    parser.add_argument("--warmup_steps", type=float, default=0)
+    parser.add_argument("--max_grad_norm", type=float, default=1.0)
+    parser.add_argument("--lr_scheduler_type", default="linear")
+    parser.add_argument("--lr_scheduler_kwargs", type=json.loads, default={})
     for name in ("padding_free", "gradient_checkpointing", "torch_compile", "export", "keep_heap"):
         parser.add_argument(f"--{name}", type=lambda text: text.lower() == "true", default=False)
     return parser.parse_args()
@@ -74,10 +103,26 @@ def _badam_optimizer(args: argparse.Namespace, model: Any, block_names: list[str
     )
 
 
+def _embedding_optimizer(args: argparse.Namespace, model: Any) -> torch.optim.Optimizer:
+    """Gives embeddings, head and norms a rate of their own. They train in place, so a tied head stays tied."""
+    tables = [model.get_input_embeddings().weight, model.get_output_embeddings().weight]
+    norms = [each for name, each in model.named_parameters() if each.ndim == 1 and not name.endswith("bias")]
+    outside = dict.fromkeys(tables + norms)
+    inside = [each for each in model.parameters() if each.requires_grad and each not in outside]
+    for parameter in outside:
+        parameter.data = parameter.data.float()
+        parameter.requires_grad_()
+    adamw = partial(torch.optim.AdamW, betas=(args.adam_beta1, 0.999), weight_decay=0.0, fused=True)
+    adafactor = partial(transformers.Adafactor, scale_parameter=False, relative_step=False)
+    build: Any = adafactor if args.embedding_optim == "adafactor" else adamw
+    return SideBySide(
+        adamw(inside, lr=args.learning_rate), build(list(outside), lr=args.learning_rate * args.embedding_lr_scale)
+    )
+
+
 def _build_trainer(args: argparse.Namespace, model: Any, tokenizer: Any, rows: list[Any], **parts: Any) -> Any:
     settings = trainer_settings(args)
-    for name in ("train_sampling_strategy", "gradient_checkpointing", "torch_compile"):
-        settings[name] = getattr(args, name)
+    settings |= {name: getattr(args, name) for name in _TRAINER_FLAGS}
     if args.library == "trainer":
         collator = transformers.DataCollatorForSeq2Seq(tokenizer)
         return transformers.Trainer(model, transformers.TrainingArguments(**settings), collator, rows, **parts)
@@ -105,6 +150,8 @@ def main() -> None:
     if args.method == "lisa":
         callbacks.append(LisaCallback(list(blocks.values()), args.lisa_n_layers, args.lisa_step_interval))
     optimizer = _badam_optimizer(args, model, list(blocks)) if args.method == "badam" else None
+    if args.embedding_lr_scale:
+        optimizer = _embedding_optimizer(args, model)
     _build_trainer(args, model, tokenizer, rows, callbacks=callbacks, optimizers=(optimizer, None)).train()
     meter.write(args.output_dir, sum(len(row["input_ids"]) for row in rows))
     if args.export:

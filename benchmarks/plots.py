@@ -1,11 +1,12 @@
 """Draws the results of `tables` as PNG files."""
 
 from pathlib import Path
+from statistics import mean
 
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from .ledger import Record
+from .ledger import Record, group_by
 from .tables import MIB
 
 _DPI = 120
@@ -42,15 +43,17 @@ def plot_memory(results: list[Record], path: Path) -> None:
 
 
 def plot_quality(results: list[Record], path: Path) -> None:
-    figure = Figure(figsize=(10, 4.5), layout="constrained")
-    axes = figure.subplots()
-    for result in results:
-        loss, losses = result["test_loss"], result["test_loss_by_seed"]
-        spread = [[max(0, loss - min(losses))], [max(0, max(losses) - loss)]]
-        label = f"{result['label']}\n{result['steps']} steps; seconds: {result['seconds_from']}"
-        axes.errorbar(result["seconds"], loss, yerr=spread, fmt="o", capsize=4, label=label)
-    axes.ticklabel_format(useOffset=False)
-    longest = max(result["seconds"] for result in results)
-    axes.set(xlabel="Seconds of training", ylabel="Final test loss: mean and range of seeds", xlim=(0, 1.1 * longest))
-    figure.legend(loc="outside right upper", frameon=False)
+    """A line for each contender, through its lengths."""
+    panels = [("Seconds of training", "train_seconds", 1), ("Peak memory, MiB", "peak_memory_bytes", MIB)]
+    clocked = sorted((result for result in results if result["train_seconds"]), key=lambda result: result["steps"])
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    for axes, (title, name, unit) in zip(figure.subplots(1, len(panels), sharey=True), panels, strict=True):
+        for lengths in group_by(clocked, "label"):
+            costs, losses = ([mean(result[key]) for result in lengths] for key in (name, "test_loss"))
+            label = lengths[0]["label"] if name == "train_seconds" else None
+            axes.plot([cost / unit for cost in costs], losses, "o:", label=label)
+        axes.set(xlabel=title, xlim=(0, 1.05 * axes.get_xlim()[1]))
+    figure.axes[0].set(ylabel="Test loss, mean of the seeds")
+    if clocked:
+        figure.legend(loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(path, dpi=_DPI)

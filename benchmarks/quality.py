@@ -1,93 +1,139 @@
-"""Held-out loss against seconds of training.
+"""What each contender learns and forgets for its arithmetic, with its seconds and memory.
 
-    python -m benchmarks.quality --model HuggingFaceTB/SmolLM2-135M --dataset openai/gsm8k --dataset_config main \\
-        --output_dir outputs/compare --contenders lisa_frozen --learning_rates 1e-3 2e-3 --steps 128
+    python -m benchmarks.quality --model HuggingFaceTB/SmolLM2-135M --dataset swahili --english gsm8k/test.jsonl \\
+        --output_dir outputs/quality --batch_size 2 --eval_rows 10 --contenders configs/recommended.yaml \\
+        --steps 44 --trials learning_rate=1e-3 learning_rate=2e-3
 
-Each contender tries its learning rates at the first seed. The loss on the last training rows, which never train,
-chooses one; that rate then runs at the other seeds, and is scored on the first test rows. Finished runs are skipped,
-and the table and plot hold every run in --results that has the same model, data and batch.
+Each contender runs its trials at the first seed. The loss on validation rows chooses one, which then runs at the other
+seeds. Finished runs are skipped, and the table holds every run in --results that has the same model, data and batch.
 """
 
 import argparse
+import dataclasses
 import json
+import math
+import os
+import time
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
 
 from . import contenders, tables
-from .contenders import Contender, parse_contender
-from .launch import RunFailed, fresh_folder, remove_weights, run_module, train
+from .contenders import LORA_RANK, Contender, parse_contender, parse_flags
+from .flops import Workload
+from .launch import RunFailed, fresh_folder, read_steps, remove_weights, run_module, train
 from .ledger import Ledger, Record
 from .options import benchmark_parser, positive, setup_of
 from .plots import plot_quality
-from .rows import first_rows, load_rows, write_jsonl
+from .rows import _Row, first_rows, load_rows, read_split, text_blocks, tokenize, write_jsonl
 
-STEPS = 48
-BATCH_SIZE = 4
-EVAL_ROWS = 64
-SEEDS = 3
-# Two trials each, placed for a model of some 100M parameters.
-_LEARNING_RATES = {"full": [1e-4, 2e-4], "lora": [5e-4, 1e-3], "lisa": [3e-4, 6e-4]}
-_BLOCKS_ONLY_LEARNING_RATES = [1e-3, 2e-3]
+_ENGLISH_BLOCKS = 4
 
 
-def quality_ledger(path: Path, args: argparse.Namespace, batch_size: int, eval_rows: int) -> Ledger:
-    return Ledger(path, setup_of(args) | {"batch_size": batch_size, "eval_rows": eval_rows})
+@dataclasses.dataclass
+class Task:
+    rows: list[_Row]  # as our scripts read them
+    tokens: list[_Row]  # the rows or blocks that they make of those
+    scored: dict[str, list[_Row]]  # by the name of the score
+
+    @property
+    def is_text(self) -> bool:
+        return "text" in self.rows[0]
+
+    def in_training_order(self, count: int, seed: int) -> list[_Row]:
+        """What our scripts train on: `count` blocks from all over a text, or else the first `count` rows."""
+        first = first_rows(self.tokens, count)
+        pool = self.tokens if self.is_text else first
+        return [pool[index] for index in np.random.default_rng([seed, 0]).permutation(len(pool))[:count]]
 
 
-def require_test_split(dataset: str) -> None:
-    if Path(dataset).is_file():
-        raise SystemExit("Held-out loss needs test rows: give a Hub id, or a folder with train.jsonl and test.jsonl.")
+def load_task(args: argparse.Namespace) -> Task:
+    if Path(args.dataset).is_file():
+        raise SystemExit("Scores need test rows: give a Hub id, or a folder with train.jsonl and test.jsonl.")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    source, count = (args.dataset, args.dataset_config), args.eval_rows
+
+    def blocks(rows: list[_Row]) -> list[_Row]:
+        return text_blocks([row.get("text") or row["question"] for row in rows], tokenizer, args.block_size)
+
+    def spread(rows: list[_Row]) -> list[_Row]:
+        return rows[:: math.ceil(len(rows) / count)]
+
+    rows = read_split(*source, "train")
+    if rows and "text" in rows[0]:
+        if args.answers:
+            raise SystemExit("--answers needs prompts and responses, and the data is plain text.")
+        scored = {f"{split}_loss": spread(blocks(read_split(*source, split))) for split in ("validation", "test")}
+        task = Task(rows, blocks(rows), scored)
+    else:
+        rows, test = load_rows(*source, "train"), load_rows(*source, "test")
+        used = rows[:-count][: args.steps * args.batch_size]
+        scored = {"validation_loss": rows[-count:], "test_loss": test[:count]}
+        scored |= {"exact_match": test[: args.answers]} if args.answers else {}
+        task = Task(first_rows(used, 1), [tokenize(row, tokenizer) for row in used], scored)
+    if args.english:
+        task.scored["english_loss"] = blocks(read_split(args.english, None, "test"))[:_ENGLISH_BLOCKS]
+    return task
 
 
-def default_learning_rates(contender: Contender) -> list[float]:
-    if contender.method == "lora" or contender.trains_embeddings:
-        return _LEARNING_RATES.get(contender.method, _LEARNING_RATES["lisa"])
-    return _BLOCKS_ONLY_LEARNING_RATES
+def _score(model: object, task: Task, folder: Path) -> Record:
+    for name, rows in task.scored.items():
+        write_jsonl(folder / "scored" / f"{name}.jsonl", rows)
+    flags = {"model": model, "rows": folder / "scored", "output": folder / "scores.json"}
+    run_module("benchmarks.score", flags, folder / "score.log")
+    return json.loads((folder / "scores.json").read_text())
 
 
-def tune_and_repeat(
-    contender: Contender, steps: int, learning_rates: list[float], seeds: int, ledger: Ledger, output_dir: Path
-) -> None:
-    recipe = {"name": contender.name, "flags": contender.flags, "steps": steps}
+def _train(contender: Contender, seed: int, task: Task, args: argparse.Namespace, model: Path) -> Record:
+    tokens = task.in_training_order(args.steps * args.batch_size, seed)
+    flags = {"model_name_or_path": args.model, "seed": seed, "mixed_precision": args.mixed_precision}
+    flags["dataset"] = write_jsonl(model.parent / "train.jsonl", task.rows if contender.ours else tokens)
+    if contender.ours:
+        flags |= {"max_steps": args.steps, "max_length": args.block_size if task.is_text else None}
+    else:
+        flags |= {"export": True, "train_sampling_strategy": "sequential"}
+    start, before = time.perf_counter(), os.times()
+    measured = train(contender, flags, args.batch_size, model)
+    # Where the first falls short of the second, the run had to share its core.
+    measured["process_cpu_seconds"] = sum(os.times()[2:4]) - sum(before[2:4])
+    measured["process_seconds"] = time.perf_counter() - start
 
-    def run_once(learning_rate: float, seed: int) -> None:
-        trial = {"learning_rate": learning_rate, "seed": seed}
-        if not ledger.find(recipe | trial):
-            folder = fresh_folder(output_dir, "quality", contender.name, steps, learning_rate, seed)
-            measured = _train_and_score(contender, steps, trial, ledger.setup, folder)
-            ledger.add(recipe | trial | {"label": contender.label} | measured)
-
-    for learning_rate in learning_rates:
-        run_once(learning_rate, 0)
-    for seed in range(1, seeds):
-        run_once(tables.best_learning_rate(ledger.find(recipe)), seed)
-
-
-def _train_and_score(contender: Contender, steps: int, trial: Record, setup: Record, folder: Path) -> Record:
-    rows, test = (load_rows(setup["dataset"], setup["dataset_config"], split) for split in ("train", "test"))
-    held_out = setup["eval_rows"]
-    parts = {
-        "train": first_rows(rows[:-held_out], steps * setup["batch_size"]),
-        "validation": rows[-held_out:],
-        "test": test[:held_out],
-    }
-    files = {name: write_jsonl(folder / f"{name}.jsonl", part) for name, part in parts.items()}
-    flags = {"model_name_or_path": setup["model"], "dataset": files.pop("train"), **trial}
-    flags |= {"mixed_precision": setup["mixed_precision"], "export": None if contender.ours else True}
-    model, losses = folder / folder.name, folder / "losses.json"
-    measured = train(contender, flags, setup["batch_size"], model)
-    run_module("benchmarks.score", {"model": model, **files, "output": losses}, folder / "score.log")
-    remove_weights(model)
-    return measured | json.loads(losses.read_text())
+    config, steps = transformers.AutoConfig.from_pretrained(args.model), read_steps(model)
+    workload = Workload.of(config, tokens)
+    if abs(measured["train_tokens"] - workload.tokens) > len(tokens):  # a row's last token may be left out
+        raise RunFailed(f"other tokens than its peers: {measured['train_tokens']}, not {workload.tokens}")
+    rank = contender.flags.get("lora_r", LORA_RANK) if contender.method == "lora" else 0
+    flops = [workload.useful_flops(step["active"] or None, contender.trains_embeddings, rank) for step in steps]
+    # The first loss comes before any update, so it is the same for all that see the same tokens.
+    return measured | {"useful_flops": sum(flops) / len(flops), "first_loss": steps[0]["loss"]}
 
 
-def write_report(ledger: Ledger, speeds: list[Record] | None, output_dir: Path) -> str:
-    results = tables.quality_results(ledger.find(), speeds)
-    setup = ledger.setup
-    report = (
-        f"{setup['model']} on {setup['dataset']}, {setup['batch_size']} rows a step, one epoch. Validation: the last "
-        f"{setup['eval_rows']} training rows. Test: the first {setup['eval_rows']} test rows.\n\n"
-        f"{tables.quality_table(results)}"
-    )
+def tune_and_repeat(contender: Contender, task: Task, ledger: Ledger, args: argparse.Namespace) -> None:
+    entry = {"name": contender.name, "steps": args.steps}
+
+    def run_once(flags: dict[str, Any], seed: int) -> None:
+        key = entry | {"flags": flags, "seed": seed}
+        if ledger.find(key):
+            return
+        folder = fresh_folder(args.output_dir, "quality", len(ledger.find()), contender.name, args.steps, seed)
+        trial = dataclasses.replace(contender, flags=flags, one_row=contender.one_row or args.one_row)
+        measured = _train(trial, seed, task, args, folder / folder.name)
+        measured |= _score(folder / folder.name, task, folder)
+        remove_weights(folder)
+        ledger.add(key | {"label": contender.label} | measured)
+
+    for trial in args.trials:
+        run_once(contender.flags | parse_flags(trial.split()), 0)
+    for seed in range(1, args.seeds):
+        run_once(tables.best_trial(ledger.find(entry)), seed)
+
+
+def write_report(ledger: Ledger, output_dir: Path) -> str:
+    results, setup = tables.quality_results(ledger.find()), ledger.setup
+    report = f"{setup['model']} on {setup['dataset']}, {setup['batch_size']} rows a step.\n\n"
+    report += f"{tables.quality_table(results)}\n{tables.trials_table(results)}"
     output_dir.mkdir(parents=True, exist_ok=True)
     (output_dir / "quality.md").write_text(report)
     (output_dir / "quality.json").write_text(json.dumps({"setup": setup, "results": results}, indent=2))
@@ -95,28 +141,43 @@ def write_report(ledger: Ledger, speeds: list[Record] | None, output_dir: Path) 
     return report
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = benchmark_parser(__doc__, STEPS, BATCH_SIZE)
+def _parse_args(argv: list[str] | None) -> argparse.Namespace:
+    parser = benchmark_parser(__doc__, steps=48, batch_size=4)
     add = parser.add_argument
     add("--contenders", nargs="*", default=[], help=f"{contenders.HELP} (default: none, only write the report)")
-    add("--learning_rates", nargs="+", type=float, help="the trials (default: two, by method)")
-    add("--seeds", type=positive, default=SEEDS)
-    add("--eval_rows", type=positive, default=EVAL_ROWS, help="validation rows, and test rows")
+    add("--trials", nargs="+", default=[""], help="each some flag=value in quotes (default: the contender as it is)")
+    add("--seeds", type=positive, default=1)
+    add("--eval_rows", type=positive, default=64, help="most rows or blocks for validation loss, and for test loss")
+    add("--answers", type=positive, help="test rows to score by exact match (default: none)")
+    add("--english", help="JSON-lines file of `text` or `question`, whose loss shows forgetting")
+    add("--block_size", type=positive, default=256, help="tokens in a block of plain text")
+    add("--one_row", action="store_true", help="one row a pass, which spares a peer its padding")
+    add("--untrained", action="store_true", help="also score the model as it is")
     add("--results", type=Path, help="file of finished runs (default: quality.jsonl in --output_dir)")
-    add("--speed", type=Path, help="speed.json of benchmarks.compare: take seconds from its tokens/s, not the clock")
-    args = parser.parse_args(argv)
-    require_test_split(args.dataset)
-    speeds = json.loads(args.speed.read_text())["results"] if args.speed else None
-    ledger = quality_ledger(args.results or args.output_dir / "quality.jsonl", args, args.batch_size, args.eval_rows)
-    for contender in [parse_contender(text) for text in args.contenders]:
-        learning_rates = args.learning_rates or default_learning_rates(contender)
+    return parser.parse_args(argv)
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = _parse_args(argv)
+    # Names without their folders, so that the results hold wherever the data is kept.
+    names = {name: Path(path).name if (path := getattr(args, name)) else None for name in ("dataset", "english")}
+    setup = setup_of(args, "eval_rows", "answers", "block_size") | names
+    ledger = Ledger(args.results or args.output_dir / "quality.jsonl", setup)
+    chosen = [parse_contender(text) for text in args.contenders]
+    if chosen or args.untrained:
+        task = load_task(args)
+        key = {"name": "untrained", "steps": 0, "flags": {}, "seed": 0}
         try:
-            tune_and_repeat(contender, args.steps, learning_rates, args.seeds, ledger, args.output_dir)
+            if args.untrained and not ledger.find(key):
+                folder = fresh_folder(args.output_dir, "quality", "untrained")
+                ledger.add(key | {"label": "Untrained"} | _score(args.model, task, folder))
+            for contender in chosen:
+                tune_and_repeat(contender, task, ledger, args)
         except RunFailed as error:
-            raise SystemExit(f"{contender.label} failed with {error}") from None
+            raise SystemExit(f"A run failed with {error}") from None
     if not ledger.find():
         raise SystemExit(f"{ledger.path} has no run of this model, data and batch. Name some --contenders.")
-    print(write_report(ledger, speeds, args.output_dir))
+    print(write_report(ledger, args.output_dir))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The prompt/response rows that all contenders share, and their tokens."""
+"""The rows that all contenders share, and their tokens."""
 
 import json
 from pathlib import Path
@@ -20,17 +20,20 @@ def write_jsonl(path: Path, rows: list[_Row]) -> Path:
     return path
 
 
-def load_rows(dataset: str, config: str | None, split: str) -> list[_Row]:
+def read_split(dataset: str, config: str | None, split: str) -> list[_Row]:
     """Read a JSON-lines file, `split`.jsonl in a folder, or a split of a Hub data set."""
     path = Path(dataset, f"{split}.jsonl") if Path(dataset).is_dir() else Path(dataset)
     if path.is_file():
-        rows = read_jsonl(path)
-    elif path.suffix == ".jsonl":
+        return read_jsonl(path)
+    if path.suffix == ".jsonl":
         raise SystemExit(f"{path} does not exist.")
-    else:
-        import datasets  # slow to import, and a file does not need it
+    import datasets  # slow to import, and a file does not need it
 
-        rows = datasets.load_dataset(dataset, config, split=split).to_list()
+    return datasets.load_dataset(dataset, config, split=split).to_list()
+
+
+def load_rows(dataset: str, config: str | None, split: str) -> list[_Row]:
+    rows = read_split(dataset, config, split)
     for prompt, response in _COLUMNS:
         if rows and prompt in rows[0] and response in rows[0]:
             return [{"prompt": row[prompt], "response": row[response]} for row in rows]
@@ -43,8 +46,17 @@ def first_rows(rows: list[_Row], count: int) -> list[_Row]:
     return rows[:count]
 
 
+def text_blocks(texts: list[str], tokenizer: Any, length: int) -> list[_Row]:
+    """Documents, each followed by EOS, cut into blocks as the training scripts cut them."""
+    ids = [token for each in tokenizer(texts, verbose=False).input_ids for token in [*each, tokenizer.eos_token_id]]
+    blocks = [ids[start : start + length] for start in range(0, len(ids) - 1, length)]
+    return [{"input_ids": block, "labels": block} for block in blocks]
+
+
 def tokenize(row: _Row, tokenizer: Any) -> dict[str, list[int]]:
     """Tokenize as the training scripts do, but with none of their code, so that it also checks them."""
+    if "input_ids" in row:
+        return {"input_ids": row["input_ids"], "labels": row["labels"]}
     if tokenizer.chat_template:
         turns = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row["response"]}]
         prompt = tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True, return_dict=False)

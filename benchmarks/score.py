@@ -1,4 +1,4 @@
-"""Held-out loss of an exported model, by stock transformers, so that one ruler measures every contender."""
+"""Scores an exported model with stock transformers, so that one ruler measures every contender."""
 
 import argparse
 import json
@@ -9,6 +9,8 @@ import torch
 import transformers
 
 from .rows import IGNORED, _Row, read_jsonl, tokenize
+
+_ANSWERS_AT_ONCE = 40
 
 
 @torch.inference_mode()
@@ -22,19 +24,40 @@ def mean_target_loss(model: Any, tokenizer: Any, rows: list[_Row]) -> float:
     return total / count
 
 
+def exact_match(model: Any, tokenizer: Any, rows: list[_Row]) -> float:
+    """The share of rows whose greedy answer is the response, and ends there."""
+    cases = []
+    for row in rows:
+        tokens = tokenize(row, tokenizer)
+        start = next(index for index, label in enumerate(tokens["labels"]) if label != IGNORED)
+        cases.append((len(tokens["labels"]) - start, tokens["input_ids"][:start], row["response"]))
+    cases.sort()  # answers of like length share a batch, which stops soon after the longest is due
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    right = 0
+    for first in range(0, len(cases), _ANSWERS_AT_ONCE):
+        lengths, prompts, responses = zip(*cases[first : first + _ANSWERS_AT_ONCE], strict=True)
+        batch = tokenizer.pad({"input_ids": list(prompts)}, padding_side="left", return_tensors="pt").to(model.device)
+        ends = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
+        output = model.generate(**batch, **ends, do_sample=False, use_cache=True, max_new_tokens=max(lengths) + 2)
+        answers = tokenizer.batch_decode(output[:, batch["input_ids"].shape[1] :], skip_special_tokens=True)
+        right += sum(answer.strip() == response.strip() for answer, response in zip(answers, responses, strict=True))
+    return right / len(cases)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("model", "validation", "test", "output"):
-        parser.add_argument(f"--{name}", type=Path, required=True)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--rows", type=Path, required=True, help="folder with a JSON-lines file for each score")
+    parser.add_argument("--output", type=Path, required=True)
     args = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     model.to("cuda" if torch.cuda.is_available() else "cpu")
-    losses = {
-        "validation_loss": mean_target_loss(model, tokenizer, read_jsonl(args.validation)),
-        "test_loss": mean_target_loss(model, tokenizer, read_jsonl(args.test)),
+    scores = {
+        path.stem: (exact_match if path.stem == "exact_match" else mean_target_loss)(model, tokenizer, read_jsonl(path))
+        for path in sorted(args.rows.glob("*.jsonl"))
     }
-    args.output.write_text(json.dumps(losses))
+    args.output.write_text(json.dumps(scores))
 
 
 if __name__ == "__main__":

@@ -3,10 +3,18 @@
 from statistics import mean, median
 from typing import Any
 
-from .contenders import CONTENDERS
 from .ledger import Record, group_by
 
 MIB = 2**20
+_QUALITY_COLUMNS = {  # title, unit and format
+    "useful_flops": ("TFLOP", 1e12, ".1f"),
+    "test_loss": ("Test loss", 1, ".3f"),
+    "exact_match": ("Exact match", 1, ".1%"),
+    "english_loss": ("English loss", 1, ".2f"),
+    "train_seconds": ("Seconds", 1, ",.0f"),
+    "peak_memory_bytes": ("Peak MiB", MIB, ",.0f"),
+    "update_bytes": ("Update MiB", MIB, ",.0f"),
+}
 
 
 def markdown_table(rows: list[dict[str, Any]]) -> str:
@@ -60,55 +68,50 @@ def speed_table(results: list[Record], reference: str) -> str:
     return markdown_table(rows)
 
 
-def best_learning_rate(runs: list[Record]) -> float:
-    """Chosen at the first seed by validation loss; the test rows have no say."""
-    return min((run for run in runs if run["seed"] == 0), key=lambda run: run["validation_loss"])["learning_rate"]
+def best_trial(runs: list[Record]) -> dict[str, Any]:
+    """The flags with the lowest validation loss at the first seed; the test rows have no say."""
+    return min((run for run in runs if run["seed"] == 0), key=lambda run: run["validation_loss"])["flags"]
 
 
-def quality_results(records: list[Record], speeds: list[Record] | None = None) -> list[Record]:
-    """Each recipe at its best rate. With `speeds`, seconds are tokens over the best tokens/s of the same flags."""
+def quality_results(records: list[Record]) -> list[Record]:
+    """Each contender at each length: its trials, and the seeds of the best. The lowest test loss comes first."""
     results = []
-    for runs in group_by(records, "name", "flags", "steps"):
-        learning_rate = best_learning_rate(runs)
-        chosen = [run for run in runs if run["learning_rate"] == learning_rate]
-        name, rate = runs[0]["name"], best_speed(speeds or [], runs[0]["flags"])
-        results.append(
-            {
-                "label": CONTENDERS[name].label if name in CONTENDERS else runs[0]["label"],
-                "steps": runs[0]["steps"],
-                "validation_losses": {run["learning_rate"]: run["validation_loss"] for run in runs if run["seed"] == 0},
-                "learning_rate": learning_rate,
-                "test_loss": mean(run["test_loss"] for run in chosen),
-                "test_loss_by_seed": [run["test_loss"] for run in chosen],
-                "seconds": mean(run["train_tokens"] / rate if rate else run["train_seconds"] for run in chosen),
-                "seconds_from": "tokens ÷ tokens/s" if rate else "own clock",
-                "peak_memory_bytes": max(run["peak_memory_bytes"] for run in chosen),
-            }
-        )
-    return sorted(results, key=lambda result: result["test_loss"])
-
-
-def best_speed(speeds: list[Record], flags: dict[str, Any]) -> float | None:
-    """A peer's layouts share their flags and their gradient, so the peer gets the time of its fastest."""
-    return max((speed["tokens_per_second"] for speed in speeds if speed["flags"] == flags), default=None)
+    for runs in group_by(records, "name", "steps"):
+        flags = best_trial(runs)
+        chosen = [run for run in runs if run["flags"] == flags]
+        result = {"label": runs[0]["label"], "steps": runs[0]["steps"], "flags": flags}
+        result["trials"] = [run for run in runs if run["seed"] == 0]
+        results.append(result | {name: [run[name] for run in chosen if name in run] for name in _QUALITY_COLUMNS})
+    return sorted(results, key=lambda result: mean(result["test_loss"]))
 
 
 def quality_table(results: list[Record]) -> str:
-    rows = [
-        {
-            "Contender": result["label"],
-            "Steps": result["steps"],
-            "Seconds": f"{result['seconds']:,.0f} ({result['seconds_from']})",
-            "Validation loss by rate": ", ".join(
-                f"{rate:g}: {loss:.3f}" for rate, loss in sorted(result["validation_losses"].items())
-            ),
-            "Chosen rate": f"{result['learning_rate']:g}",
-            "Test loss": _with_range(result["test_loss"], result["test_loss_by_seed"], ".3f"),
-            "Seeds": len(result["test_loss_by_seed"]),
-            "Peak MiB": f"{result['peak_memory_bytes'] / MIB:,.0f}",
-        }
-        for result in results
-    ]
+    """Means over the seeds, with the range of the task's own scores."""
+    rows = []
+    for result in results:
+        row = {"Contender": result["label"], "Steps": result["steps"], "Seeds": len(result["test_loss"])}
+        for name, (title, unit, style) in _QUALITY_COLUMNS.items():
+            if values := [value / unit for value in result[name]]:
+                row[title] = _with_range(mean(values), values if name in ("test_loss", "exact_match") else [], style)
+            elif any(other[name] for other in results):
+                row[title] = ""
+        rows.append(row)
+    return markdown_table(rows)
+
+
+def trials_table(results: list[Record]) -> str:
+    """Every trial, named by its rate and by the flags in which it differs from the contender's others."""
+    rows = []
+    for result in results:
+        tried = [run["flags"] for run in result["trials"]]
+        for run in result["trials"]:
+            shown = [
+                f"{name}={value}"
+                for name, value in run["flags"].items()
+                if name == "learning_rate" or any(other.get(name) != value for other in tried)
+            ]
+            row = {"Contender": result["label"], "Steps": result["steps"], "Trial": " ".join(shown)}
+            rows.append(row | {"Validation loss": f"{run['validation_loss']:.3f}", "Test loss": f"{run['test_loss']:.3f}"})
     return markdown_table(rows)
 
 
