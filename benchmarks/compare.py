@@ -24,7 +24,11 @@ from .plots import plot_memory, plot_speed
 from .rows import first_rows, load_rows, tokenize, write_jsonl
 
 _DEFAULT_CONTENDERS = [
-    *(name for name, each in CONTENDERS.items() if not name.startswith(("trl_lora", "trl_full")) and not each.keep_heap),
+    *(
+        name
+        for name, each in CONTENDERS.items()
+        if not name.startswith(("trl_lora", "trl_full")) and not each.keep_heap
+    ),
     "trainer_lisa_1row_heap",
     "trainer_lora_1row_heap",
 ]

@@ -68,7 +68,9 @@ _ALL = [
     Contender("full", "Our full training", "train_lisa", {"method": "full"}),
     Contender("tuned_full", "Full AdamW", "benchmarks.peer", _FULL, keep_heap=True),
     Contender("lora16", "LoRA r=16", "benchmarks.peer", _LORA_16, keep_heap=True),
-    Contender("lora16_embeddings", "LoRA r=16 and embeddings", "benchmarks.peer", _LORA_16 | _EMBEDDINGS, keep_heap=True),
+    Contender(
+        "lora16_embeddings", "LoRA r=16 and embeddings", "benchmarks.peer", _LORA_16 | _EMBEDDINGS, keep_heap=True
+    ),
     *_peer_layouts("trainer_lisa", "Trainer LISA", {"library": "trainer", "method": "lisa", **_LISA}),
     *_peer_layouts("trainer_lora", "Trainer LoRA", {"library": "trainer", "method": "lora"}),
     *_peer_layouts("trainer_full", "Trainer full", {"library": "trainer", "method": "full"}),
@@ -118,7 +120,11 @@ def _from_recipe(path: Path) -> Contender:
     }
     recipe = yaml.safe_load(path.read_text())
     flags = {name: _number(value) for name, value in recipe.items() if name not in replaced}
-    module = "train_random_linear" if "max_instant_params" in recipe or path.name.startswith("random_linear_") else "train_lisa"
+    module = (
+        "train_random_linear"
+        if "max_instant_params" in recipe or path.name.startswith("random_linear_")
+        else "train_lisa"
+    )
     one_row = recipe.get("per_device_train_batch_size") == 1
     if one_row:  # finished runs are found by their flags, and the layout changes their memory
         flags["per_device_train_batch_size"] = 1

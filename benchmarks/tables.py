@@ -111,7 +111,9 @@ def trials_table(results: list[Record]) -> str:
                 if name == "learning_rate" or any(other.get(name) != value for other in tried)
             ]
             row = {"Contender": result["label"], "Steps": result["steps"], "Trial": " ".join(shown)}
-            rows.append(row | {"Validation loss": f"{run['validation_loss']:.3f}", "Test loss": f"{run['test_loss']:.3f}"})
+            rows.append(
+                row | {"Validation loss": f"{run['validation_loss']:.3f}", "Test loss": f"{run['test_loss']:.3f}"}
+            )
     return markdown_table(rows)
 
 

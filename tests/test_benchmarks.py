@@ -1,5 +1,8 @@
 """The benchmarks' arithmetic and tables. Nothing here is timed."""
 
+from argparse import Namespace
+
+import peft
 import pytest
 import torch
 import transformers
@@ -10,6 +13,7 @@ from benchmarks.contenders import parse_contender
 from benchmarks.flops import Workload
 from benchmarks.launch import training_flags
 from benchmarks.ledger import Ledger
+from benchmarks.peer import _embedding_optimizer
 from benchmarks.ranks import bytes_a_step
 
 LENGTH = 6
@@ -46,17 +50,31 @@ def test_speed_table_has_medians_ranges_and_ratios():
     ]
 
 
-def test_validation_rows_choose_the_rate_and_a_peer_gets_its_fastest_layout():
-    common = {"name": "trainer_lora", "flags": {}, "steps": 2}
-    common |= {"train_tokens": 100, "train_seconds": 7, "peak_memory_bytes": 1}
-    runs = [
-        common | dict(zip(("learning_rate", "seed", "validation_loss", "test_loss"), values, strict=True))
-        for values in [(0.1, 0, 1.0, 3.0), (0.2, 0, 2.0, 0.5), (0.1, 1, 9.0, 4.0)]
+def test_validation_rows_choose_the_trial_and_a_missing_clock_stays_blank():
+    def run(name, rate, seed, validation, test, **more):
+        key = {"name": name, "label": name, "steps": 2, "flags": {"learning_rate": rate}, "seed": seed}
+        return key | {"validation_loss": validation, "test_loss": test} | more
+
+    runs = [run("a", *values, train_seconds=7) for values in [(0.1, 0, 1, 3), (0.2, 0, 2, 0.5), (0.1, 1, 9, 4)]]
+    results = tables.quality_results([*runs, run("b", 0.1, 0, 1, 5)])
+    assert tables.quality_table(results).splitlines()[2:] == [
+        "| a | 2 | 2 | 3.500 (3.000–4.000) | 7 |",
+        "| b | 2 | 1 | 5.000 |  |",
     ]
-    (result,) = tables.quality_results(runs)
-    assert (result["learning_rate"], result["test_loss"], result["seconds"]) == (0.1, 3.5, 7)
-    speeds = [{"flags": {}, "tokens_per_second": rate} for rate in (10, 20)]
-    assert "| 5 (tokens ÷ tokens/s) |" in tables.quality_table(tables.quality_results(runs, speeds))
+    assert "| a | 2 | learning_rate=0.2 | 2.000 | 0.500 |" in tables.trials_table(results)
+
+
+def test_loras_embeddings_train_at_their_own_rate_and_stay_tied():
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**CONFIG.to_dict() | {"tie_word_embeddings": True}))
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    args = Namespace(learning_rate=0.1, embedding_lr_scale=0.5, embedding_optim="adafactor", adam_beta1=0.9)
+    optimizer = _embedding_optimizer(args, model)
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 0.1)
+    before = model.get_input_embeddings().weight.detach().clone()
+    model(torch.arange(LENGTH)[None], labels=torch.arange(LENGTH)[None]).loss.backward()
+    optimizer.step()
+    change = model.merge_and_unload().lm_head.weight.detach() - before
+    assert change.square().mean().sqrt().item() == pytest.approx(0.005, rel=0.1)
 
 
 def test_a_run_is_finished_only_for_its_own_setup_and_flags(tmp_path):
