@@ -60,13 +60,19 @@ def train(contender: Contender, flags: dict[str, Any], batch_size: int, folder: 
     print(f"Running {folder.name}", flush=True)
     run_module(contender.module, training_flags(contender, flags, batch_size, folder), Path(f"{folder}.log"))
     summary = json.loads((folder / "summary.json").read_text())
-    names = ("train_tokens", "train_seconds", "peak_memory_bytes", "update_bytes", "state_bytes")
+    names = ("train_tokens", "train_seconds", "peak_memory_bytes", "update_bytes")
     return {name: summary[name] for name in names if name in summary}
 
 
 def read_steps(folder: Path) -> list[dict[str, Any]]:
     lines = [line for line in read_jsonl(folder / "metrics.jsonl") if "memory_bytes" in line]
     return [{name: line.get(name) for name in ("step", "loss", "memory_bytes", "active")} for line in lines]
+
+
+def update_bytes(folder: Path) -> int:
+    """The most that a script's run held in gradients and optimizer state. In fp32 storage there are no masters."""
+    lines = [line for line in read_jsonl(folder / "metrics.jsonl") if "active_params" in line]
+    return max(4 * line["active_params"] + line["optimizer_state_bytes"] for line in lines)
 
 
 def remove_weights(folder: Path) -> None:

@@ -23,7 +23,7 @@ import transformers
 from . import contenders, tables
 from .contenders import LORA_RANK, Contender, parse_contender, parse_flags
 from .flops import Workload
-from .launch import RunFailed, fresh_folder, read_steps, remove_weights, run_module, train
+from .launch import RunFailed, fresh_folder, read_steps, remove_weights, run_module, train, update_bytes
 from .ledger import Ledger, Record
 from .options import benchmark_parser, positive, setup_of
 from .plots import plot_quality
@@ -99,6 +99,8 @@ def _train(contender: Contender, seed: int, task: Task, args: argparse.Namespace
     # Where the first falls short of the second, the run had to share its core.
     measured["process_cpu_seconds"] = sum(os.times()[2:4]) - sum(before[2:4])
     measured["process_seconds"] = time.perf_counter() - start
+    if contender.ours and contender.flags.get("frozen_dtype", args.mixed_precision) in ("no", "fp32"):
+        measured["update_bytes"] = update_bytes(model)
 
     config, steps = transformers.AutoConfig.from_pretrained(args.model), read_steps(model)
     workload = Workload.of(config, tokens)

@@ -12,6 +12,7 @@ _QUALITY_COLUMNS = {  # title, unit and format
     "exact_match": ("Exact match", 1, ".1%"),
     "english_loss": ("English loss", 1, ".2f"),
     "train_seconds": ("Seconds", 1, ",.0f"),
+    "process_cpu_seconds": ("CPU seconds", 1, ",.0f"),
     "peak_memory_bytes": ("Peak MiB", MIB, ",.0f"),
     "update_bytes": ("Update MiB", MIB, ",.0f"),
 }

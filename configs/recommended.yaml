@@ -8,6 +8,8 @@ max_instant_params: 15%linear
 sampler: shuffle
 reshuffle_steps: 1
 train_embeddings: true
+embedding_lr_scale: 1.5
 learning_rate: 1.5e-3
-lr_scheduler_type: linear
+lr_scheduler_type: polynomial
+lr_scheduler_kwargs: {power: 0.5}
 warmup_steps: 0.04
