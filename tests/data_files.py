@@ -3,7 +3,7 @@
 import json
 
 from common.args import VisionArguments
-from common.data.read.selection import open_data
+from common.data.read.data_sets import open_data
 
 
 def arguments(dataset, **flags):
@@ -17,7 +17,7 @@ def write_jsonl(path, rows):
 
 
 def selection(dataset, images=False, **flags):
-    return open_data(arguments(dataset, **flags), list, images)[0]
+    return open_data(arguments(dataset, **flags), list, images)[0][0]
 
 
 def examples(dataset, images=False, **flags):

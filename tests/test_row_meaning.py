@@ -9,7 +9,7 @@ from data_files import chat, examples, pairs, write_jsonl
 
 from common.args import TrainingArguments
 from common.base import UsageError
-from common.data.read.selection import open_data
+from common.data.read.data_sets import open_data
 
 CASES = Path(__file__).parent / "cases"
 CALL = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Northpier"}}}
@@ -129,5 +129,5 @@ def test_the_files_of_runs_are_not_data(tmp_path, monkeypatch, dataset, output_d
         write_jsonl(Path(output_dir, name), [{"step": 2}])
     write_jsonl(Path("data/earlier/metrics.jsonl"), [{"step": 2}])
     shutil.copy("data/rows.jsonl", "data/earlier/run_config.yaml")
-    train, _ = open_data(TrainingArguments(model_name_or_path="model", dataset=dataset, output_dir=output_dir), list)
+    (train,), _ = open_data(TrainingArguments(model_name_or_path="model", dataset=dataset, output_dir=output_dir), list)
     assert [example.messages for _, example in train.examples()] == [chat("q", "a")]

@@ -7,7 +7,14 @@ import pytest
 from data_files import arguments, chat, examples, pairs, write_jsonl
 
 from common.base import UsageError
-from common.data.read.selection import open_data, split_rows
+from common.data.read.data_sets import open_data
+from common.data.read.selection import first_rows, split_rows
+
+
+def selections(args, images=False):
+    (train,), named = open_data(args, list, images)
+    train, held_out = split_rows(train)
+    return train, first_rows(named[0]) if named else held_out
 
 
 def rows(*names):
@@ -16,7 +23,7 @@ def rows(*names):
 
 def split(dataset, **flags):
     args = arguments(dataset, **flags)
-    parts = split_rows(args, *open_data(args, list))
+    parts = selections(args)
     return [part and [one.messages[0]["content"] for _, one in part.examples()] for part in parts]
 
 
@@ -90,7 +97,7 @@ def test_an_internvl_meta_file_gives_roots_and_repeats(tmp_path):
 
     def read(**flags):
         args = arguments(tmp_path / "meta.json", **flags)
-        parts = split_rows(args, *open_data(args, list, images=True))
+        parts = selections(args, images=True)
         return [[(one.messages[0]["content"][-1]["text"], one.images) for _, one in p.examples()] for p in parts if p]
 
     (train,) = read(eval_dataset_size=0)
@@ -102,7 +109,7 @@ def test_an_internvl_meta_file_gives_roots_and_repeats(tmp_path):
 def test_repeats_that_cannot_be_honoured_are_refused(tmp_path):
     (tmp_path / "book.txt").write_text("Once upon a time.")
     (tmp_path / "meta.json").write_text(json.dumps({"book": {"root": "", "annotation": "book.txt", "repeat_time": 2}}))
-    train, _ = open_data(arguments(tmp_path / "meta.json"), list)
+    (train,), _ = open_data(arguments(tmp_path / "meta.json"), list)
     with pytest.raises(UsageError, match="repeat_time"):
         list(train.examples())
 

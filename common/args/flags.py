@@ -7,11 +7,12 @@ from typing import Any, Literal, cast
 
 from common.base import UsageError
 
-from .parsing import flag, refuse_unused
+from .parsing import as_values, flag, refuse_unused
 
 # A resumed run compares the data and a local model by content, so the flags that locate them may change.
 _model = partial(flag, group="Model", may_change=True)
 _data = partial(flag, group="Data", may_change=True)
+_data_list = partial(_data, several=True)
 _length = partial(flag, group="Length", may_change=True)
 _optimizer = partial(flag, group="Optimizer")
 _memory = partial(flag, group="Memory", may_change=True)
@@ -46,21 +47,35 @@ class TrainingArguments:
     cache_dir: str | None = _model(None, "folder for downloads and prepared data (default: Hugging Face's)")
     attn_implementation: str | None = _model(None, "sdpa, eager, flash_attention_2, … (default: the model's)")
 
-    dataset: str = _data(
-        "", "file, folder, glob, Hub id, or `demo` (required)", aliases=["dataset_path"], replaces="dataset_config"
+    dataset: str | list[str] = _data_list(
+        "",
+        "file, folder, glob, Hub id, or `demo` (required); repeat it to mix data sets",
+        aliases=["dataset_path"],
+        replaces="dataset_config",
     )
-    dataset_config: str | None = _data(None, "configuration of a Hub data set")
-    dataset_split: str | None = _data(None, "split of --dataset to train on (default: train)")
-    eval_dataset: str | None = _data(None, "held-out data, given like --dataset")
-    eval_dataset_split: str | None = _data(None, "split to evaluate on, of --eval_dataset or else of --dataset")
+    dataset_weights: list[float] | None = _data(
+        None, "each --dataset's share of the rows, such as 3 1 (default: every row once an epoch)", above=0
+    )
+    dataset_config: str | list[str] | None = _data_list(None, "configuration of a Hub data set")
+    dataset_split: str | list[str] | None = _data_list(None, "split of --dataset to train on (default: train)")
+    eval_dataset: str | list[str] | None = _data_list(None, "held-out data, given like --dataset")
+    eval_dataset_split: str | list[str] | None = _data_list(
+        None, "split to evaluate on, of --eval_dataset or else of --dataset"
+    )
     eval_dataset_size: float | None = _data(
         None, "rows, or below 1 a share, held out from --dataset; 0: none (default: 5%, at most 256 rows)", at_least=0
     )
     max_train_samples: int | None = _data(None, "train on the first N rows", at_least=1)
     max_eval_samples: int | None = _data(None, "evaluate on the first N rows", at_least=1)
-    prompt_column: str | None = _data(None, "column that holds the prompt (default: recognised by name)")
-    response_column: str | None = _data(None, "column that holds the response (default: recognised by name)")
-    text_column: str | None = _data(None, "column that holds plain text or a caption (default: recognised by name)")
+    prompt_column: str | list[str] | None = _data_list(
+        None, "column that holds the prompt (default: recognised by name)"
+    )
+    response_column: str | list[str] | None = _data_list(
+        None, "column that holds the response (default: recognised by name)"
+    )
+    text_column: str | list[str] | None = _data_list(
+        None, "column that holds plain text or a caption (default: recognised by name)"
+    )
     encoding: str | None = _data(None, "encoding of data files without a byte-order mark (default: recognised)")
     chat_template: str | None = _data(None, "Jinja template, as a file or a string (default: the tokenizer's)")
     max_length: int | None = _data(
@@ -143,7 +158,7 @@ class TrainingArguments:
     max_new_tokens: int = _output(256, "most tokens in a generated answer", at_least=1)
     save_steps: int = _output(500, "steps between checkpoints, plus one at the end; 0: only on a signal", at_least=0)
     save_total_limit: int = _output(2, "checkpoints to keep; 0: all", aliases=["max_checkpoints"], at_least=0)
-    report_to: str = _output("tensorboard", "Accelerate's trackers, separated by commas, or `none`")
+    report_to: str = _output("tensorboard", "Accelerate's trackers, separated by commas, or `none`", several=True)
 
     def __post_init__(self) -> None:
         for name in ["model_name_or_path"] if self.dry_run else ["model_name_or_path", "dataset", "output_dir"]:
@@ -168,6 +183,14 @@ class TrainingArguments:
             value = getattr(self, name)
             if value is not None and value > 1 and value % 1:
                 raise UsageError(f"--{name} takes a whole number, or a share below 1, not {value}.")
+        self.report_to = ",".join(as_values(self.report_to))
+        data_sets = len(as_values(self.dataset))
+        if data_sets < 2:
+            refuse_unused(self, ["dataset_weights"], "without several --dataset")
+        elif self.dataset_weights is not None and len(self.dataset_weights) != data_sets:
+            raise UsageError(
+                f"--dataset_weights has {len(self.dataset_weights)} values for {data_sets} data sets. Give one each."
+            )
         if self.eval_dataset or self.eval_dataset_split:
             refuse_unused(self, ["eval_dataset_size"], "when --eval_dataset or --eval_dataset_split names the rows")
         elif self.eval_dataset_size == 0:

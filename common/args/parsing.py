@@ -39,12 +39,14 @@ def flag(
     below: float | None = None,
     may_change: bool = False,
     replaces: str | None = None,
+    several: bool = False,
 ) -> Any:
     """Declare a dataclass field as a flag.
 
     `shorthands` are switches that stand for one value, as `--bf16` does for `--mixed_precision bf16`.
     `may_change` marks a flag that a resumed run may set differently.
     `replaces` names a key of the config file that is dropped when the command line changes this flag.
+    `several` lets a text flag be repeated: its value is then a list, and stays a text if it is given once.
     """
     bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
     metadata = {
@@ -55,6 +57,7 @@ def flag(
         "bounds": {words: limit for words, limit in bounds.items() if limit is not None},
         "may_change": may_change,
         "replaces": replaces,
+        "several": several,
     }
     return dataclasses.field(default=default, metadata=metadata)
 
@@ -70,13 +73,16 @@ def parse_args(cls: type[_T], argv: list[str] | None = None, environment: dict[s
     namespace, unknown = _build_parser(cls, fields, hints).parse_known_args(words)
     if unknown and not unknown[0].startswith("-"):
         raise UsageError(f"{unknown[0]!r} belongs to no flag. Put quotes around a value with spaces or wildcards.")
-    given = {word.partition("=")[0].lstrip("-"): None for word in unknown[:1]} or vars(namespace)
+    given: dict[str, Any] = {word.partition("=")[0].lstrip("-"): None for word in unknown[:1]} or vars(namespace)
     config, *further = dict.fromkeys(given.pop("config", None) or [None])
     if further:
         raise UsageError(f"--config is given twice, as {config} and {further[0]}. Keep one.")
     values = {name: os.environ[variable] for name, variable in (environment or {}).items() if variable in os.environ}
     configured = _by_field(read_config(config), fields, f"key {{}} in {config}", "") if config else {}
     values |= configured
+    for name in given.keys() & fields:
+        if isinstance(repeats := given[name], list):
+            given[name] = _joined(repeats, hints[name], fields[name])
     typed = _by_field(given, fields, "flag {}", "--")
     for name, value in typed.items():
         if value != values.get(name):
@@ -112,6 +118,13 @@ def changed_flags(args: Any, names: Iterable[str]) -> list[str]:
     return [name for name in names if getattr(args, name) != defaults[name]]
 
 
+def as_values(value: str | list[str] | None) -> list[Any]:
+    """The values of a flag that may be given several times."""
+    if isinstance(value, list):
+        return value
+    return [value] if value else []
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See --help.")
@@ -140,9 +153,10 @@ def _build_parser(cls: type, fields: dict[str, dataclasses.Field], hints: dict[s
         metavar = {int: "N", float: "X", str: "TEXT"}.get(kind, "JSON")
         if typing.get_origin(kind) is Literal:
             metavar = "|".join(typing.get_args(kind))
-        group.add_argument(
-            *spellings, help=text.replace("%", "%%"), **(switch if kind is bool else {"metavar": metavar})
-        )
+        options = switch if kind is bool else {"metavar": metavar, "action": "append"}
+        if kind == list[float]:
+            options = {"metavar": "X", "action": "extend", "nargs": "+"}
+        group.add_argument(*spellings, help=text.replace("%", "%%"), **options)
         for shorthand, value in field.metadata.get("shorthands", {}).items():
             group.add_argument(f"--{shorthand}", help=f"the same as --{name} {value}", **switch)
     return parser
@@ -153,6 +167,25 @@ def _with_underscores(word: str) -> str:
         return word
     name, equals, value = word[2:].partition("=")
     return f"--{name.replace('-', '_')}{equals}{value}"
+
+
+def _joined(values: list[str], hint: Any, field: dataclasses.Field) -> Any:
+    """One value from all that the command line gives a flag. Lists and dicts add up."""
+    kind = _without_none(hint)
+    if len(values) == 1:
+        return values[0]
+    if field.metadata.get("several") or kind == list[float]:
+        return values
+    if typing.get_origin(kind) is list:
+        return [item for value in values for item in _convert(value, hint, field) or []]
+    if typing.get_origin(kind) is dict:
+        return {key: item for value in values for key, item in (_convert(value, hint, field) or {}).items()}
+    if len(set(values)) > 1 and os.environ.get("RANK", "0") == "0":
+        print(
+            f"warning: --{field.name} is given {len(values)} times, and only the last value, {values[-1]}, is used.",
+            file=sys.stderr,
+        )
+    return values[-1]
 
 
 def _by_field(given: dict[str, Any], fields: dict[str, dataclasses.Field], place: str, dashes: str) -> dict[str, Any]:
@@ -193,8 +226,14 @@ def _boolean(value: Any, name: str) -> bool:
 
 def _convert(value: Any, hint: Any, field: dataclasses.Field) -> Any:
     kind, name = _without_none(hint), field.name
-    if value in (None, "none") and kind is not hint:
+    if isinstance(value, list) and field.metadata.get("several"):
+        if len(value) > 1:
+            return [_text(item, name) for item in value]
+        value = value[0] if value else field.default
+    if value in (None, "none") and type(None) in typing.get_args(hint):
         return None
+    if kind == list[float]:  # "3 1", "3,1" and "[3, 1]" are the same
+        return [_number(word, float, field) for word in re.findall(r"[^\s,'\[\]]+", str(value))]
     if kind is bool:
         return _boolean(value, name)
     if kind in (int, float):
@@ -207,10 +246,14 @@ def _convert(value: Any, hint: Any, field: dataclasses.Field) -> Any:
             raise UsageError(f"--{name} must be one of {', '.join(choices)}, not {_shown(value)}.")
         return value
     if kind is str:
-        if not isinstance(value, str) or re.search("[\0\ud800-\udc7f\udd00-\udfff]", value):  # no path can hold these
-            raise UsageError(f"--{name} takes text, not {_shown(value)}.")
-        return value
+        return _text(value, name)
     return _container(value, typing.get_origin(kind) or kind, name)
+
+
+def _text(value: Any, name: str) -> str:
+    if not isinstance(value, str) or re.search("[\0\ud800-\udc7f\udd00-\udfff]", value):  # no path can hold these
+        raise UsageError(f"--{name} takes text, not {_shown(value)}.")
+    return value
 
 
 def _container(value: Any, kind: type, name: str) -> Any:

@@ -17,6 +17,7 @@ from common.args.flags import TrainingArguments
 from common.base.distributed import sum_over_ranks
 from common.base.errors import STOP_SIGNALS
 
+from .mix import MixedRows
 from .passes import fill_passes
 from .splits import Rows
 
@@ -113,6 +114,8 @@ def _step_batches(
     size = global_batch(args, processes)
     epoch, position = divmod(step, math.ceil(len(rows) / size))
     indices = _epoch_order(args.seed, epoch, len(rows))[position * size :][:size].tolist()
+    if isinstance(rows, MixedRows):
+        indices = rows.in_epoch(indices, epoch)
     if args.max_batch_tokens:
         lengths = {index: _batch(rows, [index], index).tokens for index in indices}
         shares = fill_passes(lengths, args.max_batch_tokens, processes, padded=not joined)[rank::processes]

@@ -1,7 +1,8 @@
 """What a data module hands to a script, and the last checks that text and vision data share."""
 
+import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from common.args.flags import EVALUATION_FLAGS, TrainingArguments
@@ -9,6 +10,7 @@ from common.args.parsing import refuse_unused
 from common.base.errors import UsageError
 
 from .cache import cached_records
+from .mix import MixedRows, Part
 
 
 class Rows(Protocol):
@@ -35,35 +37,66 @@ class Splits:
     report: list[str]  # lines for the start-up summary
     template_date: str | None = None  # if the chat template prints it
     end_token: str | None = None  # with which the chat template ends an answer
+    sources: dict[str, dict[str, int]] = field(default_factory=dict)  # of mixed data: the rows of each data set
 
 
 def checked_splits(
-    args: TrainingArguments,
-    train: Any,
-    held_out: Any,
-    notes: list[str],
-    shared: int,
-    example: str,
-    unit: str = "rows",
+    args: TrainingArguments, train: list[Part], held_out: list[Part], collator: Any, notes: list[str], shared: int
 ) -> Splits:
-    """Refuse empty data, and write the summary. `shared` evaluation rows also occur in training.
+    """Refuse empty data, mix the data sets, and write the summary. `shared` evaluation rows also occur in training.
 
-    The rows also need `fingerprint()`, and `records` whose `info` has their selection's summary.
+    The `collator` is that of `MixedRows`, and also shows a row as an `example`.
     """
-    if not train:
-        raise UsageError(train.records.info["error_if_empty"])
-    if not held_out:
-        if args.eval_dataset or args.eval_dataset_split or args.eval_dataset_size:
-            raise UsageError(held_out.records.info["error_if_empty"])
+    is_asked_for = args.eval_dataset or args.eval_dataset_split or args.eval_dataset_size
+    for part in train + held_out if is_asked_for else train:
+        if not len(part):
+            raise UsageError(part.records.info["error_if_empty"])
+    report = notes + [line for part in train + held_out for line in part.records.info["report"]]
+    train_rows = MixedRows(train, collator, args.dataset_weights)
+    eval_rows = MixedRows([part for part in held_out if len(part)], collator)
+    if not eval_rows:
         refuse_unused(args, EVALUATION_FLAGS, "with too few rows to hold any out (--eval_dataset_size sets how many)")
-    report = notes + [line for rows in (train, held_out) if rows is not None for line in rows.records.info["report"]]
-    report.append(f"Data: {len(train):,} {unit} to train on, {len(held_out or ()):,} to evaluate on")
+    if not eval_rows.with_answers():
+        refuse_unused(args, ["eval_generate"], "on plain text, which has no answers")
+
+    total = _counted(args, len(train_rows), any(part.has_answers for part in train))
+    report.append(f"Data: {total} to train on, {len(eval_rows):,} to evaluate on")
+    sources: dict[str, dict[str, int]] = {}
+    if len(train) > 1 or len(held_out) > 1:
+        report += _describe_sources(args, train_rows, eval_rows)
+        for part, count in zip(train, train_rows.counts, strict=True):
+            sources[part.name] = {"train_rows": len(part), "rows_per_epoch": count}
+        for part in eval_rows.parts:
+            sources.setdefault(part.name, {})["eval_rows"] = len(part)
     if shared:
         what = "show an image that is also" if getattr(args, "task", None) == "retrieval" else "also occur"
         report.append(f"Warning: {shared:,} evaluation row(s) {what} in training, so the scores will be too good.")
-    report = list(dict.fromkeys([*report, example]))
-    info = train.records.info
-    return Splits(train, held_out or None, info["left_out"], train.fingerprint(), report, **info.get("template", {}))
+    report = list(dict.fromkeys(report + [collator.example(part.read(0)) for part in train]))
+
+    left_out = sum(part.records.info["left_out"] for part in train)
+    template: dict[str, Any] = next(filter(None, (part.records.info["template"] for part in train + held_out)), {})
+    return Splits(
+        train_rows, eval_rows or None, left_out, train_rows.fingerprint(), report, sources=sources, **template
+    )
+
+
+def _counted(args: TrainingArguments, count: int, has_answers: bool) -> str:
+    return f"{count:,} rows" if has_answers else f"{count:,} blocks of up to {args.max_length:,} tokens"
+
+
+def _describe_sources(args: TrainingArguments, train: MixedRows, held_out: MixedRows) -> list[str]:
+    lines = []
+    for part, count in zip(train.parts, train.counts, strict=True):
+        share = f"{count / len(train):.1%} of an epoch, which sees each {count / len(part):.3g} time(s)"
+        lines.append(f"  {part.name}: {_counted(args, len(part), part.has_answers)} to train on; {share}")
+    for part in held_out.parts:
+        lines.append(f"  {part.name}: {_counted(args, len(part), part.has_answers)} to evaluate on")
+    return lines
+
+
+def count_shared_rows(args: TrainingArguments, train: list[Part], held_out: Part) -> int:
+    key = [part.fingerprint() for part in (*train, held_out)]
+    return count_shared(args, key, itertools.chain.from_iterable(part.hashes() for part in train), held_out.hashes())
 
 
 def count_shared(args: TrainingArguments, key: Any, train: Iterable[int], held_out: Iterable[int]) -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from accelerate import Accelerator
 from common.args import TrainingArguments
 from common.base.distributed import sum_over_ranks
 from common.data.batches import Batch, evaluation_batches
+from common.data.mix import MixedRows
 from common.data.splits import Rows
 from common.ema import Ema
 from common.freezing import Weights
@@ -36,14 +37,13 @@ def score_text(
     if rows is None:
         return {}
     with _evaluating(weights):
-        total, targets = 0.0, 0.0
-        with weights.unquantised():  # the loss of the model that is exported
-            batches = evaluation_batches(rows, args, accelerator)
-            for batch, batch_loss in batch_losses(weights.model, loss, batches, accelerator.autocast):
-                total, targets = total + batch_loss, targets + batch.targets
-        total, targets = sum_over_ranks(total, targets)
+        sums = {name: _summed_loss(loss, weights, part, args, accelerator) for name, part in _sources(rows).items()}
+        total, targets = map(sum, zip(*sums.values(), strict=True))
         scores: dict[str, Any] = {"eval_loss": total / targets, "eval_perplexity": math.exp(min(total / targets, 700))}
+        if len(sums) > 1:
+            scores |= {f"eval_{name}_loss": summed / count for name, (summed, count) in sums.items()}
         if args.eval_generate:
+            rows = rows.with_answers() if isinstance(rows, MixedRows) else rows
             loss.use_attention(joined=False)
             answers = generate_answers(weights.model, rows, tokenizer, args, accelerator)
             scores |= {"eval_exact_match": sum(row["correct"] for row in answers) / len(answers), "answers": answers}
@@ -68,6 +68,10 @@ def score_retrieval(
         parts = [embed(batch) for batch in evaluation_batches(rows, args, accelerator)]
         images, texts, image_ids, caption_ids = (torch.cat(column) for column in zip(*parts, strict=True))
         scores = {"eval_loss": float(pair_loss(images, texts, image_ids, caption_ids)) / len(images)}
+    if len(sources := _sources(rows)) > 1:
+        for name, part in sources.items():
+            own = score_retrieval(embed, pair_loss, weights, part, args, accelerator)
+            scores[f"eval_{name}_loss"] = own["eval_loss"]
     (images, image_index), (texts, caption_index) = _distinct(images, image_ids), _distinct(texts, caption_ids)
     for direction, wrong_ahead in (
         ("image_to_text", _wrong_ahead(images, texts, image_index, caption_index)),
@@ -85,6 +89,22 @@ def score_with_ema(score: Callable[[], dict[str, Any]], ema: Ema) -> dict[str, A
             averaged = score() if ema.state_dict()["shadows"] else scores
         scores = scores | {f"ema_{key}": value for key, value in averaged.items()}
     return scores
+
+
+def _sources(rows: Rows) -> Mapping[str, Rows]:
+    return rows.by_source() if isinstance(rows, MixedRows) else {"": rows}
+
+
+def _summed_loss(
+    loss: TargetLoss, weights: Weights, rows: Rows, args: TrainingArguments, accelerator: Accelerator
+) -> Sequence[float]:
+    """The loss and the number of targets, each summed over all processes."""
+    total, targets = 0.0, 0.0
+    with weights.unquantised():  # the loss of the model that is exported
+        batches = evaluation_batches(rows, args, accelerator)
+        for batch, batch_loss in batch_losses(weights.model, loss, batches, accelerator.autocast):
+            total, targets = total + batch_loss, targets + batch.targets
+    return sum_over_ranks(total, targets)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from common.args.flags import TrainingArguments
+from common.args.parsing import as_values
 from common.base.errors import UsageError
 
 from .readers import is_data_file
@@ -77,7 +78,7 @@ def folder_files(
             raise UsageError(f"--{flag}_split {split}: no file in {folder} has that word in its name. Check it.")
     elif flag == "dataset":
         held_out = {path for name in EVAL_SPLITS for path in named(name)} - set(named("train"))
-        held_out.update(named(args.eval_dataset_split) if args.eval_dataset_split else ())
+        held_out.update(path for name in as_values(args.eval_dataset_split) for path in named(name))
         chosen = [path for path in words if path not in held_out] or list(words)
     else:
         chosen = next(filter(None, map(named, EVAL_SPLITS)), list(words))

@@ -9,13 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from common.args.flags import TrainingArguments
-from common.args.parsing import refuse_unused
 from common.base.errors import UsageError
 from common.base.progress import progress_bar
 
 from .formats import Example, RowParser
 from .rows import BadRow, Row
-from .sources import Opener, Source
+from .sources import Source
 
 
 @dataclass
@@ -26,6 +25,7 @@ class Selection:
     source: Source
     images: bool
     label: str
+    name: str = ""  # short, and unique among the training sets or among the evaluation sets
     subset: Any = None  # JSON that describes `rows`
     rows: Callable[[], Iterator[Row]] | None = None  # default: all of the source
     total: Callable[[], int | None] = lambda: None  # for the progress bar, where it is known
@@ -121,31 +121,23 @@ class Selection:
             return sum(1 for _ in (self.parsed(rows) if checks else rows))
 
 
-def open_data(
-    args: TrainingArguments, demo: Callable[[], list[dict[str, Any]]], images: bool = False
-) -> tuple[Selection, Selection | None]:
-    """All rows of --dataset, and all of the evaluation data if a flag names it. `demo` gives the demo's rows."""
-    opener = Opener(args, RowParser(args, images).known_columns, demo)
-    train = Selection(args, opener.open("dataset", args.dataset, args.dataset_split), images, "training")
-    held_out = None
-    if args.eval_dataset or args.eval_dataset_split:
-        source = opener.open("eval_dataset", args.eval_dataset or args.dataset, args.eval_dataset_split)
-        held_out = Selection(args, source, images, "evaluation")
-    if not opener.used_config:
-        refuse_unused(args, ["dataset_config"], "on data that is not a Hub data set")
-    if not opener.used_files:
-        refuse_unused(args, ["encoding"], "on data that is not in text files")
-    return train, held_out
+def holds_rows_out(args: TrainingArguments) -> bool:
+    return not (args.eval_dataset or args.eval_dataset_split) and args.eval_dataset_size != 0
 
 
-def split_rows(
-    args: TrainingArguments, train: Selection, held_out: Selection | None
-) -> tuple[Selection, Selection | None]:
-    """Apply --eval_dataset_size, repeats and --max_*_samples to what `open_data` gave.
+def first_rows(held_out: Selection) -> Selection:
+    """Apply --max_eval_samples to an evaluation set."""
+    limit = held_out.args.max_eval_samples
+    return replace(held_out, subset=[limit], rows=lambda: itertools.islice(held_out.source.read(), limit))
+
+
+def split_rows(train: Selection) -> tuple[Selection, Selection | None]:
+    """Apply --eval_dataset_size, repeats and --max_*_samples to a training set.
 
     Rows held out from a tiny data set may turn out to be none.
     """
-    holds_out = held_out is None and args.eval_dataset_size != 0
+    args = train.args
+    holds_out = holds_rows_out(args)
     size = [holds_out, args.eval_dataset_size]
     total = functools.cache(train.count)
 
@@ -161,16 +153,14 @@ def split_rows(
         return itertools.islice((row for row in kept for _ in range(row.repeat)), args.max_train_samples)
 
     def eval_rows() -> Iterator[Row]:
-        if held_out:
-            return itertools.islice(held_out.source.read(), args.max_eval_samples)
         rows = (row for index, row in enumerate(train.source.read()) if index in chosen())
         return itertools.islice(rows, min(len(chosen()), args.max_eval_samples or len(chosen())))
 
     training = replace(train, subset=[size, args.max_train_samples], rows=train_rows, total=train_total)
-    if not held_out and not holds_out:
+    if not holds_out:
         return training, None
     subset = [size, args.max_eval_samples]
-    return training, replace(held_out or train, label="evaluation", subset=subset, rows=eval_rows)
+    return training, replace(train, label="evaluation", subset=subset, rows=eval_rows)
 
 
 def held_out_indices(args: TrainingArguments, total: int) -> list[int]:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from common.args.flags import TrainingArguments
-from common.args.parsing import refuse_unused
 from common.base.errors import UsageError
 
 from .cells import is_list_of_objects
@@ -34,6 +33,8 @@ class Source:
     signature: Any  # JSON that changes when the rows do
     read: Callable[[], Iterator[Row]]
     notes: dict[str, None] = field(default_factory=dict)  # lines for the summary; reading adds to them
+    has_splits: bool = True
+    is_hub: bool = False
 
 
 class Opener:
@@ -50,15 +51,16 @@ class Opener:
         self._encoding = args.encoding and codecs.lookup(args.encoding).name
         folder = getattr(args, "image_folder", None)
         self._image_folder = Path(folder).expanduser() if folder else None
-        self.used_config = self.used_files = False
+        self.used_files = False
 
-    def open(self, flag: str, name: str, split: str | None) -> Source:
+    def open(self, flag: str, name: str, split: str | None, config: str | None) -> Source:
+        """`split` and `config` are passed over where they cannot apply."""
         path = Path(os.path.expanduser(name))
         if name == "demo":
-            refuse_unused(self._args, [f"{flag}_split"], "on the demo data")
             values = self._demo()
             signature = hashlib.sha256(repr(values).encode()).hexdigest()
-            return Source(name, signature, lambda: (Row(v, f"demo, row {n}") for n, v in enumerate(values, 1)))
+            rows = [(value, f"demo, row {number}") for number, value in enumerate(values, 1)]
+            return Source(name, signature, lambda: itertools.starmap(Row, rows), has_splits=False)
         if os.path.isfile(path / "dataset_dict.json") or os.path.isfile(path / "state.json"):
             return self._saved(flag, path, split)
         if os.path.isdir(path):
@@ -68,11 +70,10 @@ class Opener:
             raise UsageError(f"--{flag} {name} is a pipe or a device, which cannot be read twice. Save it to a file.")
         matches = [path] if os.path.isfile(path) else glob_files(self._args, str(path))
         if matches:
-            refuse_unused(self._args, [f"{flag}_split"], f"on {name}, which has no splits")
-            return self._files(name, matches, {})
+            return replace(self._files(name, matches, {}), has_splits=False)
         if is_data_file(path) or name in _BUILDERS or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
             raise UsageError(f"--{flag} {name}: no such file or folder (from {Path.cwd()}). Check the path.")
-        return self._hub(flag, name, split)
+        return replace(self._hub(flag, name, split, config), is_hub=True)
 
     def _files(self, name: str, paths: list[Path], notes: dict[str, None]) -> Source:
         self.used_files = True
@@ -124,18 +125,14 @@ class Opener:
             data = datasets.load_from_disk(str(path))
         except Exception as error:  # the library has no common base for these
             raise UsageError(f"--{flag} {path} cannot be loaded as a saved data set: {error}") from error
-        if not isinstance(data, dict):
-            refuse_unused(self._args, [f"{flag}_split"], f"on {path}, which has no splits")
-        source = self._table(flag, str(path), data, split, path)
+        source = self._table(flag, str(path), data, split if isinstance(data, dict) else None, path)
+        source.has_splits = isinstance(data, dict)
         source.signature = [source.signature, *(_file_signature(file) for file in sorted(path.rglob("*.arrow")))]
         return source
 
-    def _hub(self, flag: str, name: str, split: str | None) -> Source:
+    def _hub(self, flag: str, name: str, split: str | None, config: str | None) -> Source:
         import datasets
 
-        # The configuration belongs to --dataset, unless that needs none.
-        config = self._args.dataset_config if name == self._args.dataset or not self.used_config else None
-        self.used_config = True
         try:
             data = datasets.load_dataset(name, config, split=split, cache_dir=self._args.cache_dir)
         except Exception as error:  # the library has no common base for these

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,12 @@ from common.args.parsing import refuse_unused
 from common.base.errors import UsageError
 from common.data.cache import Records, cached_records
 from common.data.demo import demo_conversations
-from common.data.read.formats import Conversation, PlainText
+from common.data.read.data_sets import open_data
+from common.data.read.formats import Conversation, Example, PlainText
 from common.data.read.messages import message_text
 from common.data.read.rows import BadRow
-from common.data.read.selection import Selection, held_out_indices, open_data, split_rows
-from common.data.splits import Splits, checked_splits, count_shared
+from common.data.read.selection import Selection, first_rows, held_out_indices, holds_rows_out, split_rows
+from common.data.splits import Splits, checked_splits, count_shared, count_shared_rows
 
 from .chat import ChatRenderer, run_renderer
 from .control_tokens import AS_TEXT, AS_TOKENS, ControlTokens
@@ -34,37 +36,29 @@ def load_text_data(args: TrainingArguments, tokenizer: Any, model: Any = None) -
 
     With a `model`, which needs no weights, tokens that it has no embedding for are refused.
     """
-    train, held_out = open_data(args, demo_conversations)
-    first = train.first_example()
-    is_text = isinstance(first, PlainText)
-    eval_is_text = isinstance(held_out.first_example(), PlainText) if held_out else is_text
-    if is_text and eval_is_text:
+    train_sets, eval_sets = open_data(args, demo_conversations)
+    train_kinds, eval_kinds = ([(one, one.first_example()) for one in sets] for sets in (train_sets, eval_sets))
+    if all(isinstance(first, PlainText) for _, first in train_kinds + eval_kinds):
         refuse_unused(args, ["train_on_prompt", "chat_template"], "on plain text")
-    if eval_is_text:
+    if all(isinstance(first, PlainText) for _, first in eval_kinds or train_kinds):
         refuse_unused(args, ["eval_generate"], "on plain text, which has no answers")
     if args.chat_template:
         set_chat_template(tokenizer, args.chat_template)
-    # The rows of a text, or of a flat list of messages, exist only once it is cut to length.
-    cut_first = is_text or (isinstance(first, Conversation) and first.is_stream)
-    if not cut_first:
-        train, part = split_rows(args, train, held_out)
-        held_out = held_out if eval_is_text else part  # --max_eval_samples counts a text's blocks
-    holds_out_later = cut_first and held_out is None and args.eval_dataset_size != 0
 
-    def prepare() -> tuple[Records, Records | None]:
-        limit = None if holds_out_later or not cut_first else args.max_train_samples
-        records = _prepare(args, tokenizer, train, is_text, limit)
-        return records, _prepare(args, tokenizer, held_out, eval_is_text, args.max_eval_samples) if held_out else None
+    def prepare() -> tuple[list[_TextRows], list[_TextRows]]:
+        pairs = [_training_rows(tokenizer, *kind) for kind in train_kinds]
+        held_out = [rows for _, rows in pairs if rows is not None]
+        return [rows for rows, _ in pairs], held_out + [_evaluation_rows(tokenizer, *kind) for kind in eval_kinds]
 
-    report = []
+    notes = []
     try:
-        train_records, eval_records = prepare()
+        train, held_out = prepare()
     except _NeedsTemplate:
         set_chat_template(tokenizer, "default")
-        report.append(DEFAULT_TEMPLATE_NOTE.format("tokenizer"))
-        train_records, eval_records = prepare()
+        notes.append(DEFAULT_TEMPLATE_NOTE.format("tokenizer"))
+        train, held_out = prepare()
 
-    largest = max(records.info["largest_token"] for records in (train_records, eval_records) if records is not None)
+    largest = max(rows.records.info["largest_token"] for rows in train + held_out)
     embeddings = math.inf if model is None else len(model.get_input_embeddings().weight)
     if largest >= embeddings:
         raise UsageError(
@@ -72,51 +66,29 @@ def load_text_data(args: TrainingArguments, tokenizer: Any, model: Any = None) -
             f"{embeddings:,} embeddings. Use the model's own --tokenizer, or resize its embeddings first."
         )
     pad_id = next((i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id) if i is not None and i < embeddings), 0)
-    held = held_out_indices(args, len(train_records)) if holds_out_later else []
-    train_rows = _TextRows(train_records, pad_id, range(len(train_records) - len(held))[: args.max_train_samples], held)
-    if eval_records is None:
-        eval_rows = _TextRows(train_records, pad_id, held[: args.max_eval_samples])
-    else:
-        eval_rows = _TextRows(eval_records, pad_id, range(len(eval_records)))
-    if is_text and eval_is_text and held_out:  # blocks of one document need not line up, so compare documents
-        used = train_records.info["texts"]
-        shared = count_shared(args, [train.key, held_out.key, used], _text_hashes(train, used), _text_hashes(held_out))
-    else:
-        key = [train_rows.fingerprint(), eval_rows.fingerprint()]
-        shared = count_shared(args, key, train_rows.hashes(), eval_rows.hashes())
-    unit = f"blocks of up to {args.max_length:,} tokens" if is_text else "rows"
-    example = train_rows.row(0).shown(tokenizer) if train_rows else ""
-    return checked_splits(args, train_rows, eval_rows, report, shared, example, unit)
+    shared = 0
+    for number, rows in enumerate(held_out):
+        if eval_sets and not rows.has_answers:
+            texts = [(one, part) for one, part in zip(train_sets, train, strict=True) if not part.has_answers]
+            shared += _count_shared_texts(texts, eval_sets[number])
+        else:
+            shared += count_shared_rows(args, [*train], rows)
+    return checked_splits(args, [*train], [*held_out], _Collator(tokenizer, pad_id), notes, shared)
 
 
 class _TextRows:
     """The records at `indices`, counted as if those in `left_out` were not there."""
 
-    def __init__(self, records: Records, pad_id: int, indices: Sequence[int], left_out: Sequence[int] = ()) -> None:
-        self.records, self._pad_id, self._indices = records, pad_id, indices
+    def __init__(self, name: str, records: Records, indices: Sequence[int], left_out: Sequence[int] = ()) -> None:
+        self.name, self.records, self._indices = name, records, indices
+        self.has_answers: bool = not records.info["is_text"]
         self._gaps = np.array(left_out, dtype=np.int64) - np.arange(len(left_out))
 
     def __len__(self) -> int:
         return len(self._indices)
 
-    def batch(self, indices: list[int]) -> dict[str, Any]:
-        rows = [self.row(index) for index in indices]
-        inputs = self._padded([row.ids for row in rows], "right")
-        labels = torch.full_like(inputs["input_ids"], -100)
-        for line, row in zip(labels.numpy(), rows, strict=True):
-            line[: len(row.ids)][row.is_target] = row.ids[row.is_target]
-        return inputs | {"labels": labels}
-
-    def prompts(self, indices: list[int]) -> tuple[dict[str, Any], list[str]]:
-        rows = [self.row(index) for index in indices]
-        return self._padded([row.ids[: row.prompt_length] for row in rows], "left"), [row.reference for row in rows]
-
-    def row(self, index: int) -> TokenRow:
+    def read(self, index: int) -> TokenRow:
         return TokenRow.unpack(self._record(index))
-
-    def _record(self, index: int) -> bytes:
-        index = self._indices[index]
-        return self.records[index + int(self._gaps.searchsorted(index, "right")) if len(self._gaps) else index]
 
     def hashes(self) -> Iterator[int]:
         return (hash(self._record(index)) for index in range(len(self)))
@@ -124,12 +96,64 @@ class _TextRows:
     def fingerprint(self) -> str:
         return hashlib.sha256(f"{self.records.digest} {self._indices} {self._gaps.tolist()}".encode()).hexdigest()
 
+    def _record(self, index: int) -> bytes:
+        index = self._indices[index]
+        return self.records[index + int(self._gaps.searchsorted(index, "right")) if len(self._gaps) else index]
+
+
+@dataclass
+class _Collator:
+    tokenizer: Any
+    pad_id: int
+
+    def batch(self, rows: list[TokenRow]) -> dict[str, Any]:
+        inputs = self._padded([row.ids for row in rows], "right")
+        labels = torch.full_like(inputs["input_ids"], -100)
+        for line, row in zip(labels.numpy(), rows, strict=True):
+            line[: len(row.ids)][row.is_target] = row.ids[row.is_target]
+        return inputs | {"labels": labels}
+
+    def prompts(self, rows: list[TokenRow]) -> tuple[dict[str, Any], list[str]]:
+        return self._padded([row.ids[: row.prompt_length] for row in rows], "left"), [row.reference for row in rows]
+
+    def example(self, row: TokenRow) -> str:
+        return row.shown(self.tokenizer)
+
     def _padded(self, rows: list[np.ndarray], side: str) -> dict[str, Any]:
         ids = [torch.from_numpy(row.astype(np.int64)) for row in rows]
         return {
-            "input_ids": pad_sequence(ids, batch_first=True, padding_value=self._pad_id, padding_side=side),
+            "input_ids": pad_sequence(ids, batch_first=True, padding_value=self.pad_id, padding_side=side),
             "attention_mask": pad_sequence(list(map(torch.ones_like, ids)), batch_first=True, padding_side=side),
         }
+
+
+def _training_rows(tokenizer: Any, selection: Selection, first: Example) -> tuple[_TextRows, _TextRows | None]:
+    """A training set, and the rows that are held out from it. `first` tells what kind of data it is."""
+    args, is_text = selection.args, isinstance(first, PlainText)
+    if not is_text and not (isinstance(first, Conversation) and first.is_stream):
+        train, held_out = split_rows(selection)
+        return _all_rows(tokenizer, train, False), _all_rows(tokenizer, held_out, False) if held_out else None
+    # The rows of a text, or of a flat list of messages, exist only once it is cut to length.
+    if not holds_rows_out(args):
+        return _all_rows(tokenizer, selection, is_text, args.max_train_samples), None
+    records = _prepare(args, tokenizer, selection, is_text, None)
+    held = held_out_indices(args, len(records))
+    kept = range(len(records) - len(held))[: args.max_train_samples]
+    return _TextRows(selection.name, records, kept, held), _TextRows(
+        selection.name, records, held[: args.max_eval_samples]
+    )
+
+
+def _evaluation_rows(tokenizer: Any, selection: Selection, first: Example) -> _TextRows:
+    is_text = isinstance(first, PlainText)  # then --max_eval_samples counts blocks
+    return _all_rows(
+        tokenizer, selection if is_text else first_rows(selection), is_text, selection.args.max_eval_samples
+    )
+
+
+def _all_rows(tokenizer: Any, selection: Selection, is_text: bool, limit: int | None = None) -> _TextRows:
+    records = _prepare(selection.args, tokenizer, selection, is_text, limit)
+    return _TextRows(selection.name, records, range(len(records)))
 
 
 class _NeedsTemplate(Exception):
@@ -159,7 +183,7 @@ def _prepare(
         except _NeedsTemplate:
             return {"needs_template": True}  # kept, so that the next start need not search again
         selection.notes |= renderer.notes if renderer else {}
-        facts = {"largest_token": largest, "texts": selection.examples_read}
+        facts = {"largest_token": largest, "texts": selection.examples_read, "is_text": is_text}
         return selection.summary() | facts | {"template": renderer.facts() if renderer else {}}
 
     date = template_date(args, tokenizer) if template else None
@@ -239,6 +263,14 @@ def _cut_to_fit(stream: Conversation, tokenizer: Any, renderer: ChatRenderer, le
         Conversation(system + messages[cut:], [index - cut + len(system) for index in stream.answers if index >= cut]),
     ]
     return [part for half in halves for part in _cut_to_fit(half, tokenizer, renderer, length)]
+
+
+def _count_shared_texts(train: list[tuple[Selection, _TextRows]], held_out: Selection) -> int:
+    """Blocks of one document need not line up, so documents are compared."""
+    used = [(selection, rows.records.info["texts"]) for selection, rows in train]
+    key = [held_out.key, [(selection.key, count) for selection, count in used]]
+    hashes = itertools.chain.from_iterable(itertools.starmap(_text_hashes, used))
+    return count_shared(held_out.args, key, hashes, _text_hashes(held_out))
 
 
 def _text_hashes(selection: Selection, limit: int | None = None) -> Iterator[int]:

@@ -23,7 +23,7 @@ from common.data.text.control_tokens import AS_TEXT, AS_TOKENS, FILLER, ControlT
 from common.data.text.template import DEFAULT_TEMPLATE_NOTE, set_chat_template
 from common.data.text.tokens import Encoded, TokenRow, character_limit, encode_chats
 
-from .images import CheckedImage, Record, content_digest
+from .images import CheckedImage, DecodedRow, Record, content_digest
 
 _CAPTION_PROMPT = "Describe the image."
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "cross_attention_mask")
@@ -173,20 +173,23 @@ class ChatTask:
                 rows.append(row)
         return rows
 
-    def batch(self, texts: list[Any], images: list[list[Image.Image]]) -> dict[str, Any]:
-        processed = self.process([Rendered(*text) for text in texts], images)
+    def batch(self, decoded: list[DecodedRow]) -> dict[str, Any]:
+        processed = self._process_decoded(decoded)
         rows = self._cut(processed)
         labels = [torch.from_numpy(np.where(row.is_target, row.ids, -100)) for row in rows]
         inputs = self._padded(processed, [len(row.ids) for row in rows], "right")
         return inputs | {"labels": pad_sequence(labels, batch_first=True, padding_value=-100)}
 
-    def prompts(self, texts: list[Any], images: list[list[Image.Image]]) -> tuple[dict[str, Any], list[str]]:
-        processed = self.process([Rendered(*text) for text in texts], images)
+    def prompts(self, decoded: list[DecodedRow]) -> tuple[dict[str, Any], list[str]]:
+        processed = self._process_decoded(decoded)
         rows = self._cut(processed)
         return self._padded(processed, [row.prompt_length for row in rows], "left"), [row.reference for row in rows]
 
-    def example(self, texts: list[Any], images: list[list[Image.Image]]) -> str:
-        return self._cut(self.process([Rendered(*texts[0])], images))[0].shown(self.tokenizer)
+    def example(self, row: DecodedRow) -> str:
+        return self._cut(self._process_decoded([row]))[0].shown(self.tokenizer)
+
+    def _process_decoded(self, rows: list[DecodedRow]) -> _Processed:
+        return self.process([Rendered(*row.text) for row in rows], [row.images for row in rows])
 
     def _padded(self, processed: _Processed, lengths: list[int], side: str) -> dict[str, Any]:
         inputs = dict(processed.inputs)

@@ -22,6 +22,11 @@ class Record(NamedTuple):
     images: list[str | bytes | int]  # paths, contents, or how many records back the same content is stored
 
 
+class DecodedRow(NamedTuple):
+    text: Any  # as in its `Record`
+    images: list[Image.Image]
+
+
 class CheckedImage(NamedTuple):
     """An image that decodes."""
 

@@ -11,20 +11,20 @@ from typing import Any
 
 import torch
 import transformers
-from PIL import Image
 
 from common.args.flags import VisionArguments
 from common.args.parsing import refuse_unused
 from common.data.cache import Records, cached_records
 from common.data.demo import demo_image_rows
+from common.data.read.data_sets import open_data
 from common.data.read.formats import Caption, Example, ImageSource
 from common.data.read.rows import BadRow
-from common.data.read.selection import Selection, open_data, split_rows
-from common.data.splits import Splits, checked_splits, count_shared
+from common.data.read.selection import Selection, first_rows, split_rows
+from common.data.splits import Splits, checked_splits, count_shared_rows
 from common.data.text.tokens import character_limit, tokenizer_signature
 
 from .image_chat import ChatTask, PaliGemmaTask
-from .images import CheckedImage, Record, content_digest, decode_image
+from .images import CheckedImage, DecodedRow, Record, content_digest, decode_image
 
 
 def load_vision_data(args: VisionArguments, processor: Any) -> Splits:
@@ -35,17 +35,15 @@ def load_vision_data(args: VisionArguments, processor: Any) -> Splits:
     chat_task = PaliGemmaTask if type(processor).__name__ == "PaliGemmaProcessor" else ChatTask
     task = _RetrievalTask(args, processor) if args.task == "retrieval" else chat_task(args, processor)
     demo = functools.partial(demo_image_rows, args.task or "chat")
-    train, held_out = split_rows(args, *open_data(args, demo, images=True))
-    train_rows = _VisionRows(task, _prepare(args, task, train))
-    eval_rows = _VisionRows(task, _prepare(args, task, held_out)) if held_out else None
-    if train_rows and not any(rows.records.info["files"] for rows in (train_rows, eval_rows) if rows):
+    train_sets, eval_sets = open_data(args, demo, images=True)
+    pairs = list(map(split_rows, train_sets))
+    train = [_VisionRows(kept.name, _prepare(args, task, kept)) for kept, _ in pairs]
+    eval_sets = [*(one for _, one in pairs if one), *map(first_rows, eval_sets)]
+    held_out = [_VisionRows(one.name, _prepare(args, task, one)) for one in eval_sets]
+    if all(train) and not any(rows.records.info["files"] for rows in train + held_out):
         refuse_unused(args, ["image_folder"], "on data that names no image file")
-    shared = 0
-    if eval_rows:
-        key = [train_rows.fingerprint(), eval_rows.fingerprint()]
-        shared = count_shared(args, key, train_rows.identities(), eval_rows.identities())
-    example = task.example(*train_rows.read([0])) if train_rows else ""
-    return checked_splits(args, train_rows, eval_rows, task.report, shared, example)
+    shared = sum(count_shared_rows(args, [*train], rows) for rows in held_out)
+    return checked_splits(args, [*train], [*held_out], task, task.report, shared)
 
 
 class _RetrievalTask:
@@ -72,8 +70,8 @@ class _RetrievalTask:
             records.append(Record(image.digest, (ids, image.digest, content_digest(caption.encode())), [image.source]))
         return records
 
-    def batch(self, texts: list[Any], images: list[list[Image.Image]]) -> dict[str, Any]:
-        ids, image_ids, caption_ids = map(list, zip(*texts, strict=True))
+    def batch(self, rows: list[DecodedRow]) -> dict[str, Any]:
+        ids, image_ids, caption_ids = map(list, zip(*(row.text for row in rows), strict=True))
         inputs = self.processor.tokenizer.pad(
             {"input_ids": ids},
             padding="max_length" if self._attends_to_padding else "longest",
@@ -83,43 +81,33 @@ class _RetrievalTask:
         )
         if self._attends_to_padding:
             inputs["attention_mask"].fill_(1)
-        pixels = self.processor.image_processor([image for (image,) in images], return_tensors="pt")
+        pixels = self.processor.image_processor([row.images[0] for row in rows], return_tensors="pt")
         return {**inputs, **pixels, "image_id": torch.tensor(image_ids), "caption_id": torch.tensor(caption_ids)}
 
-    def example(self, texts: list[Any], images: list[list[Image.Image]]) -> str:
-        return f"Example caption: {self.processor.tokenizer.decode(texts[0][0])!r}"
+    def example(self, row: DecodedRow) -> str:
+        return f"Example caption: {self.processor.tokenizer.decode(row.text[0])!r}"
 
 
 @dataclass
 class _VisionRows:
-    task: ChatTask | _RetrievalTask
+    name: str
     records: Records
+    has_answers: bool = True
 
     def __len__(self) -> int:
         return len(self.records)
 
-    def batch(self, indices: list[int]) -> dict[str, Any]:
-        return self.task.batch(*self.read(indices))
+    def read(self, index: int) -> DecodedRow:
+        _, text, sources = marshal.loads(self.records[index])
+        if sources and isinstance(sources[0], int):
+            _, _, sources = marshal.loads(self.records[index - sources[0]])
+        return DecodedRow(text, [decode_image(source) for source in sources])
 
-    def prompts(self, indices: list[int]) -> tuple[dict[str, Any], list[str]]:
-        assert isinstance(self.task, ChatTask)
-        return self.task.prompts(*self.read(indices))
+    def hashes(self) -> Iterator[int]:
+        return (marshal.loads(record)[0] for record in self.records)
 
     def fingerprint(self) -> str:
         return self.records.info["fingerprint"]
-
-    def identities(self) -> Iterator[int]:
-        return (marshal.loads(record)[0] for record in self.records)
-
-    def read(self, indices: list[int]) -> tuple[list[Any], list[list[Image.Image]]]:
-        texts, images = [], []
-        for index in indices:
-            _, text, sources = marshal.loads(self.records[index])
-            if sources and isinstance(sources[0], int):
-                _, _, sources = marshal.loads(self.records[index - sources[0]])
-            texts.append(text)
-            images.append([decode_image(source) for source in sources])
-        return texts, images
 
 
 def _prepare(args: VisionArguments, task: ChatTask | _RetrievalTask, selection: Selection) -> Records:

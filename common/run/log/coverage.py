@@ -12,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from common.args import RotationArguments, TrainingArguments, UsageError
-from common.args.parsing import changed_flags
+from common.args.parsing import as_values, changed_flags
 from common.data import count_steps, load_text_data
 from common.freezing import Rotation
 from common.freezing.policy import StoragePolicy
@@ -105,10 +105,11 @@ def end_token_warning(
 
 def planned_steps(model: nn.Module, args: TrainingArguments, processes: int) -> int | None:
     """A text run's length for --dry_run: --max_steps, or else counted from data that is at hand and not too large."""
-    source = Path(args.dataset).expanduser()
-    if args.max_steps or not (args.dataset == "demo" or (args.dataset and source.exists())):
+    paths = [Path(name).expanduser() for name in as_values(args.dataset) if name != "demo"]
+    if args.max_steps or not args.dataset or not all(path.exists() for path in paths):
         return args.max_steps
-    if sum(path.stat().st_size for path in [source, *source.rglob("*")] if path.is_file()) <= _LARGEST_COUNTED:
+    files = [file for path in paths for file in [path, *path.rglob("*")] if file.is_file()]
+    if sum(file.stat().st_size for file in files) <= _LARGEST_COUNTED:
         with contextlib.suppress(UsageError):  # a plan needs no more than the model's config
             rows = len(load_text_data(args, load_tokenizer(args), model).train)
             return count_steps(args, rows, args.dry_run_processes or processes)

@@ -138,6 +138,7 @@ class RunLog:
             "num_processes": self._accelerator.num_processes,
             "train_rows": len(self._data.train),
             "dropped_rows": self._data.dropped_rows,
+            **({"sources": self._data.sources} if self._data.sources else {}),
             "train_tokens": self._history["tokens"],
             "train_seconds": self._history["seconds"],
             "tokens_per_second": self._speed(),

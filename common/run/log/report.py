@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw
 from torch import nn
 
 from common.args import TrainingArguments
+from common.args.parsing import as_values
 from common.run.output_dir import run_config
 
 
@@ -77,7 +78,7 @@ def model_card(args: TrainingArguments, script: str, summary: dict[str, Any], av
         f"---\n{yaml.safe_dump(header)}---\n",
         f"# {Path(args.model_name_or_path).name}, fine-tuned\n",
         f"`{args.model_name_or_path}`, trained with `{script}.py` for {summary['steps']} steps on "
-        f"{summary['train_rows']:,} rows of `{args.dataset}`."
+        f"{summary['train_rows']:,} rows of `{'`, `'.join(as_values(args.dataset))}`."
         + (" These weights are the run's moving average; the `ema_` results are theirs.\n" if averaged else "\n"),
         *(["## Held-out results\n\n| Measure | Value |\n|---|---|", *results, ""] if results else []),
         "## Settings that are not defaults\n",

@@ -1,0 +1,118 @@
+"""Opens each --dataset and --eval_dataset with the flags that apply to it."""
+
+import copy
+import itertools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from common.args.flags import TrainingArguments
+from common.args.parsing import as_values, refuse_unused
+from common.base.errors import UsageError
+
+from .formats import RowParser
+from .rows import column_name
+from .selection import Selection
+from .sources import Opener, Source
+
+_COLUMN_FLAGS = ("prompt_column", "response_column", "text_column")
+
+
+def open_data(
+    args: TrainingArguments, demo: Callable[[], list[dict[str, Any]]], images: bool = False
+) -> tuple[list[Selection], list[Selection]]:
+    """All rows of each training set, and of each evaluation set that a flag names. `demo` gives the demo's rows."""
+    columns = [column_name(name) for flag in _COLUMN_FLAGS for name in as_values(getattr(args, flag))]
+    opener = Opener(args, RowParser(_with_columns(args, {}), images).known_columns.union(columns), demo)
+    names = as_values(args.dataset)
+    configs = _for_each(args, "dataset_config", names)
+    train = _open(args, opener, "dataset", names, configs)
+    held_out = []
+    if args.eval_dataset or args.eval_dataset_split:
+        # A configuration belongs to the --dataset of the same name, unless no --dataset needs one.
+        spare = None if any(source.is_hub for _, source in train) else configs[0]
+        eval_names = as_values(args.eval_dataset or args.dataset)
+        eval_configs = [configs[names.index(name)] if name in names else spare for name in eval_names]
+        held_out = _open(args, opener, "eval_dataset", eval_names, eval_configs if args.eval_dataset else configs)
+        if not args.eval_dataset:
+            held_out = [(name, source) for name, source in held_out if source.has_splits]
+
+    sources = [source for _, source in train + held_out]
+    if not any(source.is_hub for source in sources):
+        refuse_unused(args, ["dataset_config"], "on data that is not a Hub data set")
+    if not opener.used_files:
+        refuse_unused(args, ["encoding"], "on data that is not in text files")
+    is_mixed = len(train) > 1 or len(held_out) > 1
+    own_args = _choose_columns(args, sources) if is_mixed else [_only_columns(args)] * len(sources)
+    labels = ["training"] * len(train) + ["evaluation"] * len(held_out)
+    selections = [
+        Selection(own, source, images, label, name)
+        for own, (name, source), label in zip(own_args, train + held_out, labels, strict=True)
+    ]
+    return selections[: len(train)], selections[len(train) :]
+
+
+def _for_each(args: TrainingArguments, flag: str, names: list[str]) -> list[str | None]:
+    """The value of a flag for each data set. It is given once for all, or once for each."""
+    values = as_values(getattr(args, flag)) or [None]
+    if len(values) not in (1, len(names)):
+        raise UsageError(
+            f"--{flag} has {len(values)} values for {len(names)} data set(s). Give one, or one for each, "
+            "with `none` for a data set that needs none."
+        )
+    return [None if value == "none" else value for value in values] * (len(names) // len(values))
+
+
+def _open(
+    args: TrainingArguments, opener: Opener, flag: str, names: list[str], configs: list[str | None]
+) -> list[tuple[str, Source]]:
+    """Each data set, with a short name for its scores."""
+    splits = _for_each(args, f"{flag}_split", names)
+    sources = list(map(opener.open, itertools.repeat(flag), names, splits, configs))
+    unused = [
+        name for name, split, source in zip(names, splits, sources, strict=True) if split and not source.has_splits
+    ]
+    if unused and (len(unused) == len(names) or len(as_values(getattr(args, f"{flag}_split"))) > 1):
+        where = "the demo data" if unused[0] == "demo" else f"{unused[0]}, which has no splits"
+        refuse_unused(args, [f"{flag}_split"], f"on {where}")
+    return list(zip(_short_names(names), sources, strict=True))
+
+
+def _short_names(names: list[str]) -> list[str]:
+    """The last part of each path that has a name, without extensions. Those that recur are numbered."""
+    short = []
+    for name in names:
+        stems = (re.sub(r"\W+", "_", part.partition(".")[0]).strip("_") for part in reversed(Path(name).parts))
+        short.append(next(filter(None, stems), "data"))
+    if len(set(short)) == len(short):
+        return short
+    return [f"{name}_{number}" for number, name in enumerate(short, 1)]
+
+
+def _with_columns(args: TrainingArguments, columns: dict[str, str]) -> TrainingArguments:
+    own = copy.copy(args)
+    for flag in _COLUMN_FLAGS:
+        setattr(own, flag, columns.get(flag))
+    return own
+
+
+def _only_columns(args: TrainingArguments) -> TrainingArguments:
+    for flag in _COLUMN_FLAGS:
+        if len(as_values(getattr(args, flag))) > 1:
+            raise UsageError(f"--{flag} is given several times, for a single --dataset. Keep one.")
+    return args
+
+
+def _choose_columns(args: TrainingArguments, sources: list[Source]) -> list[TrainingArguments]:
+    """In mixed data, a column that a flag names applies to the data sets that have it in their first rows."""
+    wanted = [(flag, name) for flag in _COLUMN_FLAGS for name in as_values(getattr(args, flag))]
+    chosen = []
+    for source in sources:
+        rows = (row.value for row in itertools.islice(source.read(), 25 if wanted else 0))
+        present = {column_name(key) for row in rows if isinstance(row, dict) for key in row}
+        chosen.append({flag: name for flag, name in reversed(wanted) if column_name(name) in present})
+    for flag, name in wanted:
+        if not any(columns.get(flag) == name for columns in chosen):
+            raise UsageError(f"--{flag} {name} applies to none of the data sets. Check the name, or remove the flag.")
+    return [_with_columns(args, columns) for columns in chosen]
