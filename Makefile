@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test gpu-check lint
 
 setup: $(VENV)/installed
 
@@ -17,6 +17,9 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+gpu-check: setup
+	$(BIN)/python -m benchmarks.gpu_check --output_dir outputs/gpu_check
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Small random models in the proportions of real ones, and rows that fill their batches. Built offline."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,12 +36,16 @@ def _config(kind: str, width: int) -> hf.PreTrainedConfig:
     return hf.LlamaConfig(**decoder)
 
 
-def save_model(kind: str, width: int, folder: Path) -> None:
-    """`kind` is llama, gpt2, mixtral, llava or clip."""
-    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(_WORDS)}, "<unk>"))
+def word_tokenizer(more_words: Sequence[str] = ()) -> hf.PreTrainedTokenizerFast:
+    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate([*_WORDS, *more_words])}, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     backend.add_special_tokens(_WORDS[:-1])
-    processor = hf.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>")
+    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>")
+
+
+def save_model(kind: str, width: int, folder: Path, more_words: Sequence[str] = ()) -> None:
+    """`kind` is llama, gpt2, mixtral, llava or clip."""
+    processor = word_tokenizer(more_words)
     auto_class = {"llava": hf.AutoModelForImageTextToText, "clip": hf.AutoModel}.get(kind, hf.AutoModelForCausalLM)
     if kind in ("llava", "clip"):
         images = getattr(hf, "CLIPImageProcessor" if is_torchvision_available() else "CLIPImageProcessorPil")(

@@ -1,5 +1,7 @@
 """Gradient accumulation in fp32, whatever a weight's dtype."""
 
+from collections.abc import Iterator
+
 import torch
 
 from .storage import PIECE
@@ -42,7 +44,9 @@ class GradientSum:
         if not self._room or (from_zeros and term.device.type == "cpu"):
             self.total = term.float().contiguous()
         else:
-            self.total = _add_in_pieces(self._room.zeros(self._shape), term)
+            self.total = self._room.empty(self._shape, torch.float32)
+            for part, term_part in _pieces(self.total, term):
+                part.copy_(term_part)
         if rows is not None:
             self.total.add_(rows)
 
@@ -57,6 +61,10 @@ class GradientSum:
 def _add_in_pieces(total: torch.Tensor, term: torch.Tensor) -> torch.Tensor:
     if total.device == term.device and (term.dtype == total.dtype or term.is_cuda):
         return total.add_(term)
-    for part, term_part in zip(total.view(-1).split(PIECE), term.reshape(-1).split(PIECE), strict=True):
+    for part, term_part in _pieces(total, term):
         part.add_(term_part.to(part.device))
     return total
+
+
+def _pieces(total: torch.Tensor, term: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    return zip(total.view(-1).split(PIECE), term.reshape(-1).split(PIECE), strict=True)

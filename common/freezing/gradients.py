@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from common.base import RunError
 from common.base.distributed import gather_rows, sum_over_ranks
 
+from .storage import PIECE
 from .weights import Weights
 
 _REDUCED_AT_ONCE = 1 << 24  # elements; `Accelerator.reduce` works on a copy
@@ -55,8 +56,10 @@ def reduce_gradients(weights: Weights, accelerator: Accelerator, loss: torch.Ten
 
 def _summed(gradient: torch.Tensor | None, shape: torch.Size, accelerator: Accelerator) -> torch.Tensor:
     """Over the processes. None stands for a sparse gradient without rows."""
+    if gradient is not None and accelerator.num_processes == 1:
+        return gradient
     if gradient is not None and not gradient.is_sparse:
-        for piece in gradient.view(-1).split(_REDUCED_AT_ONCE) if accelerator.num_processes > 1 else ():
+        for piece in gradient.view(-1).split(_REDUCED_AT_ONCE):
             piece.copy_(accelerator.reduce(piece.to(accelerator.device), "sum"))
         return gradient
     rows, values = torch.zeros(0, dtype=torch.long), torch.zeros(0, *shape[1:])
@@ -67,7 +70,9 @@ def _summed(gradient: torch.Tensor | None, shape: torch.Size, accelerator: Accel
 
 
 def _squared_norm(gradients: list[torch.Tensor]) -> float:
-    return float(torch.nn.utils.get_total_norm([gradient for gradient in gradients if gradient.numel()])) ** 2
+    # A CPU adds a tensor's squares up one after the other, and in a long sum fp32 drops the small ones.
+    pieces = [piece for one in gradients for piece in (one.reshape(-1).split(PIECE) if one.is_cpu else [one])]
+    return float(torch.nn.utils.get_total_norm([piece for piece in pieces if piece.numel()])) ** 2
 
 
 def _unscale(norm: torch.Tensor, accelerator: Accelerator) -> torch.Tensor:

@@ -107,7 +107,7 @@ def _apply(
     """`weight = shrink * weight + step_size * update`, in fp32, a piece at a time."""
     for start in range(0, weight.numel(), PIECE):
         stored = weight.view(-1)[start : start + PIECE]
-        exact = stored.to(step_size.device, torch.float32)
+        exact = stored.to(step_size.device).float()  # in one call, the host would convert and send twice the bytes
         if shrink != 1:
             exact.mul_(shrink)
         if update is not None:

@@ -7,6 +7,7 @@ import sys
 import textwrap
 import time
 from collections.abc import Iterable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -148,7 +149,7 @@ class RunLog:
             **self._history["before"],
             **self._scores,
             "fingerprint": self._fingerprint,
-            "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES},
+            "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES if find_spec(name)},
         }
 
         def write() -> None:
