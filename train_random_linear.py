@@ -21,6 +21,7 @@ from common.args import RotationArguments, UsageError, flag, parse_args, refuse_
 from common.data import count_steps, load_text_data, training_steps
 from common.ema import Ema
 from common.freezing import Rotation, Weights, find_blocks, find_linear_layers, parameters_outside, reduce_gradients
+from common.freezing.budget import budget_for_layers, parse_budget, smaller_budgets, take_turns
 from common.model import TargetLoss, empty_model, load_config, load_model, load_tokenizer, tune_blocks
 from common.model.evaluation import score_text, score_with_ema
 from common.optim import RotatingOptimizer, decay_groups, lr_schedule, optimizer_from_flags
@@ -51,48 +52,18 @@ class Arguments(RotationArguments):
 
 def linear_budget(layer_sizes: dict[str, int], always_size: int, model_size: int, args: Arguments) -> int:
     """The parameters that the linear layers may use, once what trains throughout has had its part."""
-    text = args.max_instant_params
-    number, unit = split_budget(text)
-    if number == 0:
-        return sum(layer_sizes.values())
-    unit_size = {"": 1e6, "%": model_size / 100, "%linear": sum(layer_sizes.values()) / 100}[unit]
-    budget = math.floor(round(number * unit_size, 3))
-    largest = max(layer_sizes, key=layer_sizes.__getitem__)
-    if budget < always_size + layer_sizes[largest]:
-        besides = f", beside the {always_size:,} of --train_non_linear_layers" if always_size else ""
-        raise UsageError(
-            f"--max_instant_params {text} is {budget:,} parameters, "
-            f"too few for {largest} ({layer_sizes[largest]:,}){besides}. "
-            f"The smallest budget that works is --max_instant_params {(always_size + layer_sizes[largest]) / 1e6:.6f}"
-        )
-    return budget - always_size
+    return budget_for_layers(args.max_instant_params, layer_sizes, model_size, always_size, "--train_non_linear_layers")
 
 
 def endless_draws(sizes: dict[str, int], budget: int, args: Arguments) -> Iterator[list[str]]:
     """The active layers of each period, oldest first. A function of the seed, so every process and resume agrees."""
-    active: list[str] = []
-    queue: list[str] = []
-    for period in itertools.count():
-        active = active[math.ceil(len(active) * args.churn_percent / 100) :]
-        stayed, room = len(active), budget - sum(sizes[name] for name in active)
-        # Under `shuffle`, the next cycle begins only when the rest of this one fits.
-        if args.sampler == "uniform" or sum(sizes[name] for name in queue) <= room:
-            queue += random.Random(f"{args.seed}/{period}").sample(list(sizes), len(sizes))
-        waiting = []
-        for name in list(queue):
-            if name in active:
-                continue
-            if sizes[name] <= room:
-                active.append(name)
-                queue.remove(name)
-                room -= sizes[name]
-            elif len(active) == stayed:
-                # First in line but too large for now. Keep the room free, or small layers would take it for ever.
-                waiting = [name]
-                break
-        if args.sampler == "uniform":
-            queue = waiting
-        yield active
+
+    def shuffled(period: int) -> list[str]:
+        return random.Random(f"{args.seed}/{period}").sample(list(sizes), len(sizes))
+
+    # At each draw the oldest layers leave, and others enter in shuffled order until the budget is full.
+    # `uniform` shuffles anew each time; `shuffle` first lets in those that are still waiting.
+    return take_turns(sizes, budget, shuffled, args.churn_percent, keep_queue=args.sampler == "shuffle")
 
 
 def draw_layers(sizes: dict[str, int], budget: int, steps: int, args: Arguments) -> list[list[str]]:
@@ -124,8 +95,7 @@ def outline_run(args: Arguments) -> Outline:
     groups = decay_groups(model, "linear", in_layers, 1, args.weight_decay)
     groups += decay_groups(model, "non_linear", always, always_scale, args.weight_decay)
     optimizer = RotatingOptimizer(optimizer_from_flags(groups, args))  # any torch optimizers fit here
-    lower_budgets = [max(share * budget, *layer_sizes.values()) for share in (0.7, 0.5, 0.3, 0.15, 0)]
-    smaller = [{"max_instant_params": f"{(within_budget + lower) / 1e6:.6f}"} for lower in lower_budgets]
+    smaller = smaller_budgets(layer_sizes, budget, within_budget)
     return Outline(model, list(blocks), layers, rotation, optimizer, partial(token_loss, args), smaller)
 
 
@@ -203,16 +173,7 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
 
 def split_budget(text: str) -> tuple[float, str]:
     """The number and the unit of --max_instant_params."""
-    digits, percent, of = text.partition("%")
-    try:
-        number = float(digits)
-    except ValueError:
-        number = math.nan
-    if of not in ("", "linear") or not (0 < number <= 100 if percent else 0 <= number < math.inf):
-        raise UsageError(
-            f"--max_instant_params takes millions, as in 350, or a share, as in 10% or 15%linear, not {text!r}."
-        )
-    return number, percent + of
+    return parse_budget(text)
 
 
 def check_flags(args: Arguments) -> None:

@@ -1,7 +1,8 @@
 """Fine-tune a vision-language model with layer-wise learning-rate decay, model-supplied groups and EMA.
 
 The rates are InternVL's (Chen et al., arXiv 2312.14238); the groups hook and the EMA are after Libra.
-Chat models train on assistant turns, and dual encoders on image-text retrieval.
+Chat models train on assistant turns, and dual encoders on image-text retrieval. To save memory, the towers' linear
+layers can take turns (--max_instant_params), and a large batch can be contrasted pass by pass (--grad_cache).
 
     accelerate launch train_vlm_layerdecay.py --model_name_or_path HuggingFaceTB/SmolVLM-256M-Instruct \\
         --dataset demo --image_size 128 --output_dir outputs/vlm --vision_layer_decay 0.9 --ema_decay 0.99
@@ -9,6 +10,8 @@ Chat models train on assistant turns, and dual encoders on image-text retrieval.
 
 import math
 import os
+import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,19 +19,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
+from accelerate.utils import set_seed
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModel, AutoModelForImageTextToText, PreTrainedModel
 
-from common.args import UsageError, VisionArguments, flag, parse_args, refuse_unused
-from common.base.devices import upload
-from common.data import Batch, count_steps, gather_rows, load_processor, load_vision_data, training_steps
+from common.args import RotationArguments, UsageError, VisionArguments, flag, parse_args, refuse_unused
+from common.data import Batch, Step, count_steps, gather_rows, load_processor, load_vision_data, training_steps
 from common.ema import Ema
-from common.freezing import Weights, reduce_gradients
-from common.model import TargetLoss, empty_model, load_config, load_model, tune_blocks
+from common.freezing import Rotation, Weights, budget, find_linear_layers, reduce_gradients
+from common.model import TargetLoss, empty_model, load_config, load_model, tune_blocks, upload
 from common.model.evaluation import score_retrieval, score_text, score_with_ema
 from common.optim import RotatingOptimizer, decay_groups, lr_schedule, model_supplied_groups, optimizer_from_flags
-from common.optim.towers import Place, locate_parameters, placement_notes, tower_blocks
-from common.run import Checkpoints, exit_codes, export_model, launch_options, launched, plan_run
-from common.run.log import RunLog, describe_groups, describe_lean_ops, end_token_warning
+from common.optim.towers import Place, block_names, locate_parameters, placement_notes
+from common.run import Checkpoints, Outline, exit_codes, export_model, fit_memory, launch_options, launched
+from common.run.log import RunLog, coverage, describe_groups, describe_lean_ops, layer_norms
 
 _VARIABLES = {
     "vision_layer_decay": "VIT_LAYER_DECAY_RATE",
@@ -38,7 +41,7 @@ _VARIABLES = {
 
 
 @dataclass
-class Arguments(VisionArguments):
+class Arguments(VisionArguments, RotationArguments):
     """Fine-tune a chat model or a dual encoder on images and text, with lower rates for earlier layers."""
 
     vision_layer_decay: float = flag(
@@ -57,6 +60,32 @@ class Arguments(VisionArguments):
     layer_rules: list[dict[str, Any]] | None = flag(
         None, "name rules that place irregular parameters; see docs/images.md"
     )
+    max_instant_params: str = flag(
+        "0", "most that trains at once, projector included: millions, or a share as in 10% or 15%linear; 0: all"
+    )
+    reshuffle_steps: int = flag(10, "steps between draws", at_least=1)
+    churn_percent: float = flag(
+        100.0, "share of the active layers that leaves at a draw, oldest first", above=0, at_most=100
+    )
+    train_embeddings: bool = flag(False, "the towers' embeddings, norms and head train throughout, outside the budget")
+    grad_cache: bool = flag(False, "retrieval: contrast all rows of a step, over its accumulation and processes")
+    log_layer_norms: bool = flag(
+        False, "at each evaluation, log every layer's norm and distance from its start", group="Output", may_change=True
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.rotates:
+            unused = ["reshuffle_steps", "churn_percent", "train_embeddings", "sampler", "optimizer_state"]
+            unused += ["flush_allocator"]
+            packs = self.frozen_dtype not in ("fp32", self.mixed_precision) and not (self.fsdp or self.frozen_device)
+            if packs and not (self.freeze_vision or self.freeze_language):
+                unused.append("frozen_dtype")
+            refuse_unused(self, unused, "without --max_instant_params, when all layers train")
+
+    @property
+    def rotates(self) -> bool:
+        return budget.parse_budget(self.max_instant_params)[0] > 0
 
 
 def lr_scale(place: Place, args: Arguments) -> float:
@@ -101,6 +130,40 @@ def parameter_groups(model: PreTrainedModel, trainable: list[str], args: Argumen
     return groups
 
 
+def tower_layers(model: PreTrainedModel, args: Arguments) -> dict[str, list[str]]:
+    """The linear layers in the blocks of both towers, with the names of their parameters."""
+    if not args.layer_rules:
+        return find_linear_layers(model, block_names(model))
+    places = locate_parameters(model, args.layer_rules)
+    in_blocks = {name for name, place in places.items() if 0 < place.depth <= place.blocks}
+    return {layer: names for layer, names in find_linear_layers(model, [""]).items() if names[0] in in_blocks}
+
+
+def rotate_layers(
+    model: PreTrainedModel, layers: dict[str, list[str]], trainable: list[str], args: Arguments
+) -> tuple[Rotation, list[dict[str, str]]]:
+    """The `layers` that can train take turns, and the projector trains throughout. Also gives smaller budgets."""
+    places, sizes = locate_parameters(model, args.layer_rules), {n: p.numel() for n, p in model.named_parameters()}
+    layers = {layer: names for layer, names in layers.items() if set(names) <= set(trainable)}
+    if not layers:
+        raise UsageError("--max_instant_params has no effect, since no linear layer of a tower trains. Remove it.")
+    in_layers = {name for names in layers.values() for name in names}
+    projector = [name for name in trainable if places[name].tower is None]
+    always = [name for name in trainable if name not in in_layers] if args.train_embeddings else projector
+
+    layer_sizes = {layer: sum(sizes[name] for name in names) for layer, names in layers.items()}
+    taken = sum(sizes[name] for name in projector)
+    room = budget.budget_for_layers(args.max_instant_params, layer_sizes, sum(sizes.values()), taken, "the projector")
+
+    def shuffled(period: int) -> list[str]:
+        return random.Random(f"{args.seed}/{period}").sample(list(layers), len(layers))
+
+    # At each draw the oldest layers leave, and others enter in shuffled order until the budget is full.
+    draws = partial(budget.take_turns, layer_sizes, room, shuffled, args.churn_percent, args.sampler == "shuffle")
+    rotation = Rotation.from_sequence(layers, always, args.reshuffle_steps, draws)
+    return rotation, budget.smaller_budgets(layer_sizes, room, taken)
+
+
 def embed_pairs(model: PreTrainedModel, accelerator: Accelerator, batch: Batch) -> tuple[torch.Tensor, ...]:
     """Unit embeddings and ids of the images and captions of all processes, with gradients."""
     inputs = upload(dict(batch.inputs), accelerator.device)
@@ -140,36 +203,79 @@ def cap_logit_scale(weights: Weights) -> None:
         weights.masters["logit_scale"].clamp_(max=math.log(100) // spacing * spacing)
 
 
-def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -> None:
-    # Decide what trains, and at which rates, on an outline of the model that has no weights.
-    outline = outline_for_task(args)
-    trainable = trainable_parameters(outline, args)
-    groups = parameter_groups(outline, trainable, args)
+def backward_with_cache(
+    step: Step,
+    embed: Callable[[Batch], tuple[torch.Tensor, ...]],
+    pair_loss: Callable[..., torch.Tensor],
+    accelerator: Accelerator,
+) -> torch.Tensor:
+    """Contrast all rows of the step while holding one pass's activations, as in GradCache (Gao et al., 2101.06983).
+
+    The loss gives the gradient of each embedding. Each pass then runs again, to carry its part into the model.
+    Returns this process's share of the loss.
+    """
+    *earlier, last = step.batches
+    seed = torch.initial_seed()
+    set_seed(seed)
+    with torch.no_grad():
+        cached = [embed(batch) for batch in earlier]
+    for images, texts, *_ in cached:
+        images.requires_grad_()
+        texts.requires_grad_()
+    columns = zip(*cached, embed(last), strict=True)  # the last pass keeps its graph, and so runs only once
+    loss = pair_loss(*map(torch.cat, columns)) / accelerator.num_processes / step.targets
+    accelerator.backward(loss)
+
+    set_seed(seed)  # so that dropout draws the same masks again
+    for batch, (images, texts, *_) in zip(earlier, cached, strict=True):
+        new_images, new_texts, *_ = embed(batch)
+        chained = (new_images * images.grad).sum() + (new_texts * texts.grad).sum()  # type: ignore[operator]
+        if chained.requires_grad:
+            chained.backward()  # not the accelerator's: the cached gradients carry fp16's loss scale already
+    return loss.detach()
+
+
+def outline_run(args: Arguments) -> Outline:
+    """Decide what trains, when, and at which rates, on a model that has no weights."""
+    model = outline_for_task(args)
+    trainable, layers = trainable_parameters(model, args), tower_layers(model, args)
+    rotation = Rotation({}, always=trainable, interval=args.reshuffle_steps, draw=lambda period: [])
+    smaller: list[dict[str, str]] = []
+    if args.rotates:
+        rotation, smaller = rotate_layers(model, layers, trainable, args)
+    groups = parameter_groups(model, rotation.parameters_of(rotation.modules), args)
     optimizer = RotatingOptimizer(optimizer_from_flags(groups, args))  # any torch optimizers fit here
-    report = describe_groups(outline, groups) + remarks(outline, args)
-    names, towers = {module: name for name, module in outline.named_modules()}, tower_blocks(outline)
-    vision_blocks, language_blocks = ([names[block] for block in towers[tower]] for tower in ("vision", "language"))
-    # Chat rows need no image, so not every process runs the vision tower: it cannot be gathered block by block.
-    shards = language_blocks if args.task == "chat" else vision_blocks + language_blocks
+    # Chat rows need no image, so not every process runs the vision tower: FSDP cannot gather it block by block.
+    blocks = block_names(model, ["language"]) if args.fsdp and args.task == "chat" else block_names(model)
+    return Outline(model, blocks, layers, rotation, optimizer, smaller=smaller, pair_loss=contrastive_loss)
+
+
+def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -> None:
+    # Plan. With --max_memory, this also sets the memory flags.
+    outline = fit_memory(outline_run, args, accelerator)
+    blocks, rotation, optimizer = block_names(outline.model), outline.rotation, outline.optimizer
+    if args.rotates:
+        coverage.warn_if_nothing_freezes(rotation, args, ["reshuffle_steps", "churn_percent"])
     if args.dry_run:
-        return plan_run(outline, args, accelerator, report, shards, [trainable], optimizer=optimizer)
+        return outline.plan(args, accelerator, describe(outline, args.max_steps, args), args.max_steps)
 
     # Read the data, and then the weights: the base model's, or a checkpoint's.
-    processor = load_processor(args, outline.config)
+    processor = load_processor(args, outline.model.config)
     data = load_vision_data(args, processor)
     total_steps = count_steps(args, len(data.train), accelerator.num_processes)
     schedule = lr_schedule(args, total_steps)
-    contrasted = args.per_device_train_batch_size * accelerator.num_processes if args.task == "retrieval" else None
-    fixed = {"rows contrasted (--per_device_train_batch_size × processes)": contrasted}
-    model = load_model(outline, args, checkpoints.choose(data, total_steps, fixed))
-    report += end_token_warning(model, processor, data.end_token, trainable, "Remove --freeze_language")
-    tune_blocks(model, vision_blocks + language_blocks, args)
-    weights = Weights(model, args, accelerator, shards)
+    contrasted = args.per_device_train_batch_size * accelerator.num_processes
+    by_pass = args.task == "retrieval" and not args.grad_cache
+    fixed = {"rows contrasted (--per_device_train_batch_size × processes)": contrasted if by_pass else None}
+    model = load_model(outline.model, args, checkpoints.choose(data, total_steps, fixed))
+    remedy = "Pass --train_embeddings" if args.rotates and not args.freeze_language else "Remove --freeze_language"
+    report = describe(outline, total_steps, args)
+    report += coverage.end_token_warning(model, processor, data.end_token, rotation.always, remedy)
+    tune_blocks(model, blocks, args)
+    weights = Weights(model, args, accelerator, outline.blocks, outline.linear_layers)
     # For mixed precision. DDP's wrapper is left out, since it fixes what trains; see docs/design.md.
     model = accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
-    weights.activate(trainable)
-    optimizer.follow(weights)
-    ema = Ema(weights, trainable, args)
+    ema = Ema(weights, rotation.parameters_of(rotation.modules), args)
 
     if args.task == "chat":
         target_loss = TargetLoss(model, args, accelerator, join_rows=False)
@@ -179,7 +285,7 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
         report += describe_lean_ops(model, accelerator.device)
         embed, pair_loss = partial(embed_pairs, model, accelerator), partial(contrastive_loss, model)
         score = partial(score_retrieval, embed, pair_loss, weights, data.eval, args, accelerator)
-    log = RunLog(args, accelerator, data, total_steps, report)
+    log = RunLog(args, accelerator, data, total_steps, report, rotating=rotation.modules)
 
     def summed_loss(batch: Batch) -> torch.Tensor:
         if args.task == "chat":
@@ -187,18 +293,28 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
         return pair_loss(*embed(batch)) / accelerator.num_processes  # each process computes the loss of all rows
 
     def evaluate(step: int) -> None:
-        log.evaluation(step, score_with_ema(score, ema))
+        scores = score_with_ema(score, ema)
+        log.evaluation(step, scores, layer_norms(weights, blocks, args, step) if args.log_layer_norms else None)
 
     done = checkpoints.start(weights, optimizer, ema, log, processor)
     if not done:
         evaluate(0)
     for step in training_steps(data.train, args, accelerator, done, total_steps):
+        # Switch. A layer that enters keeps its group, and with it the rate of its depth.
+        if rotation.switches_at(step.number):
+            weights.activate(rotation.parameters_of(rotation.drawn_at(step.number)))
+            optimizer.follow(weights, frozen_state=args.optimizer_state)
+            ema.catch_up()
+
         # Forward and backward. Dividing by the whole step's targets weighs each alike in any micro-batch.
-        own_loss = torch.zeros((), device=accelerator.device)
-        for batch in step.batches:
-            batch_loss = summed_loss(batch) / step.targets
-            accelerator.backward(batch_loss)
-            own_loss += batch_loss.detach()
+        if args.grad_cache:
+            own_loss = backward_with_cache(step, embed, pair_loss, accelerator)
+        else:
+            own_loss = torch.zeros((), device=accelerator.device)
+            for batch in step.batches:
+                batch_loss = summed_loss(batch) / step.targets
+                accelerator.backward(batch_loss)
+                own_loss += batch_loss.detach()
         loss, grad_norm = reduce_gradients(weights, accelerator, own_loss)
 
         # Update the masters, and write them back into the stored weights.
@@ -214,7 +330,7 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
         ema.update(step.number)
 
         # Log, evaluate and save.
-        log.advance(step, loss)
+        log.advance(step, loss, rotation.active(weights, step.number))
         if step.is_due(args.logging_steps):
             log.training(step.number, learning_rate, grad_norm, weights, optimizer)
         if step.is_due(args.eval_steps) and not step.is_last:
@@ -240,7 +356,16 @@ def outline_for_task(args: Arguments) -> PreTrainedModel:
                 "Chat models take --task chat, and text-only models train_lisa.py."
             )
         refuse_unused(args, ["eval_generate"], "with --task retrieval")
+    else:
+        refuse_unused(args, ["grad_cache"], "with --task chat")
     return outline
+
+
+def describe(outline: Outline, steps: int | None, args: Arguments) -> list[str]:
+    """The start-up summary of what trains."""
+    heading, *table = describe_groups(outline.model, outline.optimizer.param_groups)
+    turns = coverage.describe_run(outline.model, outline.rotation, steps, args) if args.rotates else []
+    return [f"{heading}, in turns" if turns else heading, *table, *turns, *remarks(outline.model, args)]
 
 
 def remarks(model: PreTrainedModel, args: Arguments) -> list[str]:
@@ -265,10 +390,15 @@ def remarks(model: PreTrainedModel, args: Arguments) -> list[str]:
         if getattr(args, f"freeze_{tower}"):
             idle = [name for name in (f"{tower}_layer_decay", f"{tower}_lr_scale") if getattr(args, name, 1) != 1]
             lines += [f"warning: --{name} has no effect with --freeze_{tower}" for name in idle]
-    if args.task == "retrieval":
+    if args.grad_cache:
+        lines.append("Negatives: all rows of a step, over its accumulation and processes.")
+    elif args.task == "retrieval":
         lines.append(
-            "Negatives: the rows of one forward pass in all processes. Gradient accumulation adds no negatives."
+            "Negatives: the rows of one forward pass in all processes. "
+            "Gradient accumulation adds no negatives without --grad_cache."
         )
+    elif args.max_memory and not args.image_size:
+        lines.append("warning: --max_memory allows for one image a row, in one tile. --image_size prevents tiling")
     return lines
 
 

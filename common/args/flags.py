@@ -262,6 +262,6 @@ class VisionArguments(TrainingArguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        refuse_unused(
-            self, ["max_batch_tokens", "frozen_device", "max_memory", "max_host_memory"], "on data with images"
-        )
+        refuse_unused(self, ["max_batch_tokens"], "on data with images")
+        if not isinstance(self, RotationArguments):  # such a script does not tell `Weights` which layers can wait
+            refuse_unused(self, ["frozen_device"], "in this script")

@@ -1,8 +1,10 @@
 """Which weights train, and where the others wait."""
 
+from . import budget
 from .gradients import reduce_gradients
 from .layers import find_blocks, find_linear_layers, parameters_outside
 from .rotation import Rotation
 from .weights import Weights
 
 __all__ = ["Rotation", "Weights", "find_blocks", "find_linear_layers", "parameters_outside", "reduce_gradients"]
+__all__ += ["budget"]

@@ -10,7 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from common.base import UsageError
 
-__all__ = ["Place", "locate_parameters", "placement_notes", "tower_blocks"]
+__all__ = ["Place", "block_names", "locate_parameters", "placement_notes", "tower_blocks"]
 
 _Tower = Literal["vision", "language"]
 _Position = int | Literal["before", "after"]  # a number is a block, from 0
@@ -64,6 +64,12 @@ def tower_blocks(model: nn.Module) -> dict[str, list[nn.Module]]:
     for tower, (_, stacks) in _find_towers(model).items():
         blocks[tower] = [block for stack in stacks for block in model.get_submodule(stack).children()]
     return blocks
+
+
+def block_names(model: nn.Module, towers: Iterable[str] = ("vision", "language")) -> list[str]:
+    """The names of those towers' blocks, in the order in which they run."""
+    names, blocks = {module: name for name, module in model.named_modules()}, tower_blocks(model)
+    return [names[block] for tower in towers for block in blocks[tower]]
 
 
 def placement_notes(model: nn.Module) -> list[str]:

@@ -17,13 +17,14 @@ from common.args.parsing import refuse_unused
 from common.data.cache import Records, cached_records
 from common.data.demo import demo_image_rows
 from common.data.read.data_sets import open_data
-from common.data.read.formats import Caption, Example, ImageSource
+from common.data.read.formats import Caption, Example
 from common.data.read.rows import BadRow
 from common.data.read.selection import Selection, first_rows, split_rows
 from common.data.splits import Splits, checked_splits, count_shared_rows
 from common.data.text.tokens import character_limit, tokenizer_signature
 
 from .image_chat import ChatTask, PaliGemmaTask
+from .image_check import check_ahead
 from .images import CheckedImage, DecodedRow, Record, content_digest, decode_image
 
 
@@ -113,10 +114,9 @@ class _VisionRows:
 def _prepare(args: VisionArguments, task: ChatTask | _RetrievalTask, selection: Selection) -> Records:
     def build(append: Callable[[bytes], None]) -> dict[str, Any]:
         content = hashlib.sha256()
-        check = functools.lru_cache(2**14)(_check)  # rows often share a file
-        for place, example in selection.examples():
+        for place, example, checks in check_ahead(selection.examples()):
             try:
-                images = [check(one) if isinstance(one, Path) else _check(one) for one in example.images]
+                images = [check.result() for check in checks]
                 records = task.records(example, images, selection, place)
             except BadRow as problem:
                 selection.reject(place, problem)
@@ -134,12 +134,6 @@ def _prepare(args: VisionArguments, task: ChatTask | _RetrievalTask, selection: 
     flags = [args.task, getattr(processor, "chat_template", None), task.facts]
     key = ["vision", selection.key, _file_states(files), settings, tokens, flags]
     return cached_records(args.cache_dir, key, build)
-
-
-def _check(image: ImageSource) -> CheckedImage:
-    source = str(image.absolute()) if isinstance(image, Path) else image
-    size = decode_image(source).size
-    return CheckedImage(source, size, content_digest(image.read_bytes() if isinstance(image, Path) else image))
 
 
 def _image_files(args: VisionArguments, selection: Selection) -> Records:

@@ -81,6 +81,7 @@ def explain_changed_rows(folder: Path, content: dict[str, Any], current: dict[st
 def changed_settings(saved: dict[str, Any], current: dict[str, Any], args: TrainingArguments) -> list[str]:
     """A line for each difference. A flag that is newer than the checkpoint was at its default."""
     defaults = {f"--{field.name}": field.default for field in dataclasses.fields(args)}
+    defaults["--frozen_dtype"] = saved["--mixed_precision"].replace("no", "fp32")  # as `__post_init__` resolves it
     saved = {name: default for name, default in defaults.items() if name in current} | saved
     return [
         f"  {name}: was {saved[name]}, is now {current.get(name, 'not a setting of this script')}"

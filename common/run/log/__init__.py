@@ -2,10 +2,11 @@
 
 from common.model.lean_ops import describe_lean_ops
 
+from . import coverage
 from .coverage import describe_rotation, describe_run, end_token_warning, planned_steps, warn_if_nothing_freezes
 from .layer_norms import layer_norms
 from .metrics import RunLog
 from .report import describe_groups
 
 __all__ = ["RunLog", "describe_groups", "describe_rotation", "describe_run", "layer_norms", "planned_steps"]
-__all__ += ["describe_lean_ops", "end_token_warning", "warn_if_nothing_freezes"]
+__all__ += ["coverage", "describe_lean_ops", "end_token_warning", "warn_if_nothing_freezes"]

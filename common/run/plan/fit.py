@@ -14,7 +14,7 @@ import psutil
 from accelerate import Accelerator
 from accelerate.utils import convert_file_size_to_int
 
-from common.args import TrainingArguments, UsageError
+from common.args import TrainingArguments, UsageError, VisionArguments
 from common.base.distributed import on_main
 from common.data.batches import global_batch
 from common.freezing.policy import FLOAT_DTYPES, StoragePolicy
@@ -30,6 +30,8 @@ _Flags = dict[str, Any]
 _FULL_PASS = {"gpu": (4096, 16384), "cpu": (1024, 2048)}
 _REASONS = {
     "max_batch_tokens": "the largest passes that fit; a step keeps its rows",
+    "per_device_train_batch_size": "larger passes do not fit",
+    "gradient_accumulation_steps": "a step keeps its rows",
     "per_device_eval_batch_size": "larger evaluation batches do not fit",
     "gradient_checkpointing": "the activations of all blocks do not fit",
     "checkpointed_blocks": "the other blocks' activations fit",
@@ -134,10 +136,23 @@ class _Search:
         return ["cpu", "disk"] if self._kind == "gpu" and fits_host else ["disk"]
 
     def _least_pass(self) -> _Flags:
-        flags = {"max_batch_tokens": self._args.max_length, "per_device_eval_batch_size": 1}
+        flags = {"per_device_eval_batch_size": 1}
+        if not isinstance(self._args, VisionArguments):
+            flags["max_batch_tokens"] = self._args.max_length or 0
+        elif splits := self._row_splits():
+            flags |= splits[0]
         if self._outline.model.supports_gradient_checkpointing:
             flags["gradient_checkpointing"] = True
         return self._unset(flags)
+
+    def _row_splits(self) -> list[_Flags]:
+        """The ways to split a step's rows with images into equal passes, smallest first, that keep its result."""
+        args, rows = self._args, global_batch(self._args, processes=1)
+        names = "per_device_train_batch_size", "gradient_accumulation_steps"
+        loses_negatives = args.task == "retrieval" and not getattr(args, "grad_cache", False)
+        if loses_negatives or not all(map(self._is_free, names)):
+            return []
+        return [dict(zip(names, (size, rows // size), strict=True)) for size in range(1, rows + 1) if rows % size == 0]
 
     def _relaxed(self, flags: _Flags) -> _Flags:
         """Spend the room that is left: on passes that keep the device busy, then on not recomputing."""
@@ -146,6 +161,9 @@ class _Search:
             full = _FULL_PASS[self._kind][bool(flags.get("frozen_device") or args.frozen_device)]
             most = min(math.ceil(full / args.max_length), global_batch(args, processes=1))
             flags = self._grown(lambda rows: flags | {"max_batch_tokens": (1 + rows) * args.max_length}, most - 1)
+        if "per_device_train_batch_size" in flags:
+            splits = self._row_splits()
+            flags = self._grown(lambda index: flags | splits[index], len(splits) - 1)
         if "gradient_checkpointing" in flags and not flags.get("offload_activations"):
 
             def keeping(count: int, flags: _Flags = flags) -> _Flags:

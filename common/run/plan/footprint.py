@@ -38,7 +38,7 @@ class Footprint:
         self._trained = {name for names in work.active_sets for name in names}
         # A shadow exists from the start for all that could be drawn, however short the run.
         rotating = work.linear_layers if any(map(self._trained.intersection, work.linear_layers.values())) else {}
-        self._averaged = self._trained | {name for names in rotating.values() for name in names}
+        self._averaged = self._trained.union(*[work.trainable] if work.trainable else rotating.values())
         self._mastered = {n for n in shapes if self._policy.needs_master(shapes[n], self._masters != "device")}
         self._waits_active = self._waiting if self._policy.active_waits else set()
         self._gradient_sizes = work.own | work.rows_seen()
@@ -157,7 +157,7 @@ class Footprint:
         for name in self._waiting:
             blocks[self._work.block_of[name]] += self._sizes[name] * self._bytes
         blocks.pop("", None)
-        block, head = max(blocks.values()), self._bytes * self._elements(head_names(self._work.model))
+        block, head = max(blocks.values(), default=0), self._bytes * self._elements(head_names(self._work.model))
         usage["device"]["streamed_weights"] = block + max(block, head)
         self._add(usage, "host", "staging_buffers", 2 << (block - 1).bit_length())  # pinned in powers of two
 

@@ -12,8 +12,8 @@ from common.model.head import TokenLoss
 from common.model.loss import summed_cross_entropy
 from common.optim import RotatingOptimizer
 
-from .planner import plan_run
-from .workload import Workload
+from .planner import report_plan
+from .workload import PairLoss, Workload
 
 
 @dataclass
@@ -26,15 +26,17 @@ class Outline:
     token_loss: TokenLoss = summed_cross_entropy
     # Flags that make the active set smaller, and then smaller still: --max_memory's last resort.
     smaller: list[dict[str, Any]] = field(default_factory=list)
+    pair_loss: PairLoss | None = None  # in retrieval, in place of `token_loss`
 
     def plan(self, args: TrainingArguments, accelerator: Accelerator, report: list[str], steps: int | None) -> None:
         """--dry_run, for a run of `steps` steps."""
-        parts = self.blocks, self._active_sets(steps), self.linear_layers, self.token_loss, self.optimizer
-        plan_run(self.model, args, accelerator, report, *parts)
+        report_plan(self.workload(args, args.dry_run_processes or accelerator.num_processes, {}, steps), report)
 
-    def workload(self, args: TrainingArguments, processes: int, memo: dict[Any, Any]) -> Workload:
-        parts = self.blocks, self._active_sets(args.max_steps), self.linear_layers, self.token_loss, self.optimizer
-        return Workload(self.model, args, processes, *parts, memo)
-
-    def _active_sets(self, steps: int | None) -> list[list[str]]:
-        return [self.rotation.parameters_of(drawn) for drawn in self.rotation.forecast(steps)]
+    def workload(
+        self, args: TrainingArguments, processes: int, memo: dict[Any, Any], steps: int | None = None
+    ) -> Workload:
+        rotation = self.rotation
+        active_sets = [rotation.parameters_of(drawn) for drawn in rotation.forecast(steps or args.max_steps)]
+        parts = self.blocks, active_sets, self.linear_layers, self.token_loss, RotatingOptimizer.of(self.optimizer)
+        trainable = rotation.parameters_of(rotation.modules)
+        return Workload(self.model, args, processes, *parts, memo, self.pair_loss, trainable)

@@ -43,19 +43,22 @@ def plan_run(
     `linear_layers` are what `Weights` would get, and `token_loss` what `TargetLoss` would. The `optimizer` is
     by default the one that the flags name.
     """
-    processes = args.dry_run_processes or accelerator.num_processes
-    if args.fsdp and processes == 1:
-        raise UsageError("--fsdp needs several processes. Add --dry_run_processes N, or remove it.")
-    lr_schedule(args, args.max_steps or 1000)  # refuses what the run would refuse
     if optimizer is None:
         optimizer = optimizer_from_flags(decay_groups(model, "all", dict(model.named_parameters()), 1, 0), args)
-    optimizer = RotatingOptimizer.of(optimizer)
-    if args.fsdp:
-        optimizer.require_shardable()
-    optimizer.require_countable(dict(model.named_parameters()), processes if args.fsdp else 1)
+    processes = args.dry_run_processes or accelerator.num_processes
+    parts = blocks, active_sets, linear_layers or {}, token_loss, RotatingOptimizer.of(optimizer)
+    report_plan(Workload(model, args, processes, *parts), report)
 
+
+def report_plan(work: Workload, report: list[str]) -> None:
+    model, args = work.model, work.args
+    if args.fsdp and work.processes == 1:
+        raise UsageError("--fsdp needs several processes. Add --dry_run_processes N, or remove it.")
+    lr_schedule(args, args.max_steps or 1000)  # refuses what the run would refuse
+    if args.fsdp:
+        work.optimizer.require_shardable()
+    work.optimizer.require_countable(dict(model.named_parameters()), work.processes if args.fsdp else 1)
     require_fitted(args)
-    work = Workload(model, args, processes, blocks, active_sets, linear_layers or {}, token_loss, optimizer)
 
     def plan_and_report() -> None:
         plan = plan_memory(work)
@@ -77,7 +80,7 @@ def require_fitted(args: TrainingArguments) -> None:
 
 def plan_memory(work: Workload, rehearse: bool = True) -> dict[str, Any]:
     """The content of plan.json. Without `rehearse` it leaves out what passes hold, and is a quick lower bound."""
-    args, footprint, periods = work.args, Footprint(work), _heaviest_periods(work.active_sets, work.sizes)
+    args, footprint, periods = work.args, Footprint(work), _heaviest_periods(work)
     passes = _passes(work, periods) if rehearse else _Passes([Counter() for _ in periods], Counter(), "nothing")
     phases = [("loading", footprint.reading()), ("loading", footprint.placing())]
     for active, peak in zip(periods, passes.training, strict=True):
@@ -113,14 +116,16 @@ class _Passes(NamedTuple):
     parked_bytes: int = 0
 
 
-def _heaviest_periods(active_sets: list[list[str]], sizes: dict[str, int]) -> list[set[str]]:
+def _heaviest_periods(work: Workload) -> list[set[str]]:
     """The period that trains most, as late in the model as possible, and the one whose backward pass goes furthest.
 
     In the first, gradients arrive while most activations are still held. In the second, most activations are kept.
     """
-    position = {name: index for index, name in enumerate(sizes)}
-    periods = sorted({tuple(sorted(position[name] for name in names)) for names in active_sets})
-    names = list(sizes)
+    # A dual encoder may list its text tower first, though its vision tower runs first and holds more.
+    sizes, first_tower = work.sizes, next(iter(work.blocks), "").partition(".")[0]
+    names = sorted(sizes, key=lambda name: not name.startswith(first_tower))
+    position = {name: index for index, name in enumerate(names)}
+    periods = sorted({tuple(sorted(position[name] for name in active)) for active in work.active_sets})
     largest = max(periods, key=lambda period: (sum(sizes[names[index]] for index in period), period))
     heaviest = [largest] if largest[0] == periods[0][0] else [largest, periods[0]]
     return [{names[index] for index in period} for period in heaviest]

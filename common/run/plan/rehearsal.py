@@ -77,7 +77,7 @@ class Rehearsal:
         args.torch_compile = False
         # A vision tower's blocks need not be among the workload's.
         layers = [name for name, module in model.named_modules() if isinstance(module, GradientCheckpointingLayer)]
-        recompute.tune_blocks(model, dict.fromkeys([*layers, *work.blocks]), args)
+        recompute.tune_blocks(model, [name for name in layers if name not in work.blocks] + work.blocks, args)
         self._reduce_buffer: torch.Tensor | None = None
         self._gradient_shapes = (work.own if args.fsdp else work.shapes) | work.rows_seen()
         self._waits = work.waiting if work.policy.active_waits else set()  # while they are active too
@@ -168,10 +168,15 @@ class Rehearsal:
     def _pair_loss(self, batch: Batch) -> torch.Tensor:
         with self._autocast():
             output = self._model(**batch.inputs)
-        embeddings = output.image_embeds, output.text_embeds
-        images, texts = (rows.float().repeat(self._work.processes, 1) for rows in embeddings)
-        logits = images @ texts.T * self._model.logit_scale.float()
-        return logits.log_softmax(0).sum() + logits.log_softmax(1).sum()
+        # The embeddings of the other processes, and of the other passes under --grad_cache, are copies of these.
+        copies = self._work.processes
+        if self._model.training and getattr(self._args, "grad_cache", False):
+            copies *= self._args.gradient_accumulation_steps
+        images, texts = (rows.float().repeat(copies, 1) for rows in (output.image_embeds, output.text_embeds))
+        if self._work.pair_loss is None:  # the script has not handed over its loss; any needs the similarities
+            return (images @ texts.T).logsumexp(dim=1).sum()
+        ids = self._memory.fake(len(images), torch.long, None)
+        return self._work.pair_loss(self._model, images, texts, ids, ids)
 
     def _install(self, active: set[str]) -> None:
         weights: dict[str, torch.Tensor] = {}

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ from common.model.head import TokenLoss
 from common.optim import RotatingOptimizer
 
 _FLEXIBLE_SIDE = 448  # pixels, for towers whose config states no size
+PairLoss = Callable[..., torch.Tensor]  # of the model, the image and text embeddings, and the image and caption ids
 
 
 @dataclass
@@ -33,6 +35,8 @@ class Workload:
     token_loss: TokenLoss
     optimizer: RotatingOptimizer
     memo: dict[Any, Any] = field(default_factory=dict)  # rehearsals take long, so --max_memory's plans share them
+    pair_loss: PairLoss | None = None
+    trainable: list[str] | None = None  # all that can be drawn, if the script has said so
 
     def __post_init__(self) -> None:
         self.file_dtype = load_config(self.args).dtype or torch.float32

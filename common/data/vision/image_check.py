@@ -1,0 +1,42 @@
+"""Decodes every image once before training, on all cores."""
+
+import collections
+import functools
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from common.data.read.formats import Example, ImageSource
+
+from .images import CheckedImage, content_digest, decode_image
+
+_MOST_THREADS = 32  # each may hold a decoded image
+_Row = tuple[str, Example, list[Future[CheckedImage]]]
+
+
+def check_ahead(examples: Iterable[tuple[str, Example]]) -> Iterator[_Row]:
+    """Each place and example in order, with its images' checks, which began some rows earlier.
+
+    A check's result raises `BadRow`. Threads suffice, since Pillow and hashlib work without Python's lock.
+    """
+    threads = min(os.cpu_count() or 1, _MOST_THREADS)
+    ahead: collections.deque[_Row] = collections.deque()
+    # Threads undo each other's warning filters, so set them around all of the work.
+    with warnings.catch_warnings(), ThreadPoolExecutor(threads) as pool:
+        warnings.filterwarnings("ignore", module="PIL")
+        start = functools.partial(pool.submit, _check)
+        start_once = functools.lru_cache(2**14)(start)  # rows often share a file
+        for place, example in examples:
+            checks = [start_once(image) if isinstance(image, Path) else start(image) for image in example.images]
+            ahead.append((place, example, checks))
+            if len(ahead) > 8 * threads:
+                yield ahead.popleft()
+        yield from ahead
+
+
+def _check(image: ImageSource) -> CheckedImage:
+    source = str(image.absolute()) if isinstance(image, Path) else image
+    size = decode_image(source).size
+    return CheckedImage(source, size, content_digest(image.read_bytes() if isinstance(image, Path) else image))

@@ -1,0 +1,80 @@
+"""--max_instant_params: reads the budget, and fills it with layers in the order that a script gives."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+
+from common.base import UsageError
+
+__all__ = ["budget_for_layers", "parse_budget", "smaller_budgets", "take_turns"]
+
+
+def parse_budget(text: str) -> tuple[float, str]:
+    """The number and the unit of --max_instant_params."""
+    digits, percent, of = text.partition("%")
+    try:
+        number = float(digits)
+    except ValueError:
+        number = math.nan
+    if of not in ("", "linear") or not (0 < number <= 100 if percent else 0 <= number < math.inf):
+        raise UsageError(
+            f"--max_instant_params takes millions, as in 350, or a share, as in 10% or 15%linear, not {text!r}."
+        )
+    return number, percent + of
+
+
+def budget_for_layers(text: str, layer_sizes: dict[str, int], model_size: int, taken: int, taken_by: str) -> int:
+    """The parameters that the layers may use, once `taken` have gone to what `taken_by` names."""
+    number, unit = parse_budget(text)
+    if number == 0:
+        return sum(layer_sizes.values())
+    unit_size = {"": 1e6, "%": model_size / 100, "%linear": sum(layer_sizes.values()) / 100}[unit]
+    budget = math.floor(round(number * unit_size, 3))
+    largest = max(layer_sizes, key=layer_sizes.__getitem__)
+    if budget < taken + layer_sizes[largest]:
+        besides = f", beside the {taken:,} of {taken_by}" if taken else ""
+        raise UsageError(
+            f"--max_instant_params {text} is {budget:,} parameters, "
+            f"too few for {largest} ({layer_sizes[largest]:,}){besides}. "
+            f"The smallest budget that works is --max_instant_params {(taken + layer_sizes[largest]) / 1e6:.6f}"
+        )
+    return budget - taken
+
+
+def smaller_budgets(layer_sizes: dict[str, int], budget: int, taken: int) -> list[dict[str, str]]:
+    """Flags for --max_memory to fall back on, down to the largest layer alone."""
+    budgets = [max(share * budget, *layer_sizes.values()) for share in (0.7, 0.5, 0.3, 0.15, 0)]
+    return [{"max_instant_params": f"{(taken + lower) / 1e6:.6f}"} for lower in budgets]
+
+
+def take_turns(
+    sizes: dict[str, int], budget: int, order: Callable[[int], list[str]], churn_percent: float, keep_queue: bool
+) -> Iterator[list[str]]:
+    """The active layers of each period, oldest first.
+
+    The oldest `churn_percent` leave, and layers queue in `order(period)` for the room that is then free. With
+    `keep_queue`, those that found none stay in line, so all get a turn before any gets a second.
+    """
+    active: list[str] = []
+    queue: list[str] = []
+    for period in itertools.count():
+        active = active[math.ceil(len(active) * churn_percent / 100) :]
+        stayed, room = len(active), budget - sum(sizes[name] for name in active)
+        # A kept queue grows only when all of it fits.
+        if not keep_queue or sum(sizes[name] for name in queue) <= room:
+            queue += order(period)
+        waiting = []
+        for name in list(queue):
+            if name in active:
+                continue
+            if sizes[name] <= room:
+                active.append(name)
+                queue.remove(name)
+                room -= sizes[name]
+            elif len(active) == stayed:
+                # First in line but too large for now. Keep the room free, or small layers would take it for ever.
+                waiting = [name]
+                break
+        if not keep_queue:
+            queue = waiting
+        yield active
