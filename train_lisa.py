@@ -25,7 +25,8 @@ from common.freezing import Rotation, Weights, find_blocks, find_linear_layers, 
 from common.model import TargetLoss, empty_model, load_config, load_model, load_tokenizer, tune_blocks
 from common.model.evaluation import score_text, score_with_ema
 from common.optim import RotatingOptimizer, decay_groups, lr_schedule, optimizer_from_flags
-from common.run import Checkpoints, Outline, exit_codes, export_model, fit_memory, launch_options, launched
+from common.run import BestModel, Checkpoints, Outline, export_model, fit_memory, score_only
+from common.run.launch import exit_codes, launch_options, launched
 from common.run.log import RunLog, describe_run, end_token_warning, layer_norms, planned_steps, warn_if_nothing_freezes
 
 
@@ -45,6 +46,13 @@ class Arguments(RotationArguments):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_flags(self)
+
+    def describe_method(self) -> str:
+        return {
+            "lisa": f"LISA, with {self.lisa_n_layers} block(s) drawn every {self.lisa_step_interval} step(s)",
+            "full": "full fine-tuning",
+            "lora": f"LoRA of rank {self.lora_r}, merged into the weights",
+        }[self.method]
 
 
 def draw_blocks(blocks: list[str], period: int, args: Arguments) -> list[str]:
@@ -127,16 +135,23 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     report += end_token_warning(
         model, tokenizer, data.end_token, rotation.always, "Use LISA without --freeze_embeddings"
     )
-    log = RunLog(args, accelerator, data, total_steps, report, rotating=rotation.modules)
+    score = partial(score_text, target_loss, weights, data.eval, tokenizer, args, accelerator)
+    if args.eval_only:
+        return score_only(score, model, tokenizer, data, args, accelerator)
+    best = BestModel(args)
+    log = RunLog(args, accelerator, data, total_steps, report, rotating=rotation.modules, best=best)
 
     def evaluate(step: int) -> None:
-        scores = score_with_ema(lambda: score_text(target_loss, weights, data.eval, tokenizer, args, accelerator), ema)
+        scores = score_with_ema(score, ema)
         log.evaluation(step, scores, layer_norms(weights, blocks, args, step) if args.log_layer_norms else None)
 
     done = checkpoints.start(weights, optimizer, ema, log, tokenizer)
     if not done:
         evaluate(0)
     for step in training_steps(data.train, args, accelerator, done, total_steps, joined=target_loss.joins_rows):
+        if best.out_of_patience():
+            break
+
         # Switch. What freezes loses its fp32 master and, unless --optimizer_state keeps it, its optimizer state.
         if rotation.switches_at(step.number):
             weights.activate(rotation.parameters_of(rotation.drawn_at(step.number)))
@@ -166,25 +181,27 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
         log.advance(step, loss, rotation.active(weights, step.number))
         if step.is_due(args.logging_steps):
             log.training(step.number, learning_rate, grad_norm, weights, optimizer)
-        if step.is_due(args.eval_steps) and not step.is_last:
+        if step.is_due(args.eval_steps) and (best.decides or not step.is_last):
             evaluate(step.number)
-        if checkpoints.stop_requested() or step.is_due(args.save_steps):
+        if checkpoints.stop_requested() or step.is_due(args.save_steps) or best.is_kept(step.number):
             checkpoints.save(step.number)
 
-    export_model(weights, ema, tokenizer, args)
-    evaluate(total_steps)
+    if args.load_best_model_at_end:
+        checkpoints.export_best()
+    else:
+        export_model(weights, ema, tokenizer, args)
+    if not best.has_final_scores(total_steps):
+        evaluate(total_steps)
     log.finish(weights, optimizer, ema)
 
 
 def check_flags(args: Arguments) -> None:
     """Refuse flags that are malformed, or that would have no effect."""
-    unused = {
-        "lisa": ["lora_r", "lora_alpha"],
-        "full": ["lora_r", "lora_alpha"],
-        "lora": ["freeze_embeddings", "embedding_lr_scale"],
-    }[args.method]
+    unused = ["freeze_embeddings", "embedding_lr_scale"] if args.method == "lora" else []
     if args.method != "lisa":
         unused += ["lisa_n_layers", "lisa_step_interval", "sampler", "optimizer_state", "flush_allocator"]
+    if args.method != "lora":
+        refuse_unused(args, ["lora_r", "lora_alpha"], f"with --method {args.method} (LoRA needs --method lora)")
     refuse_unused(args, unused, f"with --method {args.method}")
     if args.freeze_embeddings:
         refuse_unused(args, ["embedding_lr_scale"], "with --freeze_embeddings")

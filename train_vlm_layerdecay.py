@@ -30,7 +30,8 @@ from common.model import TargetLoss, empty_model, load_config, load_model, tune_
 from common.model.evaluation import score_retrieval, score_text, score_with_ema
 from common.optim import RotatingOptimizer, decay_groups, lr_schedule, model_supplied_groups, optimizer_from_flags
 from common.optim.towers import Place, block_names, locate_parameters, placement_notes
-from common.run import Checkpoints, Outline, exit_codes, export_model, fit_memory, launch_options, launched
+from common.run import BestModel, Checkpoints, Outline, export_model, fit_memory, score_only
+from common.run.launch import exit_codes, launch_options, launched
 from common.run.log import RunLog, coverage, describe_groups, describe_lean_ops, layer_norms
 
 _VARIABLES = {
@@ -86,6 +87,11 @@ class Arguments(VisionArguments, RotationArguments):
     @property
     def rotates(self) -> bool:
         return budget.parse_budget(self.max_instant_params)[0] > 0
+
+    def describe_method(self) -> str:
+        return (
+            f"layer-wise rate decay of {self.vision_layer_decay} in vision and {self.language_layer_decay} in language"
+        )
 
 
 def lr_scale(place: Place, args: Arguments) -> float:
@@ -285,7 +291,10 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
         report += describe_lean_ops(model, accelerator.device)
         embed, pair_loss = partial(embed_pairs, model, accelerator), partial(contrastive_loss, model)
         score = partial(score_retrieval, embed, pair_loss, weights, data.eval, args, accelerator)
-    log = RunLog(args, accelerator, data, total_steps, report, rotating=rotation.modules)
+    if args.eval_only:
+        return score_only(score, model, processor, data, args, accelerator)
+    best = BestModel(args)
+    log = RunLog(args, accelerator, data, total_steps, report, rotating=rotation.modules, best=best)
 
     def summed_loss(batch: Batch) -> torch.Tensor:
         if args.task == "chat":
@@ -300,6 +309,9 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     if not done:
         evaluate(0)
     for step in training_steps(data.train, args, accelerator, done, total_steps):
+        if best.out_of_patience():
+            break
+
         # Switch. A layer that enters keeps its group, and with it the rate of its depth.
         if rotation.switches_at(step.number):
             weights.activate(rotation.parameters_of(rotation.drawn_at(step.number)))
@@ -333,13 +345,17 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
         log.advance(step, loss, rotation.active(weights, step.number))
         if step.is_due(args.logging_steps):
             log.training(step.number, learning_rate, grad_norm, weights, optimizer)
-        if step.is_due(args.eval_steps) and not step.is_last:
+        if step.is_due(args.eval_steps) and (best.decides or not step.is_last):
             evaluate(step.number)
-        if checkpoints.stop_requested() or step.is_due(args.save_steps):
+        if checkpoints.stop_requested() or step.is_due(args.save_steps) or best.is_kept(step.number):
             checkpoints.save(step.number)
 
-    export_model(weights, ema, processor, args)
-    evaluate(total_steps)
+    if args.load_best_model_at_end:
+        checkpoints.export_best()
+    else:
+        export_model(weights, ema, processor, args)
+    if not best.has_final_scores(total_steps):
+        evaluate(total_steps)
     log.finish(weights, optimizer, ema)
 
 

@@ -42,7 +42,9 @@ def run_check(output_dir: Path, work: Path, toy: bool, started: float, seconds: 
             # These need only the host, and are done before anything is timed.
             weights = jobs.start("weights", partial(save_random_weights, setup.scale.shape, setup.model("shape")))
             limits = _memory_limits(setup)
-            plans = {name: jobs.start(f"plan {name}", partial(speed.plan_recipe, setup, limits[name])) for name in limits}
+            plans = {
+                name: jobs.start(f"plan {name}", partial(speed.plan_recipe, setup, limits[name])) for name in limits
+            }
             _check_correctness(jobs, report, setup, longest / 2)
             written = jobs.finish(weights, 2 * longest)
             ours = _time_recipe(jobs, report, setup, written, plans, longest)
@@ -168,7 +170,9 @@ def _compare(report: Report, setup: Setup, ours: _Measured, peers: _Measured) ->
         return
     report.table("Speed ratios", "In tokens/s.", "Runs", "Ratio")
     for method, run in peers.items():
-        report.row(f"Resident over Trainer's {method}", f"{resident['tokens_per_second'] / run['tokens_per_second']:.2f}")
+        report.row(
+            f"Resident over Trainer's {method}", f"{resident['tokens_per_second'] / run['tokens_per_second']:.2f}"
+        )
     for name, run in ours.items():
         if run["chosen"].get("frozen_device"):
             tokens = run["chosen"].get("max_batch_tokens", setup.scale.rows * setup.scale.length)

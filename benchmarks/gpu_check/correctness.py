@@ -69,7 +69,9 @@ def gradient_error(setup: Setup, script: str, precision: str) -> float:
     steps: list[dict[str, torch.Tensor | None]] = []
 
     def note_gradients(optimizer: RotatingOptimizer) -> None:
-        pairs = [pair for group in optimizer.param_groups for pair in zip(group["active"], group["params"], strict=True)]
+        pairs = [
+            pair for group in optimizer.param_groups for pair in zip(group["active"], group["params"], strict=True)
+        ]
         steps.append({name: None if master.grad is None else master.grad.cpu().to_dense() for name, master in pairs})
 
     step_count = 8 if precision == "fp16" else 2  # fp16 skips steps until its loss scale fits

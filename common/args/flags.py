@@ -20,7 +20,7 @@ _ema = partial(flag, group="EMA")
 _output = partial(flag, group="Output", may_change=True)
 
 # Refused when nothing is evaluated. The batch size is not: recipes set it to fit a card, whatever the data.
-EVALUATION_FLAGS = ["eval_steps", "eval_generate", "max_eval_samples"]
+EVALUATION_FLAGS = ["eval_steps", "eval_generate", "max_eval_samples", "eval_only"]
 
 
 @dataclass
@@ -154,6 +154,11 @@ class TrainingArguments:
     resume_from_checkpoint: str | None = _output(None, "a checkpoint folder, or `auto`: the newest, if there is one")
     logging_steps: int = _output(10, "steps between log lines", at_least=1)
     eval_steps: int = _output(0, "steps between evaluations; 0: only before and after training", at_least=0)
+    load_best_model_at_end: bool = _output(False, "export the model with the lowest held-out loss", may_change=False)
+    early_stopping_patience: int | None = _output(
+        None, "stop after this many evaluations in a row without a lower held-out loss", at_least=1
+    )
+    eval_only: bool = _output(False, "score --eval_dataset, write summary.json, and train nothing")
     eval_generate: bool = _output(False, "also generate greedy answers, save them, and score exact match")
     max_new_tokens: int = _output(256, "most tokens in a generated answer", at_least=1)
     save_steps: int = _output(500, "steps between checkpoints, plus one at the end; 0: only on a signal", at_least=0)
@@ -161,6 +166,9 @@ class TrainingArguments:
     report_to: str = _output("tensorboard", "Accelerate's trackers, separated by commas, or `none`", several=True)
 
     def __post_init__(self) -> None:
+        if self.eval_only and self.eval_dataset and not self.dataset:
+            # The data modules need training rows, so a few of the held-out ones stand in.
+            self.dataset, self.dataset_split, self.max_train_samples = self.eval_dataset, self.eval_dataset_split, 100
         for name in ["model_name_or_path"] if self.dry_run else ["model_name_or_path", "dataset", "output_dir"]:
             if not getattr(self, name):
                 raise UsageError(f"--{name} is required. See --help.")
@@ -213,6 +221,14 @@ class TrainingArguments:
             refuse_unused(self, ["ema_device", "ema_warmup"], "without --ema_decay")
         if not self.eval_generate:
             refuse_unused(self, ["max_new_tokens"], "without --eval_generate")
+        if not self.eval_steps:
+            refuse_unused(self, ["load_best_model_at_end", "early_stopping_patience"], "without --eval_steps")
+        if self.eval_only:
+            refuse_unused(self, ["resume_from_checkpoint", "dry_run"], "with --eval_only")
+
+    def describe_method(self) -> str:
+        """For the model card."""
+        return ""
 
 
 @dataclass

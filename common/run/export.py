@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import re
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,18 +22,31 @@ from common.freezing.policy import FLOAT_DTYPES
 from common.freezing.storage import is_finite, round_into
 from common.model.loading import own_class, save_processor
 
-from .model_files import install_model, remove_model_folder
+from .model_files import RECORD, install_model, remove_model_folder
 
 
-def export_model(weights: Weights, ema: Ema, processor: Any, args: TrainingArguments) -> None:
+def export_model(
+    weights: Weights, ema: Ema, processor: Any, args: TrainingArguments, folder: Path | None = None
+) -> None:
     """Write the model with its tokenizer or processor to --output_dir, and the averaged one to `ema/` in it."""
-    dtype = FLOAT_DTYPES.get(str(args.export_dtype), weights.policy.dtype)
+    dtype, folder = FLOAT_DTYPES.get(str(args.export_dtype), weights.policy.dtype), folder or Path(args.output_dir)
     if ema.enabled:
         with ema.applied():
-            _export(weights, processor, Path(args.output_dir, "ema"), dtype, args.overwrite_output_dir)
-    _export(weights, processor, Path(args.output_dir), dtype, args.overwrite_output_dir)
+            _export(weights, processor, folder / "ema", dtype, args.overwrite_output_dir)
+    _export(weights, processor, folder, dtype, args.overwrite_output_dir)
     if not ema.enabled:
-        on_main(lambda: remove_model_folder(Path(args.output_dir, "ema")))  # that of a run which this one replaces
+        on_main(lambda: remove_model_folder(folder / "ema"))  # that of a run which this one replaces
+
+
+def copy_export(source: Path, folder: Path, overwrite: bool) -> None:
+    """Install in `folder` what `export_model` wrote to `source`."""
+    if (source / "ema").exists():
+        copy_export(source / "ema", folder / "ema", overwrite)
+    with staging(folder, "the-model") as scratch:
+        shutil.copytree(source, scratch, ignore=shutil.ignore_patterns("ema", RECORD), dirs_exist_ok=True)
+        install_model(scratch, folder, overwrite)
+    if not (source / "ema").exists():
+        remove_model_folder(folder / "ema")
 
 
 def _export(weights: Weights, processor: Any, folder: Path, dtype: torch.dtype, overwrite: bool) -> None:

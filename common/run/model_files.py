@@ -17,6 +17,7 @@ RECORD = ".written.json"
 WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
 PATTERNS = ["config.json", "README.md", *WEIGHTS, "generation_config.json", "*processor_config.json", "tokenizer.json"]
 PATTERNS += ["tokenizer.model", "tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"]
+PATTERNS += ["training.png"]
 _WHOLE, _MOVING = ".whole-model", ".moving-model"
 _SAMPLE = 1 << 24  # bytes at each end of a file that its checksum covers
 

@@ -165,7 +165,7 @@ def claim_folder(folder: Path, args: TrainingArguments, continues_from: Path | N
 def _remove_run(folder: Path, args: TrainingArguments) -> None:
     """Remove the checkpoints and logs. Other files in `generations/` and `runs/` are the user's."""
     scripts = {script_name(args), "train_lisa", "train_random_linear", "train_vlm_layerdecay"}
-    events = [f"runs/{script}/events.out.tfevents.*" for script in scripts if (folder / _CONFIG).exists()]
+    events = [f"runs/{script}/**/events.out.tfevents.*" for script in scripts if (folder / _CONFIG).exists()]
     for path in [*matching(folder, [*_LOGS, *events]), *checkpoint_folders(folder)]:
         remove_path(path)
         if path.parent != folder:

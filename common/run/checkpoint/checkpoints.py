@@ -21,7 +21,7 @@ from common.freezing import Weights
 from common.model.loading import own_class, save_processor, settle_generation
 from common.optim import RotatingOptimizer
 from common.run import output_dir
-from common.run.export import adapter_scale, as_own_class, exported_state_dict, save_model
+from common.run.export import adapter_scale, as_own_class, copy_export, export_model, exported_state_dict, save_model
 from common.run.launch import resume_command
 from common.run.log.metrics import JOURNALS, RunLog
 from common.run.plan.planner import require_fitted
@@ -29,6 +29,8 @@ from common.run.signals import StopSignal
 
 from . import base_model, manifest, resume
 from .state_files import load_training_state, save_training_state
+
+_EXPORT = "export"  # within the best checkpoint: the model exactly as it would be exported
 
 
 class Checkpoints:
@@ -109,7 +111,10 @@ class Checkpoints:
             weights.write_back(done)
             log.load_state_dict(self._manifest["history"])
         continued = resumed if resumed and resume.is_own(resumed, self._args) else None
+        best = resume.best_checkpoint(resumed, done, log.best.step) if self._args.load_best_model_at_end else None
         on_main(lambda: output_dir.claim_folder(self._folder, self._args, continued, done))
+        if best:
+            on_main(lambda: self._fetch(best, f"checkpoint-{log.best.step}"))
         self._cleanup.callback(log.close)
         log.open(done, resumed, optimizer, manifest.content_checksum(self._settings))
         self._signal.listen()
@@ -128,6 +133,8 @@ class Checkpoints:
         state = None if self._args.fsdp else exported_state_dict(self._weights, self._weights.checkpoint_dtype)
         with staging(self._folder, target.name) as scratch:
             self._accelerator.save_state(str(scratch))
+            if self._log.best.is_kept(step):
+                export_model(self._weights, self._ema, self._processor, self._args, scratch / _EXPORT)
             self._accelerator.wait_for_everyone()
             on_main(lambda: self._seal(scratch, target, step, state))
         self._latest = target
@@ -138,6 +145,18 @@ class Checkpoints:
             self._log.say(f"Stopped after step {step}, which is saved in {target}. To resume:\n{command}")
             self._accelerator.wait_for_everyone()
             raise SystemExit(128 + self._stop_number)
+
+    def export_best(self) -> None:
+        """With --load_best_model_at_end, in place of `export_model`."""
+        best = self._folder / f"checkpoint-{self._log.best.step}"
+        on_main(lambda: manifest.read_manifest(best))
+        on_main(lambda: copy_export(best / _EXPORT, self._folder, self._args.overwrite_output_dir))
+
+    def _fetch(self, checkpoint: Path, name: str) -> None:
+        if not (self._folder / name).exists():
+            with staging(self._folder, name) as scratch:
+                shutil.copytree(checkpoint, scratch, dirs_exist_ok=True)
+                scratch.rename(self._folder / name)
 
     def _seal(self, scratch: Path, target: Path, step: int, state: dict[str, torch.Tensor] | None) -> None:
         model: Any = self._weights.model
@@ -175,8 +194,11 @@ class Checkpoints:
     def _rotate(self) -> None:
         found = output_dir.checkpoint_folders(self._folder)
         own = [path for path in found if manifest.is_from_run(path, self._settings, self._args)]
-        for old in own[: -self._args.save_total_limit] if self._args.save_total_limit else []:
-            remove_path(old)
+        newest = own[-self._args.save_total_limit :]  # all, if the limit is 0
+        needed = {f"checkpoint-{manifest.best_step(path)}" for path in newest if self._args.load_best_model_at_end}
+        for path in own:
+            if path not in newest and path.name not in needed:
+                remove_path(path)
 
     def _last_good(self) -> str:
         if self._latest is None:

@@ -98,6 +98,12 @@ def is_from_run(folder: Path, settings: dict[str, Any], args: TrainingArguments)
         return False
 
 
+def best_step(folder: Path) -> int | None:
+    """The step of the best model so far, when the checkpoint was written."""
+    history = json.loads((folder / _NAME).read_bytes()).get("history", {})
+    return history["best"]["best"][0] if "best" in history else None
+
+
 def _checksum(path: Path) -> str:
     digest = xxhash.xxh3_64()
     with path.open("rb") as file:

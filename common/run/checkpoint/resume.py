@@ -77,3 +77,13 @@ def require_resumable(
             f"{checkpoint} holds 8-bit Adam state in {saved['shards']} shard(s), which cannot be cut "
             "anew. Resume with the same --fsdp and, if that is on, the same number of processes."
         )
+
+
+def best_checkpoint(resumed: Path | None, done: int, best_step: int | None) -> Path | None:
+    """Where the best checkpoint so far lies, for a run that keeps it."""
+    if resumed is None or best_step is None:
+        return None
+    best = resumed if best_step == done else resumed.resolve().with_name(f"checkpoint-{best_step}")
+    if not best.is_dir():
+        raise UsageError(f"--load_best_model_at_end needs {best}, the best checkpoint so far. Put it back.")
+    return best

@@ -1,5 +1,6 @@
 """Records a run: the console, `metrics.jsonl`, the trackers and `summary.json`."""
 
+import contextlib
 import importlib.metadata
 import json
 import math
@@ -16,20 +17,23 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from tqdm import tqdm
 
-from common.args import TrainingArguments
+from common.args import TrainingArguments, refuse_unused
 from common.base.devices import memory_in_use, peak_memory, precision_hints
 from common.base.distributed import on_main
 from common.base.files import write_atomically
 from common.base.progress import progress_bar
-from common.data.batches import Step
+from common.data.batches import Step, global_batch
 from common.data.splits import Splits
 from common.ema import Ema
 from common.freezing import Weights
 from common.optim import RotatingOptimizer
+from common.run.best import BestModel
 from common.run.model_files import add_file
 from common.run.output_dir import run_config, script_name
 
-from .report import group_title, model_card, turns_picture
+from .card import PICTURE, model_card
+from .pictures import run_picture, turns_picture
+from .report import group_title
 
 JOURNALS = ("metrics.jsonl", "layer_norms.jsonl")  # a checkpoint carries a copy of each
 _TURNS_KEPT = 500  # more than their picture can show; in a longer run, neighbours are merged
@@ -50,12 +54,17 @@ class RunLog:
         total_steps: int,
         report: list[str],
         rotating: Iterable[str] = (),
+        best: BestModel | None = None,
     ) -> None:
+        if best is None:
+            refuse_unused(args, ["load_best_model_at_end", "early_stopping_patience", "eval_only"], "in this script")
+        self.best = best or BestModel(args)
         self._args, self._accelerator, self._data, self._total = args, accelerator, data, total_steps
         self._report, self._folder = report, Path(args.output_dir)
         self._script = script_name(args)
         self._modules = {name: number for number, name in enumerate(rotating)}
-        self._history: dict[str, Any] = {"tokens": 0, "seconds": 0.0, "turns": [], "before": {}}
+        self._history: dict[str, Any] = {"tokens": 0, "seconds": 0.0, "turns": [], "before": {}, "unlogged": [0.0, 0]}
+        self._layer_board: Any = None
         self._scores: dict[str, float] = {}
         self._bar = tqdm(disable=True)
 
@@ -63,6 +72,8 @@ class RunLog:
         """Count a finished step."""
         self._history["seconds"] += time.perf_counter() - self._clock
         self._history["tokens"] += step.tokens
+        summed, count = self._history["unlogged"]  # the losses since the last line
+        self._history["unlogged"] = [summed + loss, count + 1] if math.isfinite(loss) else [summed, count]
         self.restart_clock()
         self._loss, self._active, turns = loss, list(active), self._history["turns"]
         numbers = sorted(self._modules[name] for name in self._active)
@@ -85,8 +96,12 @@ class RunLog:
         """Write a line for the step that `advance` counted last."""
         if not self._accelerator.is_main_process:
             return
+        (summed, count), self._history["unlogged"] = self._history["unlogged"], [0.0, 0]
+        steps_per_epoch = math.ceil(len(self._data.train) / global_batch(self._args, self._accelerator.num_processes))
         values = {
             "loss": self._loss,
+            "mean_loss": summed / count if count else self._loss,
+            "epoch": step / steps_per_epoch,
             "learning_rate": learning_rate,
             "grad_norm": float(grad_norm) if grad_norm.isfinite() else None,  # None: fp16 skipped the step
             "tokens_per_second": self._speed(),
@@ -101,15 +116,18 @@ class RunLog:
         curves = {f"train/{key}": value for key, value in values.items() if value is not None}
         rates = {f"rates/{group_title(group)}": group["lr"] for group in optimizer.param_groups}
         self._accelerator.log(curves | rates, step)
-        if self._bar.disable:
-            left = tqdm.format_interval(self._history["seconds"] / step * (self._total - step))
-            self.say(f"step {step}/{self._total}: loss {self._loss:.4f}, {self._speed():,.0f} tokens/s, {left} left")
+        left = tqdm.format_interval(self._history["seconds"] / step * (self._total - step))
+        self.say(
+            f"step {step}/{self._total}: loss {values['mean_loss']:.4f}, lr {learning_rate:.3g}, "
+            f"grad norm {float(grad_norm):.3g}, epoch {values['epoch']:.2f}, {self._speed():,.0f} tokens/s, {left} left"
+        )
 
     def evaluation(
         self, step: int, scores: dict[str, Any], layer_norms: dict[str, dict[str, float]] | None = None
     ) -> None:
         answers = {key: rows for key, rows in scores.items() if key.endswith("answers")}
         self._scores = {key: value for key, value in scores.items() if key not in answers}
+        self.best.record(step, self._scores)
         if step == 0:
             live = {key: value for key, value in self._scores.items() if key.startswith("eval_")}
             self._history["before"] = {f"{key}_before": value for key, value in live.items()}
@@ -124,8 +142,7 @@ class RunLog:
                 self._write_answers(step, key, rows)
             if layer_norms:
                 self._append("layer_norms.jsonl", {"step": step, "layers": layer_norms})
-                for layer, measures in layer_norms.items():
-                    self._accelerator.log({f"weight_{key}/{layer}": value for key, value in measures.items()}, step)
+                self._log_layers(step, layer_norms)
             if self._history["turns"] and (board := self._tensorboard()):
                 picture = turns_picture(list(self._modules), self._history["turns"], step)
                 board.add_image("train/which_layers_trained_when", picture, step, dataformats="HWC")
@@ -148,28 +165,37 @@ class RunLog:
             **({"coverage": self._coverage()} if self._modules else {}),
             **self._history["before"],
             **self._scores,
+            **self.best.summary(),
             "fingerprint": self._fingerprint,
             "versions": {name: importlib.metadata.version(name) for name in _LIBRARIES if find_spec(name)},
         }
 
         def write() -> None:
+            journal = self._folder / "metrics.jsonl"
+            records = list(map(json.loads, journal.read_bytes().splitlines())) if journal.exists() else []
+            picture = run_picture(records, list(self._modules), self._history["turns"], summary["steps"])
             for folder in [self._folder, self._folder / "ema"] if ema.enabled else [self._folder]:
+                add_file(folder, PICTURE, picture)
                 card = model_card(self._args, self._script, summary, averaged=folder != self._folder)
                 add_file(folder, "README.md", card.encode())
             write_atomically(self._folder / "summary.json", json.dumps(summary, indent=2) + "\n")
 
         on_main(write)
         self.close()
+        for remark in self.best.remarks(self._total):
+            self.say(remark)
         self.say(
             f"Done: {self._speed():,.0f} tokens/s, peak memory {summary['peak_memory_bytes'] / 2**20:,.0f} MiB. "
             f"The model is in {self._folder}"
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return self._history
+        return self._history | {"best": self.best.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._history = state
+        self._history |= state
+        if "best" in self._history:
+            self.best.load_state_dict(self._history.pop("best"))
 
     def open(self, done: int, resumed: Path | None, optimizer: torch.optim.Optimizer, fingerprint: str) -> None:
         self._fingerprint = fingerprint
@@ -209,6 +235,9 @@ class RunLog:
 
     def close(self) -> None:
         self._bar.close()
+        if self._layer_board:
+            with contextlib.suppress(OSError):  # this must not hide an earlier error
+                self._layer_board.close()
 
     def say(self, text: str) -> None:
         if self._accelerator.is_main_process:
@@ -231,10 +260,21 @@ class RunLog:
     def _tensorboard(self) -> Any:
         return next((tracker.writer for tracker in self._accelerator.trackers if tracker.name == "tensorboard"), None)
 
+    def _log_layers(self, step: int, layers: dict[str, dict[str, float]]) -> None:
+        """In TensorBoard these many curves are a run of their own, so that they do not bury the main ones."""
+        curves = {f"weight_{key}/{layer}": value for layer, norms in layers.items() for key, value in norms.items()}
+        for tracker in self._accelerator.trackers:
+            if tracker.name != "tensorboard":
+                tracker.log(curves, step=step)
+                continue
+            if self._layer_board is None:
+                self._layer_board = type(tracker.writer)(Path(tracker.logging_dir, "layers"), purge_step=step)
+            for tag, value in curves.items():
+                self._layer_board.add_scalar(tag, value, step)
+            self._layer_board.flush()
+
     def _write_answers(self, step: int, key: str, rows: list[dict[str, Any]]) -> None:
-        path = self._folder / "generations" / f"{key.removesuffix('answers')}step-{step}.jsonl"
-        path.parent.mkdir(exist_ok=True)
-        write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+        write_answers(self._folder, step, key, rows)
         parts = ("prompt", "answer", "reference")
         if key == "answers":
             shown = {part: " ".join(rows[0][part].split()) for part in parts}
@@ -245,6 +285,12 @@ class RunLog:
                 "\n\n".join(f"**{part}**\n\n{textwrap.indent(row[part], '    ')}" for part in parts) for row in rows[:4]
             )
             board.add_text(f"generations/{key}", "\n\n---\n\n".join(samples), step)
+
+
+def write_answers(folder: Path, step: int, key: str, rows: list[dict[str, Any]]) -> None:
+    path = folder / "generations" / f"{key.removesuffix('answers')}step-{step}.jsonl"
+    path.parent.mkdir(exist_ok=True)
+    write_atomically(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
 
 def _journal_so_far(checkpoint: Path, name: str, done: int, total: int) -> str:

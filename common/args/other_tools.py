@@ -1,0 +1,195 @@
+"""What the flags of transformers, TRL, LMFlow, axolotl and QRotaryTraining mean here.
+
+In the table, `--flag` is the same setting under our name, and `--flag value` is that fixed value. An empty text passes
+the name over. Any other text is advice for an error message, unless the value is false, which asks for nothing.
+A dict chooses among these by the value, with `*` for any other.
+"""
+
+import difflib
+import math
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+_SWITCH = dict.fromkeys(["true", "yes", "on", "1"], "true") | dict.fromkeys(["false", "no", "off", "0", "0.0"], "false")
+_ADAM, _ADAM_8BIT = "--optim adamw", "--optim adamw_8bit"
+_UNSUPPORTED = "not supported"
+
+_TABLE: dict[str, str | dict[str, str]] = {
+    # The same setting. Names that share a meaning share a key.
+    "base_model": "--model_name_or_path",
+    "tokenizer_name tokenizer_config": "--tokenizer",
+    "dataset_name train_file": "--dataset",
+    "dataset_config_name": "--dataset_config",
+    "dataset_train_split": "--dataset_split",
+    "dataset_test_split": "--eval_dataset_split",
+    "validation_file eval_dataset_path": "--eval_dataset",
+    "val_set_size": "--eval_dataset_size",
+    "dataset_text_field": "--text_column",
+    "dataset_chat_template chat_template_jinja": "--chat_template",
+    "sequence_len max_seq_length model_max_length": "--max_length",
+    "train_on_inputs": "--train_on_prompt",
+    "num_epochs": "--num_train_epochs",
+    "micro_batch_size": "--per_device_train_batch_size",
+    "eval_batch_size": "--per_device_eval_batch_size",
+    "optimizer": "--optim",
+    "lr_scheduler": "--lr_scheduler_type",
+    "lora_rank": "--lora_r",
+    "reshufle_steps": "--reshuffle_steps",
+    "warmup_ratio": {"true": "use --warmup_steps with the run's number of steps", "*": "--warmup_steps"},
+    # Values and switches that stand for one of ours.
+    "optim": dict.fromkeys(["adamw_torch", "adamw_torch_fused", "adamw_hf", "paged_adamw_32bit"], _ADAM)
+    | dict.fromkeys(["adamw_bnb_8bit", "paged_adamw_8bit"], _ADAM_8BIT),
+    "bf16": {"auto": "--mixed_precision auto"},
+    "torch_dtype dtype": {
+        **dict.fromkeys(["auto", "float32"], ""),
+        "bfloat16": "--mixed_precision bf16",
+        "float16": "--mixed_precision fp16",
+    },
+    "max_steps": {"-1": "--max_steps none"},
+    "eval_steps": {"-1": "--eval_steps 0"},
+    "resume auto_resume_from_checkpoints": {"true": "--resume_from_checkpoint auto", "false": ""},
+    "use_lisa": {"true": "--method lisa", "false": "use --method full or --method lora"},
+    "use_peft use_lora": {"true": "--method lora", "false": ""},
+    "adapter": {"lora": "--method lora", "*": "for QLoRA, use --method lora --frozen_dtype nf4"},
+    "quantize load_in_8bit": {"true": "--frozen_dtype int8", "false": ""},
+    "load_in_4bit": {"true": "--frozen_dtype nf4", "false": ""},
+    "use_flash_attention flash_attention": {"true": "--attn_implementation flash_attention_2", "false": ""},
+    "sdp_attention": {"true": "--attn_implementation sdpa", "false": ""},
+    "save_strategy": {"steps": "", "false": "--save_steps 0", "*": "use --save_steps with a number of steps"},
+    "eval_strategy evaluation_strategy": {"steps": "", "false": "", "*": "use --eval_steps with a number of steps"},
+    "logging_strategy": {"steps": "", "*": "use --logging_steps with a number of steps"},
+    # What a run does in any case.
+    "do_train": {"true": "", "false": "use --eval_only"},
+    "disable_group_texts": {"true": "", "false": "rows stay apart; --max_batch_tokens fills each pass with them"},
+    "metric_for_best_model": {"loss": "", "eval_loss": "", "*": "the best model is chosen by held-out loss"},
+    "greater_is_better": "the best model is chosen by held-out loss",
+    "lora_target_linear": {"true": "", "false": "adapters go on every linear layer of the blocks"},
+    "lora_target_modules": {"all-linear": "", "*": "adapters go on every linear layer of the blocks"},
+    # No bearing on the result.
+    "do_eval run_name logging_dir logging_first_step log_level disable_tqdm save_safetensors strict": "",
+    "ddp_timeout ddp_find_unused_parameters local_rank dataloader_pin_memory dataloader_prefetch_factor": "",
+    "remove_unused_columns overwrite_cache preprocessing_num_workers dataset_num_proc dataset_processes": "",
+    "dataset_prepared_path data_from_hub dataset_type model_type tokenizer_type low_cpu_mem_usage noresize": "",
+    "tf32 pad_to_sequence_len gradient_checkpointing_kwargs use_liger_kernel eval_accumulation_steps": "",
+    "flash_attn_cross_entropy flash_attn_rms_norm flash_attn_fuse_qkv flash_attn_fuse_mlp": "",
+    # No exact counterpart.
+    "deepspeed fsdp_config": "use --fsdp to shard, or --max_memory to fit a card",
+    "packing sample_packing eval_sample_packing group_by_length": "--max_batch_tokens fills passes without padding",
+    "conversation_template": "the tokenizer's chat template is used; --chat_template takes another, as Jinja",
+    "source_max_len target_max_len": "--max_length limits prompt and answer together",
+    "evals_per_epoch": "use --eval_steps with a number of steps",
+    "saves_per_epoch": "use --save_steps with a number of steps",
+    "special_tokens tokens": "the tokenizer's own are used; --add_tokens adds new ones",
+    "eval_prompt predict_with_generate do_predict": "--eval_generate answers the held-out prompts",
+    "wandb_project wandb_entity wandb_name": "use --report_to wandb, with wandb's environment variables",
+    "push_to_hub hub_model_id": "upload --output_dir afterwards with `hf upload`",
+    "data_seed": "--seed also sets the order of the rows",
+    "save_only_model": "--save_steps 0 writes no checkpoints",
+    "auto_find_batch_size": "use --max_memory",
+    "use_cpu no_cuda": "set ACCELERATE_USE_CPU=true",
+    "lora_dropout lora_model_dir neftune_noise_alpha label_smoothing_factor dataloader_drop_last": _UNSUPPORTED,
+}
+_MEANINGS = {name: meaning for names, meaning in _TABLE.items() for name in names.split()}
+_CLOSE = 0.85  # a slip of a letter or two; a further guess would send the user to another setting
+
+
+class Translation:
+    """Rewrites keys as the script's own `spellings`, and collects what it did and what it could not do."""
+
+    def __init__(self, spellings: Collection[str], optional: Collection[str]) -> None:
+        self._spellings, self._optional = spellings, optional
+        self._renamed: list[str] = []
+        self._passed_over: list[str] = []
+        self.problems: list[str] = []
+
+    def translate(self, given: dict[str, Any], dashes: str, place: str = "") -> list[tuple[str, Any]]:
+        pairs = []
+        for name, value in given.items():
+            try:
+                ours = self._ours(name, value, dashes)
+            except _NoCounterpart as advice:
+                self.problems.append(f"{dashes}{name}{place}: {advice}")
+                continue
+            pairs += ours
+            if not ours:
+                self._passed_over.append(name)
+            elif ours != [(name, value)]:
+                self._renamed.append(f"{name} as " + " ".join(f"--{flag} {text}" for flag, text in ours))
+        return pairs
+
+    def notice(self) -> str:
+        parts = [f"read {', '.join(self._renamed)}"] if self._renamed else []
+        parts += [f"passed over {', '.join(self._passed_over)}, as empty or not needed"] if self._passed_over else []
+        return f"notice: {'; '.join(parts)}" if parts else ""
+
+    def _ours(self, name: str, value: Any, dashes: str) -> list[tuple[str, Any]]:
+        if value is None:
+            return [(name, None)] if name in self._optional else []
+        meaning, word = _MEANINGS.get(name), _word(value)
+        if name in self._spellings:
+            # A script's own flag wins, unless the table is about particular values of that very flag.
+            if name not in ("optim", "bf16", "max_steps", "eval_steps") or word not in _MEANINGS[name]:
+                return [(name, value)]
+        elif name in _CONVERTED:
+            return _CONVERTED[name](value)
+        if meaning is None:
+            raise _NoCounterpart(self._guess(name, dashes))
+        is_off = word == "false" and isinstance(meaning, str)
+        if isinstance(meaning, dict):
+            meaning = meaning.get(word, meaning.get("*", f"takes one of {', '.join(meaning)}"))
+        counterpart = re.fullmatch(r"--(\w+) ?(\w+)?", meaning)
+        if not counterpart:
+            if meaning and not is_off:
+                raise _NoCounterpart(meaning)
+            return []
+        flag, fixed = counterpart.groups()
+        if flag not in self._spellings:
+            raise _NoCounterpart(f"stands for {meaning}, which this script does not have")
+        return [(flag, fixed)] if fixed else self._ours(flag, value, dashes)
+
+    def _guess(self, name: str, dashes: str) -> str:
+        nearest = difflib.get_close_matches(name, self._spellings, n=1, cutoff=_CLOSE)
+        return f"Unknown. Did you mean {dashes}{nearest[0]}?" if nearest else "Unknown to this script. See --help."
+
+
+class _NoCounterpart(Exception):
+    """Carries the advice."""
+
+
+def _word(value: Any) -> str:
+    return _SWITCH.get(str(value).lower(), str(value).lower())
+
+
+def _percent(value: Any) -> list[tuple[str, Any]]:
+    try:
+        share = float(value) / 100
+    except (TypeError, ValueError):
+        share = math.nan
+    if not 0 <= share < 1:
+        raise _NoCounterpart("takes a number from 0 to below 100")
+    return [("eval_dataset_size", str(share))]
+
+
+def _data_sets(entries: Any) -> list[tuple[str, Any]]:
+    """axolotl's list. An entry's `type` is not needed, since the columns show the format."""
+    names = {"path": "dataset", "name": "dataset_config", "split": "dataset_split"}
+    entry = entries[0] if isinstance(entries, list) and len(entries) == 1 else None
+    if not (isinstance(entry, dict) and entry.keys() <= {*names, "type"} and isinstance(entry.get("type", ""), str)):
+        raise _NoCounterpart("use --dataset for each, with --prompt_column and --response_column if need be")
+    return [(flag, str(entry[key])) for key, flag in names.items() if entry.get(key)]
+
+
+_CONVERTED = {"validation_split_percentage": _percent, "datasets": _data_sets}
+
+
+def unknown_flags(words: Iterable[str]) -> dict[str, Any]:
+    """The words that the parser left over, as flags with their values. The first word is a flag."""
+    found: dict[str, list[str]] = {}
+    for word in words:
+        if word.startswith("--") or not found:
+            name, _, value = word.lstrip("-").partition("=")
+            values = found[name] = [value] if value else []
+        else:
+            values.append(word)
+    return {name: " ".join(values) or True for name, values in found.items()}

@@ -1,0 +1,53 @@
+"""--eval_only: scores a model as it is, and writes the scores."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+from transformers import PreTrainedModel
+
+from common.args import TrainingArguments, UsageError
+from common.args.parsing import changed_flags
+from common.base.distributed import on_main
+from common.base.files import write_atomically
+from common.data.splits import Splits
+from common.model.loading import settle_generation
+
+from .log.metrics import write_answers
+
+_TRAINING_GROUPS = ("Method", "Length", "Optimizer", "EMA")
+_STILL_USED = ("task", "per_device_eval_batch_size")
+
+
+def score_only(
+    score: Callable[[], dict[str, Any]],
+    model: PreTrainedModel,
+    processor: Any,
+    data: Splits,
+    args: TrainingArguments,
+    accelerator: Accelerator,
+) -> None:
+    if data.eval is None:
+        raise UsageError("--eval_only has no rows to score. Give --eval_dataset.")
+    about_training = [
+        field.name for field in dataclasses.fields(args) if field.metadata.get("group") in _TRAINING_GROUPS
+    ]
+    if idle := [name for name in changed_flags(args, about_training) if name not in _STILL_USED]:
+        accelerator.print(f"warning: with --eval_only nothing trains, so these have no effect: --{', --'.join(idle)}")
+    accelerator.print("\n".join(data.report))
+    settle_generation(model, processor)
+    scores = score()
+    answers, folder = scores.pop("answers", None), Path(args.output_dir)
+    summary = {"model_name_or_path": args.model_name_or_path, "eval_rows": len(data.eval), **scores}
+
+    def write() -> None:
+        if answers:
+            write_answers(folder, 0, "answers", answers)
+        write_atomically(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
+
+    on_main(write)
+    listed = ", ".join(f"{key} {value:.4f}" for key, value in scores.items())
+    accelerator.print(f"Held out: {listed}\nThe scores are in {folder / 'summary.json'}")

@@ -1,0 +1,131 @@
+"""Keeping the best model, stopping early, scoring alone, and what a run shows of itself."""
+
+import re
+import shutil
+
+import pytest
+from PIL import Image
+from runs import assert_same_run, assert_same_weights, metrics, run, run_ranks, summary
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from common.args import TrainingArguments
+from common.run import BestModel
+
+
+@pytest.fixture(scope="module")
+def job(flags):
+    """The rate keeps rising, so the held-out loss falls and then climbs."""
+    rates = {"learning_rate": 0.6, "lr_scheduler_type": "constant_with_warmup", "warmup_steps": 30}
+    return flags | rates | {"max_steps": 14, "eval_steps": 2, "logging_steps": 4, "ema_decay": 0.5}
+
+
+@pytest.fixture(scope="module")
+def plain(job, tmp_path_factory):
+    more = {"save_steps": 2, "save_total_limit": 0, "report_to": "tensorboard", "logging_steps": 1}
+    return run("train_lisa", **job | more, output_dir=tmp_path_factory.mktemp("plain"))
+
+
+@pytest.fixture(scope="module")
+def lowest(plain):
+    line = min(metrics(plain, "eval_loss"), key=lambda line: line["eval_loss"])
+    assert 0 < line["step"] <= 8
+    return line
+
+
+@pytest.fixture(scope="module")
+def keeping(job):
+    return job | {"load_best_model_at_end": True, "early_stopping_patience": 2, "save_steps": 1, "save_total_limit": 2}
+
+
+@pytest.fixture(scope="module")
+def kept(keeping, tmp_path_factory):
+    return run("train_lisa", **keeping, output_dir=tmp_path_factory.mktemp("kept"))
+
+
+def test_the_best_model_is_exported_and_patience_ends_the_run(plain, lowest, kept):
+    best, last = lowest["step"], lowest["step"] + 4
+    assert_same_weights(kept, plain / f"checkpoint-{best}")
+    assert [summary(kept)[key] for key in ("best_step", "steps", "eval_loss")] == [best, last, lowest["eval_loss"]]
+    assert {path.name for path in kept.glob("checkpoint-*")} == {f"checkpoint-{n}" for n in (best, last - 1, last)}
+
+
+@pytest.mark.parametrize("after", [0, 3, 4])
+def test_resuming_elsewhere_gives_the_same_run(keeping, lowest, kept, tmp_path, after):
+    checkpoint = kept / f"checkpoint-{lowest['step'] + after}"
+    assert_same_run(kept, run("train_lisa", **keeping, resume_from_checkpoint=checkpoint, output_dir=tmp_path))
+
+
+def test_an_extended_run_remembers_its_last_evaluation(keeping, lowest, kept, tmp_path):
+    keeping = keeping | {"output_dir": tmp_path, "resume_from_checkpoint": "auto", "save_steps": 0}
+    run("train_lisa", **keeping | {"max_steps": lowest["step"]})
+    assert_same_weights(kept, run("train_lisa", **keeping))
+
+
+def test_a_missing_best_checkpoint_is_named(keeping, lowest, kept, tmp_path, refusal):
+    last = shutil.copytree(kept / f"checkpoint-{lowest['step'] + 3}", tmp_path / "last")
+    flags = keeping | {"resume_from_checkpoint": last, "output_dir": tmp_path / "out"}
+    assert f"checkpoint-{lowest['step']}, the best" in refusal("train_lisa", **flags)
+
+
+def test_sharded_adapters_are_kept_merged(job, tmp_path):
+    more = {"method": "lora", "lora_r": 2, "fsdp": True, "max_steps": 4, "load_best_model_at_end": True}
+    out = run_ranks("train_lisa", **job | more, output_dir=tmp_path / "out")
+    flags = {"model_name_or_path": out, "eval_dataset": job["eval_dataset"], "output_dir": tmp_path / "scores"}
+    lowest = min(line["eval_loss"] for line in metrics(out, "eval_loss")[1:])
+    assert summary(run("train_random_linear", **flags, eval_only=True))["eval_loss"] == pytest.approx(lowest, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("losses", "warning"),
+    [([3, 2, 1], None), ([3, 1, 2], "from 1.0000 at step 1 to 2.0000"), ([10.8, 14.5], "from 10.8000 before training")],
+)
+def test_a_rising_loss_gets_a_warning(losses, warning):
+    best = BestModel(TrainingArguments(model_name_or_path="m", dry_run=True))
+    for step, loss in enumerate(losses):
+        best.record(step, {"eval_loss": loss})
+    assert [warning in line for line in best.remarks(len(losses) - 1)] == ([True] if warning else [])
+
+
+def test_eval_only_scores_an_export_and_writes_only_the_summary(job, plain, tmp_path, capsys, refusal):
+    flags = {"model_name_or_path": plain, "eval_dataset": job["eval_dataset"], "eval_only": True}
+    run("train_lisa", **flags, learning_rate=0.1, output_dir=tmp_path)
+    assert summary(tmp_path)["eval_loss"] == pytest.approx(summary(plain)["eval_loss"], 1e-6)
+    assert [path.name for path in tmp_path.iterdir()] == ["summary.json"]
+    output = capsys.readouterr().out
+    assert "no effect: --learning_rate" in output and "in training" not in output
+    assert "already holds" in refusal("train_lisa", **flags, output_dir=plain)
+
+
+def test_eval_only_with_images(vision_flags, tmp_path):
+    flags = vision_flags("clip") | {"max_steps": 1}
+    before = summary(run("train_vlm_layerdecay", **flags, output_dir=tmp_path / "run"))["eval_loss_before"]
+    scores = summary(run("train_vlm_layerdecay", **flags, eval_only=True, output_dir=tmp_path / "scores"))
+    assert scores["eval_loss"] == before
+
+
+def test_a_line_has_the_mean_loss_since_the_last(job, plain, tmp_path, capsys):
+    run("train_lisa", **job | {"max_steps": 8}, output_dir=tmp_path)
+    steps = metrics(plain)[4:8]
+    expected = (
+        f"step 8/8: loss {sum(line['loss'] for line in steps) / 4:.4f}, lr 0.14, "
+        f"grad norm {steps[-1]['grad_norm']:.3g}, epoch 1.33"
+    )
+    assert expected in capsys.readouterr().out
+
+
+def test_the_card_shows_the_run_and_its_snippet_works(plain, capsys):
+    card = (plain / "README.md").read_text()
+    assert "Method: LISA, with 2 block(s)" in card and "Coverage: 50%" in card and "](training.png)" in card
+    colours = {colour for _, colour in Image.open(plain / "training.png").getcolors(1 << 16)}
+    assert {(0x1F, 0x6F, 0xB4), (0xD9, 0x59, 0x0D)} <= colours
+    (snippet,) = re.findall(r"```python\n(.*?)```", card, re.DOTALL)
+    exec(snippet.replace("tokens=100", "tokens=3"), {})
+    assert capsys.readouterr().out.startswith("Hello!")
+
+
+def test_layer_curves_are_a_tensorboard_run_of_their_own(plain):
+    main, layers = (
+        EventAccumulator(str(plain / "runs/train_lisa" / name)).Reload().Tags()["scalars"] for name in ("", "layers")
+    )
+    assert "train/loss" in main and not any(tag.startswith("weight_") for tag in main)
+    assert "weight_distance/model.layers.0" in layers
