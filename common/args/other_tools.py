@@ -8,10 +8,13 @@ A dict chooses among these by the value, with `*` for any other.
 import difflib
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-_SWITCH = dict.fromkeys(["true", "yes", "on", "1"], "true") | dict.fromkeys(["false", "no", "off", "0", "0.0"], "false")
+from common.base import UsageError
+
+_SWITCH = dict.fromkeys(["true", "yes", "on", "1", "1.0"], "true")
+_SWITCH |= dict.fromkeys(["false", "no", "off", "0", "0.0", "", "[]", "{}"], "false")
 _ADAM, _ADAM_8BIT = "--optim adamw", "--optim adamw_8bit"
 _UNSUPPORTED = "not supported"
 
@@ -46,6 +49,7 @@ _TABLE: dict[str, str | dict[str, str]] = {
         "bfloat16": "--mixed_precision bf16",
         "float16": "--mixed_precision fp16",
     },
+    "fsdp": {"false": "", **dict.fromkeys(["full_shard", "full_shard auto_wrap"], "--fsdp true")},
     "max_steps": {"-1": "--max_steps none"},
     "eval_steps": {"-1": "--eval_steps 0"},
     "resume auto_resume_from_checkpoints": {"true": "--resume_from_checkpoint auto", "false": ""},
@@ -84,7 +88,7 @@ _TABLE: dict[str, str | dict[str, str]] = {
     "eval_prompt predict_with_generate do_predict": "--eval_generate answers the held-out prompts",
     "wandb_project wandb_entity wandb_name": "use --report_to wandb, with wandb's environment variables",
     "push_to_hub hub_model_id": "upload --output_dir afterwards with `hf upload`",
-    "data_seed": "--seed also sets the order of the rows",
+    "data_seed": {"*": "--seed also sets the order of the rows"},
     "save_only_model": "--save_steps 0 writes no checkpoints",
     "auto_find_batch_size": "use --max_memory",
     "use_cpu no_cuda": "set ACCELERATE_USE_CPU=true",
@@ -95,10 +99,13 @@ _CLOSE = 0.85  # a slip of a letter or two; a further guess would send the user 
 
 
 class Translation:
-    """Rewrites keys as the script's own `spellings`, and collects what it did and what it could not do."""
+    """Rewrites keys as the script's own `spellings`, and collects what it did and what it could not do.
 
-    def __init__(self, spellings: Collection[str], optional: Collection[str]) -> None:
-        self._spellings, self._optional = spellings, optional
+    `check(spelling, value)` raises `UsageError` for a value that the script's flag does not take.
+    """
+
+    def __init__(self, spellings: Collection[str], check: Callable[[str, Any], object]) -> None:
+        self._spellings, self._check = spellings, check
         self._renamed: list[str] = []
         self._passed_over: list[str] = []
         self.problems: list[str] = []
@@ -110,12 +117,14 @@ class Translation:
                 ours = self._ours(name, value, dashes)
             except _NoCounterpart as advice:
                 self.problems.append(f"{dashes}{name}{place}: {advice}")
-                continue
-            pairs += ours
-            if not ours:
-                self._passed_over.append(name)
-            elif ours != [(name, value)]:
-                self._renamed.append(f"{name} as " + " ".join(f"--{flag} {text}" for flag, text in ours))
+            except UsageError as error:
+                self.problems.append(str(error) if name in self._spellings else f"{dashes}{name}{place}: {error}")
+            else:
+                pairs += ours
+                if not ours:
+                    self._passed_over.append(name)
+                elif ours[0][0] != name or ours[0][1] is not value:
+                    self._renamed.append(f"{name} as " + " ".join(f"--{flag} {text}" for flag, text in ours))
         return pairs
 
     def notice(self) -> str:
@@ -124,15 +133,18 @@ class Translation:
         return f"notice: {'; '.join(parts)}" if parts else ""
 
     def _ours(self, name: str, value: Any, dashes: str) -> list[tuple[str, Any]]:
-        if value is None:
-            return [(name, None)] if name in self._optional else []
         meaning, word = _MEANINGS.get(name), _word(value)
-        if name in self._spellings:
-            # A script's own flag wins, unless the table is about particular values of that very flag.
-            if name not in ("optim", "bf16", "max_steps", "eval_steps") or word not in _MEANINGS[name]:
+        if name in self._spellings:  # a script's own flag wins wherever it takes the value
+            try:
+                self._check(name, value)
                 return [(name, value)]
-        elif name in _CONVERTED:
-            return _CONVERTED[name](value)
+            except UsageError:
+                if value is not None and not (isinstance(meaning, dict) and word in meaning):
+                    raise
+        if value is None:
+            return []
+        if name in _CONVERTED:
+            return [pair for flag, own in _CONVERTED[name](value) for pair in self._ours(flag, own, dashes)]
         if meaning is None:
             raise _NoCounterpart(self._guess(name, dashes))
         is_off = word == "false" and isinstance(meaning, str)
@@ -174,10 +186,12 @@ def _percent(value: Any) -> list[tuple[str, Any]]:
 def _data_sets(entries: Any) -> list[tuple[str, Any]]:
     """axolotl's list. An entry's `type` is not needed, since the columns show the format."""
     names = {"path": "dataset", "name": "dataset_config", "split": "dataset_split"}
-    entry = entries[0] if isinstance(entries, list) and len(entries) == 1 else None
-    if not (isinstance(entry, dict) and entry.keys() <= {*names, "type"} and isinstance(entry.get("type", ""), str)):
-        raise _NoCounterpart("use --dataset for each, with --prompt_column and --response_column if need be")
-    return [(flag, str(entry[key])) for key, flag in names.items() if entry.get(key)]
+    for entry in entries if isinstance(entries, list) else [None]:
+        is_plain = isinstance(entry, dict) and isinstance(entry.get("type", ""), str)
+        if not (is_plain and "path" in entry and entry.keys() <= {*names, "type"}):
+            raise _NoCounterpart("use --dataset for each, with --prompt_column and --response_column if need be")
+    given = [key for key in names if any(entry.get(key) for entry in entries)]
+    return [(names[key], [str(entry.get(key) or "none") for entry in entries]) for key in given]
 
 
 _CONVERTED = {"validation_split_percentage": _percent, "datasets": _data_sets}

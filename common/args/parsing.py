@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import difflib
 import json
 import math
 import operator
@@ -18,6 +17,7 @@ from typing import Any, Literal, NoReturn, TypeVar
 from common.base import UsageError
 
 from .config_file import read_config
+from .other_tools import Translation, unknown_flags
 
 _T = TypeVar("_T")
 _BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
@@ -40,6 +40,7 @@ def flag(
     may_change: bool = False,
     replaces: str | None = None,
     several: bool = False,
+    words: bool = False,
 ) -> Any:
     """Declare a dataclass field as a flag.
 
@@ -47,6 +48,7 @@ def flag(
     `may_change` marks a flag that a resumed run may set differently.
     `replaces` names a key of the config file that is dropped when the command line changes this flag.
     `several` lets a text flag be repeated: its value is then a list, and stays a text if it is given once.
+    `words` makes a list of numbers or texts follow its flag word by word, and not as JSON.
     """
     bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
     metadata = {
@@ -58,6 +60,7 @@ def flag(
         "may_change": may_change,
         "replaces": replaces,
         "several": several,
+        "words": words,
     }
     return dataclasses.field(default=default, metadata=metadata)
 
@@ -73,17 +76,17 @@ def parse_args(cls: type[_T], argv: list[str] | None = None, environment: dict[s
     namespace, unknown = _build_parser(cls, fields, hints).parse_known_args(words)
     if unknown and not unknown[0].startswith("-"):
         raise UsageError(f"{unknown[0]!r} belongs to no flag. Put quotes around a value with spaces or wildcards.")
-    given: dict[str, Any] = {word.partition("=")[0].lstrip("-"): None for word in unknown[:1]} or vars(namespace)
+    given = vars(namespace)
     config, *further = dict.fromkeys(given.pop("config", None) or [None])
     if further:
         raise UsageError(f"--config is given twice, as {config} and {further[0]}. Keep one.")
-    values = {name: os.environ[variable] for name, variable in (environment or {}).items() if variable in os.environ}
-    configured = _by_field(read_config(config), fields, f"key {{}} in {config}", "") if config else {}
-    values |= configured
     for name in given.keys() & fields:
         if isinstance(repeats := given[name], list):
             given[name] = _joined(repeats, hints[name], fields[name])
-    typed = _by_field(given, fields, "flag {}", "--")
+    configured, typed = _by_field(fields, hints, config, given | unknown_flags(unknown))
+
+    values = {name: os.environ[variable] for name, variable in (environment or {}).items() if variable in os.environ}
+    values |= configured
     for name, value in typed.items():
         if value != values.get(name):
             values.pop(fields[name].metadata.get("replaces", ""), None)
@@ -91,7 +94,7 @@ def parse_args(cls: type[_T], argv: list[str] | None = None, environment: dict[s
         (shorthand, name, value)
         for name, field in fields.items()
         for shorthand, value in field.metadata.get("shorthands", {}).items()
-        if shorthand in given and not _boolean(given[shorthand], shorthand)
+        if _BOOLEANS.get(str(given.get(shorthand)).lower()) is False
     ]
     for _, name, value in switched_off:
         if values.get(name) == value:
@@ -154,8 +157,8 @@ def _build_parser(cls: type, fields: dict[str, dataclasses.Field], hints: dict[s
         if typing.get_origin(kind) is Literal:
             metavar = "|".join(typing.get_args(kind))
         options = switch if kind is bool else {"metavar": metavar, "action": "append"}
-        if kind == list[float]:
-            options = {"metavar": "X", "action": "extend", "nargs": "+"}
+        if field.metadata.get("words"):
+            options = {"metavar": "X" if kind == list[float] else "TEXT", "action": "extend", "nargs": "+"}
         group.add_argument(*spellings, help=text.replace("%", "%%"), **options)
         for shorthand, value in field.metadata.get("shorthands", {}).items():
             group.add_argument(f"--{shorthand}", help=f"the same as --{name} {value}", **switch)
@@ -174,7 +177,7 @@ def _joined(values: list[str], hint: Any, field: dataclasses.Field) -> Any:
     kind = _without_none(hint)
     if len(values) == 1:
         return values[0]
-    if field.metadata.get("several") or kind == list[float]:
+    if field.metadata.get("several") or field.metadata.get("words"):
         return values
     if typing.get_origin(kind) is list:
         return [item for value in values for item in _convert(value, hint, field) or []]
@@ -188,19 +191,37 @@ def _joined(values: list[str], hint: Any, field: dataclasses.Field) -> Any:
     return values[-1]
 
 
-def _by_field(given: dict[str, Any], fields: dict[str, dataclasses.Field], place: str, dashes: str) -> dict[str, Any]:
-    """Resolve aliases and shorthands to field names."""
+def _by_field(
+    fields: dict[str, dataclasses.Field], hints: dict[str, Any], config: str | None, command: dict[str, Any]
+) -> list[dict[str, Any]]:
+    """The values of the config file and of the command, by field. All that is wrong with either is one error."""
     owners = {
         spelling: field
         for field in fields.values()
         for spelling in (field.name, *field.metadata.get("aliases", ()), *field.metadata.get("shorthands", ()))
     }
+
+    def check(spelling: str, value: Any) -> Any:
+        field = owners[spelling]
+        if spelling in field.metadata.get("shorthands", ()):
+            return _boolean(value, spelling)
+        return _convert(value, hints[field.name], field)
+
+    translation = Translation(owners, check)
+    sources = [translation.translate(read_config(config), "", f" in {config}") if config else []]
+    sources.append(translation.translate(command, "--"))
+    if translation.notice() and os.environ.get("RANK", "0") == "0":
+        print(translation.notice(), file=sys.stderr)
+    if translation.problems:
+        count = [f"{len(translation.problems)} settings need a change:"] if len(translation.problems) > 1 else []
+        raise UsageError("\n  ".join(count + translation.problems))
+    return [_resolved(pairs, owners) for pairs in sources]
+
+
+def _resolved(pairs: list[tuple[str, Any]], owners: dict[str, dataclasses.Field]) -> dict[str, Any]:
+    """Resolve aliases and shorthands to field names."""
     values: dict[str, Any] = {}
-    for spelling, value in given.items():
-        if spelling not in owners:
-            nearest = difflib.get_close_matches(spelling, owners, n=1, cutoff=0.4)
-            hint = f"Did you mean {dashes}{nearest[0]}?" if nearest else "See --help."
-            raise UsageError(f"Unknown {place.replace('{}', dashes + spelling, 1)}. {hint}")
+    for spelling, value in pairs:
         field = owners[spelling]
         if spelling in field.metadata.get("shorthands", ()):
             if not _boolean(value, spelling):
@@ -232,7 +253,9 @@ def _convert(value: Any, hint: Any, field: dataclasses.Field) -> Any:
         value = value[0] if value else field.default
     if value in (None, "none") and type(None) in typing.get_args(hint):
         return None
-    if kind == list[float]:  # "3 1", "3,1" and "[3, 1]" are the same
+    if field.metadata.get("words") and kind == list[str]:
+        return [_text(word, name) for word in (value if isinstance(value, list) else [value])] or None
+    if field.metadata.get("words"):  # "3 1", "3,1" and "[3, 1]" are the same
         return [_number(word, float, field) for word in re.findall(r"[^\s,'\[\]]+", str(value))]
     if kind is bool:
         return _boolean(value, name)
