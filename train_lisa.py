@@ -22,7 +22,7 @@ from common.args import RotationArguments, UsageError, flag, parse_args, refuse_
 from common.data import count_steps, load_text_data, training_steps
 from common.ema import Ema
 from common.freezing import Rotation, Weights, find_blocks, find_linear_layers, parameters_outside, reduce_gradients
-from common.model import TargetLoss, empty_model, load_config, load_model, load_tokenizer, tune_blocks
+from common.model import TargetLoss, added_rows, empty_model, load_config, load_model, load_tokenizer, tune_blocks
 from common.model.evaluation import score_text, score_with_ema
 from common.optim import RotatingOptimizer, decay_groups, lr_schedule, optimizer_from_flags
 from common.run import BestModel, Checkpoints, Outline, export_model, fit_memory, score_only
@@ -98,14 +98,18 @@ def outline_run(args: Arguments) -> Outline:
     model = empty_model(AutoModelForCausalLM, load_config(args), args)
     blocks, always = prepare_method(model, args)
     layers = {name: names for name, names in find_linear_layers(model, blocks).items() if ".lora_" not in name}
-    rotation = Rotation(blocks, always, args.lisa_step_interval, lambda period: draw_blocks(list(blocks), period, args))
+    new_rows = added_rows(model, always, args)  # even frozen embeddings learn the rows of --add_tokens
+    draw = partial(draw_blocks, list(blocks), args=args)
+    rotation = Rotation(blocks, [*always, *new_rows], args.lisa_step_interval, draw)
     in_blocks = [name for names in blocks.values() for name in names]
     groups = decay_groups(model, "blocks", in_blocks, 1, args.weight_decay)
     groups += decay_groups(model, "embeddings", always, args.embedding_lr_scale, args.weight_decay)
+    groups += decay_groups(model, "added_tokens", new_rows, 1, 0.0)
     optimizer = RotatingOptimizer(optimizer_from_flags(groups, args))  # any torch optimizers fit here
     fewer_blocks = range(args.lisa_n_layers - 1, 0, -1) if args.method == "lisa" else ()
     smaller = [{"lisa_n_layers": count} for count in fewer_blocks if "lisa_n_layers" not in args.given]
-    return Outline(model, list(blocks), layers, rotation, optimizer, partial(token_loss, args), smaller)
+    loss = partial(token_loss, args)
+    return Outline(model, list(blocks), layers, rotation, optimizer, loss, smaller, trained_rows=new_rows)
 
 
 def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -> None:
@@ -126,7 +130,7 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     model = load_model(outline.model, args, checkpoints.choose(data, total_steps))
     prepare_method(model, args)
     tune_blocks(model, blocks, args)
-    weights = Weights(model, args, accelerator, blocks, outline.linear_layers)
+    weights = Weights(model, args, accelerator, blocks, outline.linear_layers, outline.trained_rows)
     # For mixed precision. DDP's wrapper is left out, since it fixes what trains; see docs/design.md.
     model = accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
     ema = Ema(weights, rotation.parameters_of(rotation.modules), args)

@@ -22,7 +22,7 @@ from common.data import count_steps, load_text_data, training_steps
 from common.ema import Ema
 from common.freezing import Rotation, Weights, find_blocks, find_linear_layers, parameters_outside, reduce_gradients
 from common.freezing.budget import budget_for_layers, parse_budget, smaller_budgets, take_turns
-from common.model import TargetLoss, empty_model, load_config, load_model, load_tokenizer, tune_blocks
+from common.model import TargetLoss, added_rows, empty_model, load_config, load_model, load_tokenizer, tune_blocks
 from common.model.evaluation import score_text, score_with_ema
 from common.optim import RotatingOptimizer, decay_groups, lr_schedule, optimizer_from_flags
 from common.run import BestModel, Checkpoints, Outline, export_model, fit_memory, score_only
@@ -51,7 +51,9 @@ class Arguments(RotationArguments):
         check_flags(self)
 
     def describe_method(self) -> str:
-        return f"random linear layers, drawn every {self.reshuffle_steps} step(s)"
+        if parse_budget(self.max_instant_params)[0] == 0:
+            return "all linear layers at once"
+        return f"random linear layers within {self.max_instant_params}, drawn every {self.reshuffle_steps} step(s)"
 
 
 def linear_budget(layer_sizes: dict[str, int], always_size: int, model_size: int, args: Arguments) -> int:
@@ -91,16 +93,19 @@ def outline_run(args: Arguments) -> Outline:
     within_budget = sum(sizes[name] for name in always) if args.train_non_linear_layers else 0
     budget = linear_budget(layer_sizes, within_budget, sum(sizes.values()), args)
     draws = partial(endless_draws, layer_sizes, budget, args)
-    rotation = Rotation.from_sequence(layers, always, args.reshuffle_steps, draws)
+    new_rows = added_rows(model, always, args)  # even frozen embeddings learn the rows of --add_tokens
+    rotation = Rotation.from_sequence(layers, [*always, *new_rows], args.reshuffle_steps, draws)
     always_scale = args.embedding_lr_scale
     if args.train_non_linear_layers:  # QRotaryTraining lowers their rate by how much more often they are updated
         always_scale /= math.ceil(sum(layer_sizes.values()) / sum(layer_sizes[layer] for layer in rotation.drawn_at(1)))
     in_layers = [name for names in layers.values() for name in names]
     groups = decay_groups(model, "linear", in_layers, 1, args.weight_decay)
     groups += decay_groups(model, "non_linear", always, always_scale, args.weight_decay)
+    groups += decay_groups(model, "added_tokens", new_rows, 1, 0.0)
     optimizer = RotatingOptimizer(optimizer_from_flags(groups, args))  # any torch optimizers fit here
     smaller = smaller_budgets(layer_sizes, budget, within_budget)
-    return Outline(model, list(blocks), layers, rotation, optimizer, partial(token_loss, args), smaller)
+    loss = partial(token_loss, args)
+    return Outline(model, list(blocks), layers, rotation, optimizer, loss, smaller, trained_rows=new_rows)
 
 
 def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -> None:
@@ -119,7 +124,7 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     schedule = lr_schedule(args, total_steps)
     model = load_model(outline.model, args, checkpoints.choose(data, total_steps))
     tune_blocks(model, blocks, args)
-    weights = Weights(model, args, accelerator, blocks, outline.linear_layers)
+    weights = Weights(model, args, accelerator, blocks, outline.linear_layers, outline.trained_rows)
     # For mixed precision. DDP's wrapper is left out, since it fixes what trains; see docs/design.md.
     model = accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
     ema = Ema(weights, rotation.parameters_of(rotation.modules), args)

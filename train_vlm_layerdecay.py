@@ -26,8 +26,7 @@ from common.args import RotationArguments, UsageError, VisionArguments, flag, pa
 from common.data import Batch, Step, count_steps, gather_rows, load_processor, load_vision_data, training_steps
 from common.ema import Ema
 from common.freezing import Rotation, Weights, budget, find_linear_layers, reduce_gradients
-from common.model import TargetLoss, empty_model, load_config, load_model, tune_blocks, upload
-from common.model.evaluation import score_retrieval, score_text, score_with_ema
+from common.model import TargetLoss, empty_model, evaluation, load_config, load_model, tune_blocks, upload
 from common.optim import RotatingOptimizer, decay_groups, lr_schedule, model_supplied_groups, optimizer_from_flags
 from common.optim.towers import Place, block_names, locate_parameters, placement_notes
 from common.run import BestModel, Checkpoints, Outline, export_model, fit_memory, score_only
@@ -89,9 +88,9 @@ class Arguments(VisionArguments, RotationArguments):
         return budget.parse_budget(self.max_instant_params)[0] > 0
 
     def describe_method(self) -> str:
-        return (
-            f"layer-wise rate decay of {self.vision_layer_decay} in vision and {self.language_layer_decay} in language"
-        )
+        rates = f"{self.vision_layer_decay} in vision and {self.language_layer_decay} in language"
+        turns = f"; linear layers take turns within {self.max_instant_params}" if self.rotates else ""
+        return f"layer-wise rate decay of {rates}{turns}"
 
 
 def lr_scale(place: Place, args: Arguments) -> float:
@@ -286,11 +285,11 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     if args.task == "chat":
         target_loss = TargetLoss(model, args, accelerator, join_rows=False)
         report += target_loss.report
-        score = partial(score_text, target_loss, weights, data.eval, processor.tokenizer, args, accelerator)
+        score = partial(evaluation.score_text, target_loss, weights, data.eval, processor.tokenizer, args, accelerator)
     else:
         report += describe_lean_ops(model, accelerator.device)
         embed, pair_loss = partial(embed_pairs, model, accelerator), partial(contrastive_loss, model)
-        score = partial(score_retrieval, embed, pair_loss, weights, data.eval, args, accelerator)
+        score = partial(evaluation.score_retrieval, embed, pair_loss, weights, data.eval, args, accelerator)
     if args.eval_only:
         return score_only(score, model, processor, data, args, accelerator)
     best = BestModel(args)
@@ -302,7 +301,7 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
         return pair_loss(*embed(batch)) / accelerator.num_processes  # each process computes the loss of all rows
 
     def evaluate(step: int) -> None:
-        scores = score_with_ema(score, ema)
+        scores = evaluation.score_with_ema(score, ema)
         log.evaluation(step, scores, layer_norms(weights, blocks, args, step) if args.log_layer_norms else None)
 
     done = checkpoints.start(weights, optimizer, ema, log, processor)

@@ -30,6 +30,8 @@ class TrainingArguments:
     given = frozenset[str]()  # no flag: the names of those that the user set, as `parse_args` found them
     chosen = cast(dict[str, Any] | None, None)  # no flag: those that `fit_memory` set, once it has run
     resumed_model_class = ""  # no flag: the class of the checkpoint to resume, as `Checkpoints` found it
+    # No flag: the id of each of --add_tokens, with the ids that spelt it before, as `load_config` found them.
+    added_tokens = cast(dict[int, list[int]], {})
 
     seed: int = flag(42, "seeds the data order, the draws and dropout", group="Config", at_least=0, below=2**32)
     dry_run: bool = flag(False, "plan memory from the model's config, and stop", group="Config", may_change=True)
@@ -43,6 +45,9 @@ class TrainingArguments:
         None, "branch, tag or commit of a Hub model (default: a resumed run's, or main)"
     )
     tokenizer: str | None = _model(None, "Hub id or folder of the tokenizer or processor (default: the model's)")
+    add_tokens: list[str] | None = _model(
+        None, "text only: new special tokens, whose embeddings train under every method", words=True, may_change=False
+    )
     trust_remote_code: bool = _model(False, "run the code that comes with the model")
     cache_dir: str | None = _model(None, "folder for downloads and prepared data (default: Hugging Face's)")
     attn_implementation: str | None = _model(None, "sdpa, eager, flash_attention_2, … (default: the model's)")
@@ -54,7 +59,7 @@ class TrainingArguments:
         replaces="dataset_config",
     )
     dataset_weights: list[float] | None = _data(
-        None, "each --dataset's share of the rows, such as 3 1 (default: every row once an epoch)", above=0
+        None, "each --dataset's share of the rows, such as 3 1 (default: every row once an epoch)", above=0, words=True
     )
     dataset_config: str | list[str] | None = _data_list(None, "configuration of a Hub data set")
     dataset_split: str | list[str] | None = _data_list(None, "split of --dataset to train on (default: train)")
@@ -278,6 +283,6 @@ class VisionArguments(TrainingArguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        refuse_unused(self, ["max_batch_tokens"], "on data with images")
+        refuse_unused(self, ["max_batch_tokens", "add_tokens"], "on data with images")
         if not isinstance(self, RotationArguments):  # such a script does not tell `Weights` which layers can wait
             refuse_unused(self, ["frozen_device"], "in this script")

@@ -24,6 +24,9 @@ class Rows(Protocol):
         Rows to predict tokens from also have `labels`, not shifted, and -100 where there is no target.
         """
 
+    def fingerprint(self) -> str:
+        """Of the rows' content."""
+
     def prompts(self, indices: list[int]) -> tuple[dict[str, Any], list[str]]:
         """Inputs for `generate`, padded on the left and ending before the last answer; and those answers."""
 

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from common.base import RunError
 from common.base.distributed import gather_rows, sum_over_ranks
 
+from .sharding import own_part
 from .storage import PIECE
 from .weights import Weights
 
@@ -36,6 +37,8 @@ def reduce_gradients(weights: Weights, accelerator: Accelerator, loss: torch.Ten
         gradient = weights.gradients[name].take(dense=bool(users and (dense_users or is_shard)))
         if users:  # as in one process, the optimizer leaves alone a parameter that no row reached
             summed: Any = gradient if is_shard else _summed(gradient, weights.masters[name].shape, accelerator)
+            if name in weights.trained_rows:
+                _keep_rows(summed, weights.trained_rows[name], weights.parameters[name])
             gradients[name] = summed
             (shards if is_shard else whole).append(summed.values() if summed.is_sparse else summed)
     squares = _squared_norm(whole) + (sum_over_ranks(_squared_norm(shards))[0] if weights.policy.sharded else 0)
@@ -67,6 +70,13 @@ def _summed(gradient: torch.Tensor | None, shape: torch.Size, accelerator: Accel
         rows, values = gradient.indices()[0], gradient.values()
     rows, values = (gather_rows(part.to(accelerator.device)) for part in (rows, values))
     return torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=False).coalesce()
+
+
+def _keep_rows(gradient: torch.Tensor, rows: list[int], parameter: torch.Tensor) -> None:
+    kept = own_part(torch.zeros(len(parameter)).index_fill(0, torch.tensor(rows), 1), parameter).to(gradient.device)
+    if gradient.is_sparse:
+        gradient, kept = gradient.values(), kept[gradient.indices()[0]]
+    gradient.mul_(kept.view(-1, *[1] * (gradient.ndim - 1)))
 
 
 def _squared_norm(gradients: list[torch.Tensor]) -> float:

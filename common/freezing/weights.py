@@ -33,6 +33,7 @@ class Weights:
     Under --fsdp, masters and gradients are this process's shard, as plain tensors.
 
     `blocks` name the units of sharding and streaming. `linear_layers` hold the weights that --frozen_dtype packs.
+    A parameter in `trained_rows` gets a gradient in those rows alone.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Weights:
         accelerator: Accelerator,
         blocks: Iterable[str],
         linear_layers: dict[str, list[str]] | None = None,
+        trained_rows: dict[str, list[int]] | None = None,
     ) -> None:
         self.model, self.policy = model, StoragePolicy(args)
         self.device = torch.empty(0, device=accelerator.device).device  # with its index, as tensors report it
@@ -49,6 +51,7 @@ class Weights:
         self.seed, self.step, self._processes = args.seed, 0, accelerator.num_processes
         self.masters: dict[str, torch.Tensor] = {}
         self.gradients: dict[str, GradientSum] = {}  # of the active parameters, until they are reduced
+        self.trained_rows = trained_rows or {}
         self.changed_at: dict[str, int] = {}  # the last step in which each weight changed, since this process began
         self._thawed: dict[str, torch.Tensor] = {}  # the active weights that came from the store
         self._hooks: dict[str, torch.utils.hooks.RemovableHandle] = {}

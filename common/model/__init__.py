@@ -2,8 +2,11 @@
 
 from common.base.devices import upload
 
+from . import evaluation
+from .added_tokens import added_rows
 from .loading import empty_model, load_config, load_model, load_tokenizer
 from .loss import TargetLoss
 from .recompute import tune_blocks
 
 __all__ = ["TargetLoss", "empty_model", "load_config", "load_model", "load_tokenizer", "tune_blocks", "upload"]
+__all__ += ["added_rows", "evaluation"]

@@ -20,7 +20,7 @@ from .block_by_block import batch_losses
 from .generation import generate_answers
 from .loss import TargetLoss
 
-__all__ = ["score_retrieval", "score_text", "score_with_ema"]
+__all__ = ["evaluating", "score_retrieval", "score_text", "score_with_ema"]
 
 _QUERIES_AT_ONCE = 256  # so that memory is linear in the rows
 
@@ -36,7 +36,7 @@ def score_text(
     """Cross-entropy and perplexity; with --eval_generate, also exact match and the `answers` themselves."""
     if rows is None:
         return {}
-    with _evaluating(weights):
+    with evaluating(weights):
         sums = {name: _summed_loss(loss, weights, part, args, accelerator) for name, part in _sources(rows).items()}
         total, targets = map(sum, zip(*sums.values(), strict=True))
         scores: dict[str, Any] = {"eval_loss": total / targets, "eval_perplexity": math.exp(min(total / targets, 700))}
@@ -64,7 +64,7 @@ def score_retrieval(
     """
     if rows is None:
         return {}
-    with _evaluating(weights):
+    with evaluating(weights):
         parts = [embed(batch) for batch in evaluation_batches(rows, args, accelerator)]
         images, texts, image_ids, caption_ids = (torch.cat(column) for column in zip(*parts, strict=True))
         scores = {"eval_loss": float(pair_loss(images, texts, image_ids, caption_ids)) / len(images)}
@@ -108,7 +108,7 @@ def _summed_loss(
 
 
 @contextlib.contextmanager
-def _evaluating(weights: Weights) -> Iterator[None]:
+def evaluating(weights: Weights) -> Iterator[None]:
     weights.model.eval()
     try:
         with torch.no_grad():

@@ -1,5 +1,6 @@
 """Generates greedy answers to held-out prompts. A row's answer does not depend on the rows beside it."""
 
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -61,9 +62,13 @@ class _Generator:
         for tokens, mask in zip(generated.sequences.tolist(), inputs["attention_mask"], strict=True):
             new = tokens[width:]
             end = next((position for position, token in enumerate(new) if token in self._stops), len(new))
-            prompt = self._tokenizer.decode(tokens[width - int(mask.sum()) : width], skip_special_tokens=True)
-            texts.append((prompt, self._tokenizer.decode(new[:end], skip_special_tokens=True).strip()))
+            texts.append((self._text(tokens[width - int(mask.sum()) : width]), self._text(new[:end]).strip()))
         return texts
+
+    def _text(self, tokens: list[int]) -> str:
+        """Without special tokens, but for those of --add_tokens, which the reference has too."""
+        runs = itertools.groupby(tokens, self._args.added_tokens.__contains__)
+        return "".join(self._tokenizer.decode(list(run), skip_special_tokens=not is_added) for is_added, run in runs)
 
     def _generate(self, inputs: dict[str, Any], new_tokens: Any, **options: Any) -> Any:
         if getattr(self._config, "output_router_logits", False):

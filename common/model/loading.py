@@ -31,6 +31,7 @@ from common.freezing.layers import parameter_aliases, replace_parameter
 from common.freezing.policy import StoragePolicy
 from common.freezing.storage import lazy_weight, require_finite
 
+from .added_tokens import add_tokens, start_embeddings
 from .hub import first_line, hub_options, not_loaded, processor_files, resolve_revision, spare_tensors
 from .missing_weights import require_weights
 
@@ -40,10 +41,12 @@ _UNPACKED = ("mxfp4", "fp8")  # some models are published in these formats alone
 def load_config(args: TrainingArguments, longest_default: int = 2048) -> PreTrainedConfig:
     """The model's config. Also settles `args.model_revision`, and `args.max_length` against the model's limit."""
     args.model_revision = on_main(lambda: resolve_revision(args))
-    try:
-        config = AutoConfig.from_pretrained(args.model_name_or_path, **hub_options(args, args.model_name_or_path))
-    except (OSError, ValueError) as error:
-        raise not_loaded("model_name_or_path", args.model_name_or_path, error) from error
+    config = _saved_config(args)
+    if args.add_tokens:
+        if not args.added_tokens:
+            load_tokenizer(args)
+        text = config.get_text_config()
+        text.vocab_size = max(text.vocab_size, max(args.added_tokens) + 1)
     if packing := getattr(config, "quantization_config", None):
         if packing.get("quant_method") not in _UNPACKED:
             raise UsageError(
@@ -61,7 +64,15 @@ def load_config(args: TrainingArguments, longest_default: int = 2048) -> PreTrai
     return config
 
 
+def _saved_config(args: TrainingArguments) -> PreTrainedConfig:
+    try:
+        return AutoConfig.from_pretrained(args.model_name_or_path, **hub_options(args, args.model_name_or_path))
+    except (OSError, ValueError) as error:
+        raise not_loaded("model_name_or_path", args.model_name_or_path, error) from error
+
+
 def load_tokenizer(args: TrainingArguments) -> PreTrainedTokenizerBase:
+    """With --add_tokens, also settles `args.added_tokens`."""
     flag, source = ("tokenizer", args.tokenizer) if args.tokenizer else ("model_name_or_path", args.model_name_or_path)
     try:
         tokenizer = AutoTokenizer.from_pretrained(source, **hub_options(args, source))
@@ -69,6 +80,8 @@ def load_tokenizer(args: TrainingArguments) -> PreTrainedTokenizerBase:
         raise not_loaded(flag, source, error) from error
     if len(tokenizer) <= len(tokenizer.all_special_tokens):  # without its files, transformers builds an empty one
         raise UsageError(f"--{flag} {source} has no tokenizer files. Name a tokenizer with --tokenizer.")
+    if args.add_tokens:
+        args.added_tokens = add_tokens(tokenizer, args.add_tokens)
     return tokenizer
 
 
@@ -179,7 +192,9 @@ def read_model(empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path
     model_class = own_class(empty)
     config = copy.deepcopy(empty.config)
     config.dtype = config._attn_implementation = None
-    source = checkpoint or args.model_name_or_path
+    source, adds_tokens = checkpoint or args.model_name_or_path, args.add_tokens and not checkpoint
+    if adds_tokens:
+        config.get_text_config().vocab_size = _saved_config(args).get_text_config().vocab_size
     location = {"cache_dir": args.cache_dir, "revision": None if checkpoint else args.model_revision}
     try:
         if packing := PreTrainedConfig.get_config_dict(source, **location)[0].get("quantization_config"):
@@ -200,6 +215,8 @@ def read_model(empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path
         raise not_loaded("model_name_or_path", args.model_name_or_path, error) from error
     require_weights(model, outcome["missing_keys"], outcome["unexpected_keys"], str(source))
     model.spare_tensors = {} if packing else spare_tensors(model, str(source), args)  # saved again as they are
+    if adds_tokens:
+        start_embeddings(model, args.added_tokens)
     return model
 
 

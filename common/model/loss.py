@@ -75,9 +75,25 @@ class TargetLoss:
 
         In training, a mixture's auxiliary loss is added once for each target, as the model's own mean would.
         """
+        (loss,), auxiliary = self._summed(batch, token_loss, by_row=False)
+        if not self.model.training:
+            return loss
+        # Rows may reach nothing that trains, such as text rows when the language model is frozen.
+        loss = loss + auxiliary
+        return loss if loss.requires_grad else loss.requires_grad_()
+
+    def by_row(self, batch: Batch) -> torch.Tensor:
+        """Each row's summed cross-entropy, without an auxiliary loss. A head that trains holds a gradient for each."""
+        losses, auxiliary = self._summed(batch, summed_cross_entropy, by_row=True)
+        return torch.stack(losses) + 0 * auxiliary
+
+    def _summed(self, batch: Batch, token_loss: TokenLoss, by_row: bool) -> tuple[list[torch.Tensor], Any]:
+        """The loss of all targets, or of each row's; and the auxiliary loss, once for each target."""
         inputs = dict(batch.inputs)
         labels = inputs.pop("labels")
         following = nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
+        counts = (following != -100).sum(dim=1).tolist()
+        counts = counts if by_row else [sum(counts)]
         if self._joins:
             real = inputs["attention_mask"].bool()
             labels, following = labels[real][None], following[real][None]
@@ -95,7 +111,8 @@ class TargetLoss:
             if self._chunks:
                 output, hidden = self._run_without_head(inputs)
                 at_targets = hidden.flatten(0, 1).index_select(0, positions)
-                loss = chunked_loss(at_targets, self.model.get_output_embeddings(), targets, finished_loss)
+                head, parts = self.model.get_output_embeddings(), _parts(counts, at_targets, targets)
+                losses = [chunked_loss(states, head, wanted, finished_loss) for states, wanted in parts]
                 # FSDP begins its backward pass at the model's output, which must be so in every process alike.
                 auxiliary = self._auxiliary(output) + 0 * output.logits[0, 0, 0].float()
             else:
@@ -104,13 +121,9 @@ class TargetLoss:
                 labelled = {"labels": labels.to(targets.device)} if asks else {}
                 output = self.model(**inputs, **labelled, use_cache=False)
                 logits = output.logits.flatten(0, 1).index_select(0, positions).float()
-                loss = token_loss(logits, targets)
+                losses = [token_loss(*part) for part in _parts(counts, logits, targets)]
                 auxiliary = output.loss - summed_cross_entropy(logits, targets) / len(targets) if asks else 0.0
-        if not self.model.training:
-            return loss
-        # Rows may reach nothing that trains, such as text rows when the language model is frozen.
-        loss = loss + auxiliary * len(targets)
-        return loss if loss.requires_grad else loss.requires_grad_()
+        return losses, auxiliary * len(targets)
 
     @property
     def joins_rows(self) -> bool:
@@ -189,6 +202,12 @@ class TargetLoss:
         if positions.counted:
             return "the model counts positions from the start of the batch, not of each row"
         return ""
+
+
+def _parts(counts: list[int], rows: torch.Tensor, targets: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    if len(counts) == 1:  # the gradient of a split would be a further copy
+        return [(rows, targets)]
+    return list(zip(rows.split(counts), targets.split(counts), strict=True))
 
 
 def _require_gradient(module: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:

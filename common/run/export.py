@@ -1,4 +1,4 @@
-"""Writes the trained weights as an ordinary transformers model, with any LoRA adapters merged in."""
+"""Writes the trained weights as an ordinary transformers model, with any LoRA adapters merged in and beside it."""
 
 import contextlib
 import copy
@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
+from safetensors.torch import save_file
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.pytorch_utils import Conv1D
 
 from common.args import TrainingArguments
@@ -18,6 +20,7 @@ from common.base.distributed import on_main
 from common.base.files import staging
 from common.ema import Ema
 from common.freezing import Weights
+from common.freezing.layers import token_tables
 from common.freezing.policy import FLOAT_DTYPES
 from common.freezing.storage import is_finite, round_into
 from common.model.loading import own_class, save_processor
@@ -32,8 +35,8 @@ def export_model(
     dtype, folder = FLOAT_DTYPES.get(str(args.export_dtype), weights.policy.dtype), folder or Path(args.output_dir)
     if ema.enabled:
         with ema.applied():
-            _export(weights, processor, folder / "ema", dtype, args.overwrite_output_dir)
-    _export(weights, processor, folder, dtype, args.overwrite_output_dir)
+            _export(weights, processor, folder / "ema", dtype, args)
+    _export(weights, processor, folder, dtype, args)
     if not ema.enabled:
         on_main(lambda: remove_model_folder(folder / "ema"))  # that of a run which this one replaces
 
@@ -49,15 +52,41 @@ def copy_export(source: Path, folder: Path, overwrite: bool) -> None:
         remove_model_folder(folder / "ema")
 
 
-def _export(weights: Weights, processor: Any, folder: Path, dtype: torch.dtype, overwrite: bool) -> None:
-    state = exported_state_dict(weights, dtype)
+def _export(weights: Weights, processor: Any, folder: Path, dtype: torch.dtype, args: TrainingArguments) -> None:
+    state, adapter = exported_state_dict(weights, dtype), _adapter_state(weights, args)
 
     def write() -> None:
         with staging(folder, "the-model") as scratch:
             save_model(weights.model, state, processor, scratch)
-            install_model(scratch, folder, overwrite)
+            if adapter:
+                _save_adapter(weights.model, adapter, processor, scratch / "adapter", args)
+            install_model(scratch, folder, args.overwrite_output_dir)
 
     on_main(write)
+
+
+def _adapter_state(weights: Weights, args: TrainingArguments) -> dict[str, torch.Tensor]:
+    """LoRA's weights under peft's names, with the embeddings if --add_tokens has changed them."""
+    if not hasattr(weights.model, "peft_config"):
+        return {}
+    names = [name for name in weights.parameters if ".lora_" in name]
+    names += token_tables(weights.model) if args.add_tokens else []
+    return {f"base_model.model.{name.replace('.default.', '.')}": weights.whole(name).cpu() for name in names}
+
+
+def _save_adapter(
+    model: Any, state: dict[str, torch.Tensor], processor: Any, folder: Path, args: TrainingArguments
+) -> None:
+    """In a folder of its own: transformers would load the base model in place of a merged one that lay beside it."""
+    base = Path(args.model_name_or_path)
+    config = copy.copy(model.peft_config["default"])
+    config.base_model_name_or_path = str(base.resolve()) if base.is_dir() else args.model_name_or_path
+    config.revision, config.inference_mode = args.model_revision, True
+    if own_class(model) is MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None):
+        config.task_type = "CAUSAL_LM"
+    config.save_pretrained(folder)
+    save_file(state, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    processor.save_pretrained(folder)  # from which peft learns of added tokens
 
 
 def exported_weights(weights: Weights, names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:

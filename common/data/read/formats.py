@@ -303,7 +303,10 @@ def is_message(value: Any) -> bool:
 
 def _preference_data(row: Row, sign: str, remedy: str) -> UsageError:
     """Not a `BadRow`: skipping rows would not turn the rest into what the user meant to train on."""
-    return UsageError(f"{row.place}: this is preference data, which these scripts do not train on: {sign}. {remedy}.")
+    return UsageError(
+        f"{row.place}: this is preference data, which these scripts do not train on: {sign}. {remedy}. "
+        "examples/train_dpo.py trains on pairs of a chosen and a rejected answer."
+    )
 
 
 def _has_targets(message: dict[str, Any]) -> bool:

@@ -1,11 +1,13 @@
 """Decides which rows train and which evaluate, parses them, and counts what is left out."""
 
 import functools
+import inspect
 import itertools
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from common.args.flags import TrainingArguments
@@ -33,7 +35,7 @@ class Selection:
     def __post_init__(self) -> None:
         args = self.args
         flags = [args.prompt_column, args.response_column, args.text_column, args.encoding, args.skip_bad_rows]
-        flags += [args.train_on_prompt, args.split_special_tokens]
+        flags += [args.train_on_prompt, args.split_special_tokens, args.add_tokens]
         self.key = [self.source.signature, flags, self.images, self.label, self.subset]  # for the cache
         self.examples_read = self.skipped = self.dropped = self.truncated = 0
         self.notes: dict[str, None] = {}  # further lines for the summary
@@ -46,6 +48,20 @@ class Selection:
         rows = self.rows() if self.rows else self._unsplit_rows()
         with progress_bar(rows, f"Preparing {self.label} data", self.total(), leave=False, unit=" rows") as shown:
             yield from self.parsed(shown)
+
+    def edit(self, edit_row: Any) -> None:
+        """Pass each row's value through the function `edit_row`, from now on."""
+        read, code = self.source.read, [inspect.getsource(edit_row), Path(inspect.getfile(edit_row)).read_text()]
+
+        def edited(row: Row) -> Row:
+            try:
+                return row if isinstance(row.value, BadRow) else replace(row, value=edit_row(row.value))
+            except BadRow as problem:
+                return replace(row, value=problem)
+
+        signature = [self.source.signature, code]
+        self.source = replace(self.source, signature=signature, read=lambda: map(edited, read()))
+        self.__post_init__()
 
     def first_example(self) -> Example:
         """A row from the start of the whole source, which tells what kind of data it is."""

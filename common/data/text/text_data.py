@@ -31,12 +31,18 @@ from .template import DEFAULT_TEMPLATE_NOTE, set_chat_template
 from .tokens import Encoded, TokenRow, encode_chats, encode_pairs, in_batches, text_blocks, tokenizer_signature
 
 
-def load_text_data(args: TrainingArguments, tokenizer: Any, model: Any = None) -> Splits:
+def load_text_data(
+    args: TrainingArguments, tokenizer: Any, model: Any = None, edit_row: Callable[[Any], Any] | None = None
+) -> Splits:
     """Call on every rank. Gives the tokenizer the template in use, if it is --chat_template or the default.
 
     With a `model`, which needs no weights, tokens that it has no embedding for are refused.
+    `edit_row` turns each row, as it was read, into a known shape, or raises `BadRow`. Prepared rows are cached under
+    that function's source, so it must depend on the row alone.
     """
     train_sets, eval_sets = open_data(args, demo_conversations)
+    for selection in train_sets + eval_sets if edit_row else ():
+        selection.edit(edit_row)
     train_kinds, eval_kinds = ([(one, one.first_example()) for one in sets] for sets in (train_sets, eval_sets))
     if all(isinstance(first, PlainText) for _, first in train_kinds + eval_kinds):
         refuse_unused(args, ["train_on_prompt", "chat_template"], "on plain text")

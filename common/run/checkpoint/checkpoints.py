@@ -12,12 +12,13 @@ from accelerate.utils import gather_object
 from transformers.dynamic_module_utils import custom_object_save
 
 from common.args import TrainingArguments
-from common.base import RunError
+from common.base import RunError, UsageError
 from common.base.distributed import on_main
 from common.base.files import remove_path, set_aside, staging, sync_path
 from common.data.splits import Splits
 from common.ema import Ema
 from common.freezing import Weights
+from common.model import added_rows
 from common.model.loading import own_class, save_processor, settle_generation
 from common.optim import RotatingOptimizer
 from common.run import output_dir
@@ -94,6 +95,9 @@ class Checkpoints:
         if self._args.fsdp:
             optimizer.require_shardable()
         optimizer.require_countable(weights.parameters, self._shards)
+        members = [name for group in optimizer.param_groups for name in group["members"]]
+        if added_rows(weights.model, members, self._args):
+            raise UsageError("--add_tokens needs embeddings that train, and this script keeps them frozen.")
 
         # The hooks take over from Accelerate's own handling of a prepared model, which knows no packed weights.
         def save_hook(models: list, model_states: list, folder: str) -> None:

@@ -42,6 +42,12 @@ def describe_run(model: nn.Module, rotation: Rotation, steps: int | None, args: 
     policy = StoragePolicy(args)
     if policy.factored and policy.frozen_state == "reset" and len(draws[0]) < len(rotation.modules):
         lines.append("Adafactor's state is freed at each switch. It is small enough for --optimizer_state keep")
+    if args.add_tokens:
+        known = sum(pieces == [id_] for id_, pieces in args.added_tokens.items())
+        lines.append(
+            f"Added tokens: {len(args.added_tokens) - known} new, and {known} that the tokenizer had. Their rows of "
+            "the embeddings and the head train even if the other rows are frozen; the counts above include all rows"
+        )
     return lines + describe_adapters(model, rotation.modules)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from common.base import UsageError
-from common.freezing.layers import head_names
+from common.freezing.layers import head_names, token_tables
 from common.freezing.policy import FLOAT_DTYPES
 from common.freezing.storage import PACKED_BYTES, PIECE
 
@@ -50,6 +50,8 @@ class Footprint:
         usage: Usage = defaultdict(Counter)
         converts = self._file_dtype != self._policy.dtype and not self._policy.loads_lazily
         size = self._bytes * sum(self._sizes.values()) if converts else self._file_dtype.itemsize * self._fused
+        if self._args.add_tokens:  # the embeddings and the head are copied to grow
+            size += self._bytes * sum(self._sizes[name] for name in token_tables(self._work.model))
         usage[self._host]["loaded_weights"] = (1 if self._args.fsdp else self._hosted) * size
         return usage
 

@@ -27,6 +27,7 @@ class Outline:
     # Flags that make the active set smaller, and then smaller still: --max_memory's last resort.
     smaller: list[dict[str, Any]] = field(default_factory=list)
     pair_loss: PairLoss | None = None  # in retrieval, in place of `token_loss`
+    trained_rows: dict[str, list[int]] = field(default_factory=dict)  # see `Weights`
 
     def plan(self, args: TrainingArguments, accelerator: Accelerator, report: list[str], steps: int | None) -> None:
         """--dry_run, for a run of `steps` steps."""

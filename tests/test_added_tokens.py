@@ -1,0 +1,103 @@
+"""--add_tokens, and LoRA's adapter beside the merged model."""
+
+import json
+
+import peft
+import pytest
+import torch
+from runs import assert_same_run, assert_same_weights, run, run_ranks, saved_weights, summary
+from tiny_models import padded_batch, write_rows
+from tiny_tokenizers import CHATML, tiny_tokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+TOKENS = [f"<t{number}>" for number in range(14)]  # the model has 12 spare rows, so it must grow by 2
+FIRST = len(tiny_tokenizer())
+TABLES = ["model.embed_tokens.weight", "lm_head.weight"]
+ROWS = [{"question": f"{token}?", "answer": f"a{token}"} for token in TOKENS]
+
+
+@pytest.fixture(scope="module")
+def adding(flags, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokens")
+    (folder / "tokens.json").write_text(json.dumps({"add_tokens": TOKENS}))
+    rows = write_rows(folder / "rows.jsonl", ROWS)
+    more = {"dataset": rows, "eval_dataset": rows, "config": folder / "tokens.json", "weight_decay": 0.1}
+    return flags | more | {"max_steps": 5}
+
+
+@pytest.fixture(scope="module")
+def start(adding, tmp_path_factory):
+    return run("train_lisa", **adding | {"learning_rate": 0, "max_steps": 1}, output_dir=tmp_path_factory.mktemp("0"))
+
+
+def stock_loss(model, tokenizer):
+    total = count = 0
+    for row in ROWS:
+        prompt, answer = tokenizer(row["question"] + "\n").input_ids, [*tokenizer(row["answer"]).input_ids[1:], 1]
+        labels = torch.tensor([[-100] * len(prompt) + answer])
+        total += model(torch.tensor([prompt + answer]), labels=labels).loss.item() * len(answer)
+        count += len(answer)
+    return total / count
+
+
+def test_a_token_starts_at_the_mean_of_its_pieces(flags, start):
+    base, grown = saved_weights(flags["model_name_or_path"]), saved_weights(start)
+    assert AutoTokenizer.from_pretrained(start).encode("<t13>", add_special_tokens=False) == [FIRST + 13]
+    for name in TABLES:
+        means = [base[name][tiny_tokenizer().encode(token, add_special_tokens=False)].mean(0) for token in TOKENS]
+        torch.testing.assert_close(grown[name], torch.cat([base[name][:FIRST], torch.stack(means)]))
+
+
+@pytest.mark.parametrize(
+    ("script", "method"),
+    [
+        ("train_lisa", {"freeze_embeddings": True, "ema_decay": 0.5}),
+        ("train_lisa", {"method": "lora", "lora_r": 2}),
+        ("train_random_linear", {"optim": "adafactor", "frozen_device": "disk"}),
+    ],
+    ids=str,
+)
+def test_only_the_new_rows_of_frozen_embeddings_train(adding, start, tmp_path, script, method):
+    flags = adding | method | {"save_steps": 3}
+    out = run(script, **flags, output_dir=tmp_path / "whole")
+    for name in TABLES:
+        moved = (saved_weights(out)[name] != saved_weights(start)[name]).any(dim=1)
+        assert moved.tolist() == [False] * FIRST + [True] * len(TOKENS)
+    stock = AutoModelForCausalLM.from_pretrained(out), AutoTokenizer.from_pretrained(out)
+    assert stock_loss(*stock) == pytest.approx(summary(out)["eval_loss"], abs=1e-5)
+    resumed = run(script, **flags, resume_from_checkpoint=out / "checkpoint-3", output_dir=tmp_path / "resumed")
+    assert_same_run(out, resumed)
+
+
+def test_shards_keep_the_same_rows_and_the_adapter_carries_them(adding, tmp_path):
+    flags = adding | {"method": "lora", "lora_r": 2, "adam_epsilon": 1e-4}
+    one = run("train_lisa", **flags, output_dir=tmp_path / "one")
+    two = run_ranks("train_lisa", **flags | {"per_device_train_batch_size": 2}, fsdp=True, output_dir=tmp_path / "two")
+    assert_same_weights(one, two, 2e-5)
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(two / "adapter")
+    assert stock_loss(adapted, AutoTokenizer.from_pretrained(two)) == pytest.approx(summary(two)["eval_loss"], abs=1e-5)
+
+
+def test_the_tokens_stay_tokens_in_a_chat_and_in_its_answers(adding, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"question": "Hi", "answer": "a<t13>b"}] * 4)
+    more = {"dataset": rows, "eval_dataset": rows, "chat_template": CHATML, "learning_rate": 0.02, "max_steps": 20}
+    out = run("train_lisa", **adding | more, eval_generate=True, max_new_tokens=4, output_dir=tmp_path / "out")
+    assert summary(out)["eval_exact_match"] == 1
+
+
+@pytest.mark.parametrize("name", ["wide", "gpt2"])
+def test_peft_loads_the_adapter_and_agrees_with_the_merged_model(flags, model_folder, tmp_path, name):
+    more = {"model_name_or_path": model_folder(name), "method": "lora", "lora_r": 2, "lora_alpha": 6}
+    out = run("train_lisa", **flags | more | {"learning_rate": 1e-2}, output_dir=tmp_path)
+    base, merged = (AutoModelForCausalLM.from_pretrained(folder) for folder in (model_folder(name), out))
+    inputs = padded_batch(ROWS)
+    assert not torch.allclose(base(**inputs).logits, merged(**inputs).logits, atol=1e-2)
+    adapted = peft.PeftModel.from_pretrained(base, out / "adapter")
+    torch.testing.assert_close(adapted(**inputs).logits, merged(**inputs).logits, atol=1e-4, rtol=0)
+    assert len({path.stat().st_mode for path in [out / "config.json", *out.glob("**/*.safetensors")]}) == 1
+
+
+def test_a_later_run_leaves_no_stale_adapter(flags, tmp_path):
+    flags = flags | {"max_steps": 1, "output_dir": tmp_path, "overwrite_output_dir": True}
+    assert list(run("train_lisa", **flags, method="lora", lora_r=2).glob("adapter/*"))
+    assert not list(run("train_lisa", **flags).glob("adapter/*"))

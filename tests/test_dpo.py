@@ -1,0 +1,90 @@
+"""examples/train_dpo.py, against TRL's trainer."""
+
+import json
+
+import pytest
+import torch
+from runs import TRAIN_ROWS, assert_same_run, assert_same_weights, metrics, run, run_ranks, saved_weights, summary
+from tiny_models import tiny_model, write_rows
+from tiny_tokenizers import LLAMA3, tiny_tokenizer
+
+SCRIPT = "examples.train_dpo"
+PAIRS = [
+    {"prompt": row["question"], "chosen": row["answer"], "rejected": "no" * (1 + n % 3)}
+    for n, row in enumerate(TRAIN_ROWS[:7])
+]
+
+
+def as_messages(pair):
+    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    return {key: [{"role": role, "content": pair[key]}] for key, role in roles.items()}
+
+
+@pytest.fixture(scope="module")
+def pairs(flags, tmp_path_factory):
+    rows = write_rows(tmp_path_factory.mktemp("pairs") / "pairs.jsonl", PAIRS)
+    more = {"dataset": rows, "eval_dataset": rows, "chat_template": LLAMA3, "adam_epsilon": 1e-4, "max_steps": 4}
+    return flags | more | {"lisa_step_interval": 1, "save_steps": 2, "beta": 0.3}
+
+
+@pytest.fixture(scope="module")
+def whole(pairs, tmp_path_factory):
+    return run(SCRIPT, **pairs, output_dir=tmp_path_factory.mktemp("dpo"))
+
+
+def test_losses_and_weights_equal_trls(pairs, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    out = run(SCRIPT, **pairs | {"per_device_train_batch_size": 7, "lisa_n_layers": 4}, output_dir=tmp_path / "ours")
+
+    model, tokenizer = tiny_model("llama"), tiny_tokenizer(LLAMA3)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(".layers." in name)
+    same = {name: pairs[name] for name in ("beta", "learning_rate", "adam_epsilon", "max_steps", "logging_steps")}
+    plain = {
+        "use_cpu": True,
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "report_to": "none",
+        "save_strategy": "no",
+    }
+    config = trl.DPOConfig(tmp_path / "trl", per_device_train_batch_size=7, **same, **plain)
+    rows = datasets.Dataset.from_list(list(map(as_messages, PAIRS)))
+    trainer = trl.DPOTrainer(model, tiny_model("llama"), config, train_dataset=rows, processing_class=tokenizer)
+    trainer.train()
+    theirs = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    assert [line["loss"] for line in metrics(out)] == pytest.approx(theirs, abs=1e-5) and theirs[-1] < 0.5 * theirs[0]
+    torch.testing.assert_close(saved_weights(out), model.state_dict(), rtol=0, atol=1e-5)
+
+
+def test_a_resumed_run_keeps_the_first_models_reference(pairs, whole, tmp_path):
+    assert summary(whole)["eval_loss_before"] == pytest.approx(0.693147) and summary(whole)["eval_accuracy"] == 1
+    assert_same_run(whole, run(SCRIPT, **pairs, resume_from_checkpoint=whole / "checkpoint-2", output_dir=tmp_path))
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_two_ranks_equal_one(pairs, whole, tmp_path, fsdp):
+    layout = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "fsdp": fsdp}
+    assert_same_weights(whole, run_ranks(SCRIPT, **pairs | layout, output_dir=tmp_path / "out"), 2e-5)
+
+
+def test_whole_conversations_and_skipped_rows_give_the_same_pairs(pairs, whole, tmp_path):
+    rows = [{side: pair["prompt"] + pair[side] for side in ("chosen", "rejected")} for pair in map(as_messages, PAIRS)]
+    rows[1:1] = [PAIRS[0] | {"chosen": " "}, PAIRS[1] | {"rejected": None}]
+    more = {"dataset": write_rows(tmp_path / "rows.jsonl", rows), "skip_bad_rows": True}
+    assert_same_weights(whole, run(SCRIPT, **pairs | more, output_dir=tmp_path / "out"))
+
+
+def test_pairs_that_fall_out_of_step_are_refused(pairs, tmp_path, refusal):
+    broken = [{"role": "oracle", "content": "x"}]
+    rows = [PAIRS[0] | {"chosen": broken}, PAIRS[1] | {"rejected": broken}, PAIRS[2]]
+    more = {"dataset": write_rows(tmp_path / "rows.jsonl", rows), "skip_bad_rows": True}
+    assert "only one answer" in refusal(SCRIPT, **pairs | more, output_dir=tmp_path / "out")
+
+
+def test_the_plan_counts_both_rows_and_the_scripts_point_here(pairs, tmp_path, refusal):
+    ours = run(SCRIPT, **pairs, dry_run=True, output_dir=tmp_path / "pairs")
+    flags = {key: value for key, value in pairs.items() if key != "beta"}
+    twice = {"per_device_train_batch_size": 8, "per_device_eval_batch_size": 16, "freeze_embeddings": True}
+    rows = run("train_lisa", **flags | twice, dry_run=True, output_dir=tmp_path / "rows")
+    assert json.loads((ours / "plan.json").read_text()) == json.loads((rows / "plan.json").read_text())
+    assert "examples/train_dpo.py" in refusal("train_lisa", **flags, output_dir=tmp_path / "refused")
