@@ -39,6 +39,8 @@ _LISA, _LINEAR, _VLM = "train_lisa", "train_random_linear", "train_vlm_layerdeca
 _RECOMPUTE, _ADAM8, _BF16 = {"gradient_checkpointing": True}, {"optim": "adamw_8bit"}, {"mixed_precision": "bf16"}
 _FROZEN, _LORA, _FULL = {"freeze_embeddings": True}, {"method": "lora", "lora_r": 8}, {"method": "full"}
 _ACCUMULATE = {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 1}
+_RECIPE = {"config": Path(__file__).parent.parent / "configs/recommended.yaml", "mixed_precision": "no"}
+_STREAMED = _RECOMPUTE | {"frozen_device": "disk"}
 CASES = {
     "lisa": Case(_LISA, "llama", {}),
     "lisa_checkpointing": Case(_LISA, "llama", _RECOMPUTE),
@@ -63,6 +65,17 @@ CASES = {
     "linear_stored_bf16_checkpointing": Case(_LINEAR, "llama", _RECOMPUTE | {"frozen_dtype": "bf16"}),
     "linear_int8_8bit": Case(_LINEAR, "llama", _RECOMPUTE | _ADAM8 | {"frozen_dtype": "int8"}),
     "linear_nf4": Case(_LINEAR, "llama", {"frozen_dtype": "nf4"}),
+    "recipe": Case(_LINEAR, "llama", _RECIPE),
+    "recipe_bf16_passes": Case(_LINEAR, "llama", _RECIPE | _BF16 | {"max_batch_tokens": 128}),
+    "recipe_streamed": Case(_LINEAR, "llama", _RECIPE | _STREAMED),
+    "recipe_streamed_activations": Case(_LINEAR, "llama", _RECIPE | _STREAMED | {"offload_activations": True}),
+    "recipe_streamed_active_resident": Case(_LINEAR, "llama", _RECIPE | _STREAMED | {"offload_active": False}),
+    "lisa_streamed": Case(_LISA, "llama", _STREAMED | {"frozen_dtype": "bf16"}),
+    "lora_streamed": Case(_LISA, "llama", _LORA | _STREAMED),
+    "chat_recipe_streamed": Case(_VLM, "llava", _STREAMED | {"optim": "adafactor", "max_instant_params": "30%"}),
+    "retrieval_grad_cache": Case(
+        _VLM, "clip", {"max_length": 32, "per_device_train_batch_size": 8, "gradient_accumulation_steps": 4, "grad_cache": True}
+    ),
     "chat": Case(_VLM, "llava", {}),
     "chat_frozen_vision_ema": Case(_VLM, "llava", _RECOMPUTE | {"freeze_vision": True, "ema_decay": 0.9}),
     "retrieval": Case(_VLM, "clip", {"max_length": 32, "per_device_train_batch_size": 8}),
@@ -149,7 +162,7 @@ def main() -> None:
     is_main, ratios = process.is_main_process, []
     process.print("| Case | Planned MB | Measured MB | Ratio |\n|---|---|---|---|")
     for name in args.cases:
-        slow = "mixed_precision" in cases[name].flags and not torch.cuda.is_available()  # 16-bit products on a CPU
+        slow = cases[name].flags.get("mixed_precision") == "bf16" and not torch.cuda.is_available()  # 16-bit products on a CPU
         with tempfile.TemporaryDirectory() as own_folder:
             join_group()  # each run leaves Accelerate reset
             (folder,) = broadcast_object_list([Path(own_folder)])

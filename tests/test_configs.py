@@ -23,7 +23,7 @@ RECIPES = sorted(path.name for path in CONFIGS.glob("*.yaml") if not path.name.e
 def test_recipe_parses_and_says_where_its_values_come_from(name, tmp_path):
     (script,) = [script for prefix, script in SCRIPTS.items() if name.startswith(prefix)]
     argv = ["--config", str(CONFIGS / name), "--output_dir", str(tmp_path)]
-    if name == "recommended.yaml":
+    if name in ("recommended.yaml", "vlm_recommended.yaml"):
         argv += ["--model_name_or_path", "any", "--dataset", "any"]
     args = parse_args(importlib.import_module(script).Arguments, argv)
     if script == "train_lisa":
