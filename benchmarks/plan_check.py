@@ -11,6 +11,7 @@ Under a launcher, the cases are those for several processes. The exit code is 1 
 import argparse
 import functools
 import json
+import mmap
 import os
 import tempfile
 from collections.abc import Iterator
@@ -74,7 +75,9 @@ CASES = {
     "lora_streamed": Case(_LISA, "llama", _LORA | _STREAMED),
     "chat_recipe_streamed": Case(_VLM, "llava", _STREAMED | {"optim": "adafactor", "max_instant_params": "30%"}),
     "retrieval_grad_cache": Case(
-        _VLM, "clip", {"max_length": 32, "per_device_train_batch_size": 8, "gradient_accumulation_steps": 4, "grad_cache": True}
+        _VLM,
+        "clip",
+        {"max_length": 32, "per_device_train_batch_size": 8, "gradient_accumulation_steps": 4, "grad_cache": True},
     ),
     "chat": Case(_VLM, "llava", {}),
     "chat_frozen_vision_ema": Case(_VLM, "llava", _RECOMPUTE | {"freeze_vision": True, "ema_decay": 0.9}),
@@ -108,13 +111,15 @@ def peak_tensor_bytes(script: str, flags: dict[str, Any]) -> int:
     return peak
 
 
-def _allocations(events: list[Any]) -> Iterator[tuple[int, int, int]]:
-    """Time, address and size, which is negative for a release."""
+def _allocations(events: list[Any], within: str = "") -> Iterator[tuple[int, int, int]]:
+    """Time, address and size, which is negative for a release. Mapped files are page cache, and are left out."""
     for event in events:
         if event.name == "[memory]":
-            yield event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size
+            address, size = event.extra_fields.ptr, event.extra_fields.alloc_size
+            is_mapped = within in ("", "aten::from_file") and size > 0 and address % mmap.PAGESIZE == 0
+            yield event.start_time_ns, address, 0 if is_mapped else size
         elif not event.name.startswith("c10d::"):  # gloo frees its buffers in threads that the profiler cannot see
-            yield from _allocations(event.children)
+            yield from _allocations(event.children, event.name)
 
 
 def planned_and_measured(case: Case, width: int, steps: int, folder: Path, model: str | None = None) -> tuple[int, int]:
@@ -162,7 +167,9 @@ def main() -> None:
     is_main, ratios = process.is_main_process, []
     process.print("| Case | Planned MB | Measured MB | Ratio |\n|---|---|---|---|")
     for name in args.cases:
-        slow = cases[name].flags.get("mixed_precision") == "bf16" and not torch.cuda.is_available()  # 16-bit products on a CPU
+        slow = (
+            cases[name].flags.get("mixed_precision") == "bf16" and not torch.cuda.is_available()
+        )  # 16-bit products on a CPU
         with tempfile.TemporaryDirectory() as own_folder:
             join_group()  # each run leaves Accelerate reset
             (folder,) = broadcast_object_list([Path(own_folder)])

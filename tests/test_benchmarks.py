@@ -65,6 +65,7 @@ def test_validation_rows_choose_the_trial_and_a_missing_clock_stays_blank():
 
 
 def test_loras_embeddings_train_at_their_own_rate_and_stay_tied():
+    torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**CONFIG.to_dict() | {"tie_word_embeddings": True}))
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
     args = Namespace(learning_rate=0.1, embedding_lr_scale=0.5, embedding_optim="adafactor", adam_beta1=0.9)

@@ -99,6 +99,7 @@ def test_eval_only_scores_an_export_and_writes_only_the_summary(job, plain, tmp_
 def test_eval_only_with_images(vision_flags, tmp_path):
     flags = vision_flags("clip") | {"max_steps": 1}
     before = summary(run("train_vlm_layerdecay", **flags, output_dir=tmp_path / "run"))["eval_loss_before"]
+    flags["dataset"] = None
     scores = summary(run("train_vlm_layerdecay", **flags, eval_only=True, output_dir=tmp_path / "scores"))
     assert scores["eval_loss"] == before
 

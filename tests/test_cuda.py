@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from runs import assert_same_weights, metrics, run_ranks, summary
+from runs import ROOT, assert_same_weights, metrics, run_ranks, summary
 
+from common.freezing.streaming import Streamer
 from common.model import attention
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -46,3 +47,31 @@ def test_two_gpus_over_nccl_equal_one(flags, tmp_path, fsdp):
     one = run_ranks("train_lisa", 1, environment=ON_GPU, **flags | STEADY, output_dir=tmp_path / "one")
     halves = flags | STEADY | {"per_device_train_batch_size": 2, "fsdp": fsdp, "output_dir": tmp_path / "two"}
     assert_same_weights(one, run_ranks("train_lisa", 2, environment=ON_GPU, **halves), tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    "waiting",
+    [
+        {"frozen_device": "cpu"},
+        {"frozen_device": "cpu", "offload_active": False},
+        {"frozen_device": "disk", "gradient_checkpointing": True, "offload_activations": True, "ema_decay": 0.5},
+    ],
+    ids=str,
+)
+def test_streamed_weights_train_as_resident_ones(flags, tmp_path, waiting):
+    flags = flags | {"config": ROOT / "configs/recommended.yaml", "mixed_precision": "no", "frozen_dtype": "fp32"}
+    resident = run_ranks("train_random_linear", 1, environment=ON_GPU, **flags, output_dir=tmp_path / "resident")
+    streamed = run_ranks("train_random_linear", 1, environment=ON_GPU, **flags | waiting, output_dir=tmp_path / "out")
+    assert_same_weights(resident, streamed, tolerance=1e-4)
+
+
+def test_copies_stay_in_order_at_a_real_layer_size():
+    """The GPU is kept busy, so that a buffer that is reused too early would be overwritten before it is read."""
+    sources = {f"block{number}": torch.full((8192, 8192), float(number)) for number in range(6)}
+    streamer = Streamer(torch.device("cuda", 0), [[name] for name in sources] + [[]], block_bytes=1 << 26)
+    streamer.sources, work, ranges = sources, torch.ones(8192, 8192, device="cuda"), []
+    for name in [*sources] * 3:
+        weight = streamer.fetch(name)
+        torch.mm(work, work)
+        ranges.append(torch.stack(weight.aminmax()))
+    assert torch.stack(ranges).tolist() == [[number, number] for number in range(6)] * 3

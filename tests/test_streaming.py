@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 
 import psutil
 import pytest
@@ -10,7 +11,7 @@ import transformers as hf
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from late_device import LateStreams
-from runs import ROOT, assert_same_run, assert_same_weights, metrics, run, run_ranks, saved_weights
+from runs import ROOT, Job, assert_same_run, assert_same_weights, metrics, run, run_ranks, saved_weights
 from tiny_models import SIZES, tiny_model
 from tiny_tokenizers import tiny_tokenizer
 
@@ -19,6 +20,7 @@ from common.data import Batch
 from common.freezing import Weights, find_blocks, find_linear_layers, reduce_gradients, streaming
 from common.freezing.streaming import Streamer
 from common.model import TargetLoss, load_model, tune_blocks
+from common.optim.adafactor import Adafactor
 
 LISA, LINEAR = "train_lisa", "train_random_linear"
 RECIPE = {"config": ROOT / "configs/recommended.yaml", "max_instant_params": "30%linear"}
@@ -199,3 +201,24 @@ def test_only_the_first_blocks_are_recomputed(flags, tmp_path, monkeypatch):
     plain = run(LISA, **flags, output_dir=tmp_path / "plain")
     assert_same_weights(plain, run(LISA, **flags | RECOMPUTE, checkpointed_blocks=2, output_dir=tmp_path / "two"))
     assert [block for block in calls if block is not None] == [1, 0]
+
+
+def test_a_killed_run_leaves_no_working_files_and_resumes_exactly(flags, in_bf16, tmp_path):
+    flags = flags | RECIPE | {"model_name_or_path": in_bf16("llama"), "frozen_device": "disk", "save_steps": 3}
+    whole = run(LINEAR, **flags, output_dir=tmp_path / "whole")
+    flags |= {"resume_from_checkpoint": "auto", "output_dir": tmp_path / "killed"}
+    assert Job(LINEAR, flags, prepare=die_within_the_fifth_update).wait() == [-signal.SIGKILL]
+    left = {path.name for path in (tmp_path / "killed").iterdir()}
+    assert "checkpoint-3" in left and left - {".lock"} <= {path.name for path in whole.iterdir()}
+    assert_same_run(whole, run(LINEAR, **flags))
+
+
+def die_within_the_fifth_update():
+    update = Adafactor._update
+
+    def dying(self, *arguments):
+        update(self, *arguments)  # one weight in its working file is now ahead of the rest
+        if self.weights.step == 4:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    Adafactor._update = dying

@@ -171,10 +171,8 @@ class TrainingArguments:
     report_to: str = _output("tensorboard", "Accelerate's trackers, separated by commas, or `none`", several=True)
 
     def __post_init__(self) -> None:
-        if self.eval_only and self.eval_dataset and not self.dataset:
-            # The data modules need training rows, so a few of the held-out ones stand in.
-            self.dataset, self.dataset_split, self.max_train_samples = self.eval_dataset, self.eval_dataset_split, 100
-        for name in ["model_name_or_path"] if self.dry_run else ["model_name_or_path", "dataset", "output_dir"]:
+        data = "eval_dataset" if self.eval_only and not self.dataset else "dataset"
+        for name in ["model_name_or_path"] if self.dry_run else ["model_name_or_path", data, "output_dir"]:
             if not getattr(self, name):
                 raise UsageError(f"--{name} is required. See --help.")
         for name in ("model_name_or_path", "tokenizer", "output_dir", "resume_from_checkpoint"):

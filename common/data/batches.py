@@ -60,7 +60,7 @@ class Step:
 
 def count_steps(args: TrainingArguments, rows: int, processes: int) -> int:
     steps_per_epoch = math.ceil(rows / global_batch(args, processes))
-    return args.max_steps or math.ceil(round((args.num_train_epochs or 1) * steps_per_epoch, 6))
+    return args.max_steps or max(1, math.ceil(round((args.num_train_epochs or 1) * steps_per_epoch, 6)))
 
 
 def training_steps(

@@ -63,7 +63,7 @@ def checked_splits(
         refuse_unused(args, ["eval_generate"], "on plain text, which has no answers")
 
     total = _counted(args, len(train_rows), any(part.has_answers for part in train))
-    report.append(f"Data: {total} to train on, {len(eval_rows):,} to evaluate on")
+    report.append(f"Data: {f'{total} to train on, ' if train else ''}{len(eval_rows):,} to evaluate on")
     sources: dict[str, dict[str, int]] = {}
     if len(train) > 1 or len(held_out) > 1:
         report += _describe_sources(args, train_rows, eval_rows)
@@ -74,7 +74,7 @@ def checked_splits(
     if shared:
         what = "show an image that is also" if getattr(args, "task", None) == "retrieval" else "also occur"
         report.append(f"Warning: {shared:,} evaluation row(s) {what} in training, so the scores will be too good.")
-    report = list(dict.fromkeys(report + [collator.example(part.read(0)) for part in train]))
+    report = list(dict.fromkeys(report + [collator.example(part.read(0)) for part in train or held_out]))
 
     left_out = sum(part.records.info["left_out"] for part in train)
     template: dict[str, Any] = next(filter(None, (part.records.info["template"] for part in train + held_out)), {})

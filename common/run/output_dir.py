@@ -14,6 +14,7 @@ import filelock
 import yaml
 
 from common.args import TrainingArguments
+from common.args.parsing import as_values
 from common.base import RunError, UsageError
 from common.base.files import SCRATCH_PREFIX, matching, remove_path, set_aside, write_atomically
 
@@ -99,8 +100,9 @@ def _restarts(folder: Path, args: TrainingArguments, found: list[Path]) -> bool:
 
 
 def _require_sources_outside(folder: Path, args: TrainingArguments, found: list[Path]) -> None:
-    for flag in ("model_name_or_path", "tokenizer", "chat_template", "dataset", "eval_dataset"):
-        source = Path(os.path.realpath(getattr(args, flag) or os.devnull))
+    flags = ("model_name_or_path", "tokenizer", "chat_template", "dataset", "eval_dataset")
+    for flag, name in [(flag, name) for flag in flags for name in as_values(getattr(args, flag))]:
+        source = Path(os.path.realpath(name))
         is_model = flag in ("model_name_or_path", "tokenizer")
         for path in found:
             holds_it = source == path.parent.resolve() and (is_model or path.parent != folder)

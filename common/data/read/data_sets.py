@@ -26,7 +26,7 @@ def open_data(
     columns = [column_name(name) for flag in _COLUMN_FLAGS for name in as_values(getattr(args, flag))]
     opener = Opener(args, RowParser(_with_columns(args, {}), images).known_columns.union(columns), demo)
     names = as_values(args.dataset)
-    configs = _for_each(args, "dataset_config", names)
+    configs = _for_each(args, "dataset_config", names or as_values(args.eval_dataset))  # --eval_only needs no --dataset
     train = _open(args, opener, "dataset", names, configs)
     held_out = []
     if args.eval_dataset or args.eval_dataset_split:
@@ -34,7 +34,8 @@ def open_data(
         spare = None if any(source.is_hub for _, source in train) else configs[0]
         eval_names = as_values(args.eval_dataset or args.dataset)
         eval_configs = [configs[names.index(name)] if name in names else spare for name in eval_names]
-        held_out = _open(args, opener, "eval_dataset", eval_names, eval_configs if args.eval_dataset else configs)
+        is_apart = args.eval_dataset and names
+        held_out = _open(args, opener, "eval_dataset", eval_names, eval_configs if is_apart else configs)
         if not args.eval_dataset:
             held_out = [(name, source) for name, source in held_out if source.has_splits]
 
