@@ -92,6 +92,13 @@ STYLES = {
         "<|end|>",
         "<|end|>",
     ),
+    "always a prompt, which history lacks": Style(
+        _template(
+            "<|open|><|a|><|reply|>{{ m.content }}" + _CALLS + "<|/reply|><|end|>", "<|open|><|a|><think></think>"
+        ),
+        "<|end|>",
+        "<|end|>",
+    ),
     "channels": Style(
         _template(
             "{% if m.thinking and loop.last %}<|open|>assistant<|reply|>aside<|s|>{{ m.thinking }}<|end|>{% endif %}"

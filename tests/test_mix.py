@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from collections import Counter
 
 import datasets
@@ -104,6 +105,35 @@ def test_a_config_and_a_split_reach_the_data_sets_that_have_them(tmp_path, monke
         ("org/one", None, None),
         ("org/two", "b", None),
     ]
+
+
+def test_a_data_set_without_the_named_split_holds_out_rows_of_its_own(tmp_path):
+    for name in ("train", "test"):
+        write_jsonl(tmp_path / f"book/{name}.jsonl", [{"text": name}])
+    files = [tmp_path / "book", pair_file(tmp_path / "own.jsonl", "a", 20)]
+    data = load_text_data(parse(dataset=files, eval_dataset_split="test"), tiny_tokenizer())
+    counts = {name: (rows["train_rows"], rows["eval_rows"]) for name, rows in data.sources.items()}
+    assert counts == {"book": (1, 1), "own": (19, 1)}
+
+
+def test_files_of_one_name_are_told_apart_by_their_folders(tmp_path):
+    files = [pair_file(tmp_path / name, "a", 1) for name in ("sums/train.jsonl", "chat/train.jsonl", "own.jsonl")]
+    assert list(load_text_data(parse(dataset=files), tiny_tokenizer()).sources) == ["sums_train", "chat_train", "own"]
+
+
+def test_a_mixed_run_overwrites_its_folder_but_none_of_its_data(flags, tmp_path, refusal):
+    flags = flags | {"max_steps": 1, "overwrite_output_dir": True, "output_dir": tmp_path / "out", "dataset": None}
+    inside = pair_file(tmp_path / "out/checkpoint-7/b.jsonl", "b", 1)
+    (tmp_path / "mix.json").write_text(json.dumps({"dataset": ["demo", str(inside)]}))
+    assert "would delete --dataset" in refusal("train_lisa", **flags, config=tmp_path / "mix.json")
+    (tmp_path / "mix.json").write_text(json.dumps({"dataset": ["demo", str(inside.rename(tmp_path / "b.jsonl"))]}))
+    assert not (run("train_lisa", **flags, config=tmp_path / "mix.json") / "checkpoint-7").exists()
+
+
+def test_scoring_alone_speaks_of_no_training_rows(tmp_path):
+    files = [pair_file(tmp_path / f"{letter}.jsonl", letter, 2) for letter in "ab"]
+    report = "\n".join(load_text_data(parse("--eval_only", eval_dataset=files), tiny_tokenizer()).report)
+    assert "Data: 4 to evaluate on" in report and not re.search("to train on|in training", report)
 
 
 def test_weights_set_the_shares_and_every_row_gets_its_turn(tmp_path):

@@ -72,6 +72,14 @@ def test_a_copied_config_does_not_make_a_folder_a_runs(job, finished, tmp_path, 
     assert contents(tmp_path) == before
 
 
+def test_a_dry_run_replaces_only_a_plan_that_a_run_wrote(flags, tmp_path, refusal):
+    put(tmp_path, "plan.json")
+    assert "No run wrote" in refusal("train_lisa", **flags, dry_run=True, output_dir=tmp_path)
+    assert contents(tmp_path) == {"plan.json": b"mine"}
+    for overwrite in (True, False):
+        run("train_lisa", **flags, dry_run=True, overwrite_output_dir=overwrite, output_dir=tmp_path)
+
+
 def test_a_restart_keeps_what_the_user_added(job, tmp_path, monkeypatch):
     job = job | {"output_dir": tmp_path}
     interrupted(monkeypatch, Ema, "update", lambda step: True, **job)

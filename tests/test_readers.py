@@ -286,3 +286,8 @@ def test_a_parquet_row_is_refused_before_it_is_unpacked(tmp_path):
 def test_messages_have_a_limit(tmp_path):
     with pytest.raises(UsageError, match=f"limit of {MAX_MESSAGES:,} messages"):
         examples(write_jsonl(tmp_path / "a.jsonl", [{"messages": chat(*"x" * (MAX_MESSAGES + 2))}]))
+
+
+def test_a_caption_list_may_end_each_line_with_a_separator(tmp_path):
+    (tmp_path / "a.csv").write_text('image,caption,\na.png,"A red, round table",\nb.png,A dog,\n')
+    assert [row.captions for row in examples(tmp_path / "a.csv", images=True)] == [["A red, round table"], ["A dog"]]

@@ -36,6 +36,11 @@ def test_masks_are_honoured(parse, mask):
     assert parse({"messages": chat("q", "a"), **mask}).answers == []
 
 
+def test_masks_in_less_usual_places_are_honoured(parse):
+    assert parse(with_first_answer(label=False)).answers == parse(with_first_answer(ignore=True)).answers == [3]
+    assert parse(PAIR | {"train": False}).answers == parse(PAIR | {"weight": 0}).answers == []
+
+
 @pytest.mark.parametrize(
     "row, message",
     [
@@ -51,6 +56,12 @@ def test_masks_are_honoured(parse, mask):
         ({"messages": chat([{"type": "video_url", "value": "a.mp4"}], "a")}, "has video"),
         ({"messages": [{"role": "user", "content": "q", "images": ["a.png"]}, *chat("", "a")[1:]]}, "has an image"),
         (with_first_answer(tool_calls=[{"name": "tide", "port": "Northpier"}]), "`port`, and no `arguments`"),
+        (with_first_answer(function_calls=[CALL]), "`function_calls` would be lost"),
+        (with_first_answer(tool_responses=[{"response": "High"}]), "`tool_responses` would be lost"),
+        (with_first_answer(channel="analysis"), "a thought is a message of its own"),
+        (PAIR | {"image_1": "a.png"}, "has an image in `image_1`"),
+        ({"text": "a b", "loss_mask": [0, 1]}, "`loss_mask`"),
+        ({"text": "a b", "train": False}, "marked as not to be learnt, by `train`"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(parse, row, message):
@@ -76,9 +87,9 @@ def test_preference_data_is_refused_as_such(parse, skip):
     for name in ("undesirable_label", "preference_pairs"):
         with pytest.raises(UsageError, match=r"line \d: this is preference data"):
             examples(CASES / f"{name}.jsonl", skip_bad_rows=skip)
-    for row in (PAIR | {"rejected_response": "b"}, PAIR | {"kto_tag": False}):
+    for sign in ({"rejected_response": "b"}, {"non_preferred_output": "b"}, {"kto_tag": False}, {"label": 0.0}):
         with pytest.raises(UsageError, match="this is preference data"):
-            parse(row, skip_bad_rows=skip)
+            parse(PAIR | sign, skip_bad_rows=skip)
 
 
 def test_the_preferred_answers_can_be_learnt_on_purpose():

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from runs import ROOT, assert_same_weights, run
 from template_styles import STYLES
-from tiny_tokenizers import CHATML, tiny_tokenizer
+from tiny_tokenizers import CHATML, GEMMA, tiny_tokenizer
 from tiny_vlms import tiny_processor
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
@@ -116,7 +116,9 @@ def test_targets_run_from_the_generation_prompt_to_the_token_that_stops_it(name,
     generated = tokenizer.convert_ids_to_tokens(row.ids[row.prompt_length :][row.is_target[row.prompt_length :]])
     assert [position for position, token in enumerate(generated) if token in stops] == [len(generated) - 1]
 
-    if all(message.keys() == {"role", "content"} for message in messages[:-1]) and "turns thinking off" not in said:
+    is_respelt = any(message.keys() != {"role", "content"} for message in messages[:-1])
+    is_respelt |= bool(renderer.template.needs_thought_key and words("T", messages[:-1]))
+    if not is_respelt and "turns thinking off" not in said:
         prompt = tokenizer.apply_chat_template(messages[:-1], TOOLS, add_generation_prompt=True, tokenize=False)
         assert tokenizer.decode(row.ids[: row.prompt_length]) == prompt
 
@@ -163,6 +165,34 @@ def test_masked_turns_and_parts_are_no_targets():
     assert [targets(data, tokenizer, index) for index in (0, 1)] == [["9<|im_end|>"], [" 9<|im_end|>"]]
     data = load(CASES / "masked_turns.jsonl", tokenizer, train_on_prompt=True)
     assert ["".join(targets(data, tokenizer, index)).count("8") for index in (0, 1)] == [1, 1]  # of "18"
+
+
+@pytest.mark.parametrize("template", [CHATML, GEMMA])
+def test_training_on_prompts_leaves_out_masked_ones(tmp_path, template):
+    system, question, *rest = chat("QQ", "AA", "RR", "BB", system="SS")
+    row, tokenizer = {"messages": [system | {"train": False}, question, *rest]}, tiny_tokenizer(template)
+    row["messages"][3] |= {"train": False}
+    data = load(write_jsonl(tmp_path / "a.jsonl", [row]), tokenizer, train_on_prompt=True)
+    assert re.findall("[A-Z]{2}", " ".join(targets(data, tokenizer))) == ["QQ", "AA", "BB"]
+
+
+def test_a_thought_in_tags_goes_where_the_template_keeps_thoughts():
+    tokenizer = STYLES["channels"].tokenizer()
+    expected = f"<|reply|>aside<|s|>{THOUGHT}<|end|><|open|>assistant<|reply|>main<|s|>9<|done|>"
+    assert targets(load(CASES / "thought_in_tags.jsonl", tokenizer), tokenizer) == [expected]
+
+
+def test_a_thought_gets_the_tags_that_the_tokenizer_has():
+    tokenizer = tiny_tokenizer(CHATML)
+    tokenizer.add_tokens(["[THINK]", "[/THINK]"], special_tokens=True)
+    data = load(CASES / "thought_in_field.jsonl", tokenizer)
+    assert targets(data, tokenizer) == [f"[THINK]\n{THOUGHT}\n[/THINK]\n\n9<|im_end|>"]
+
+
+def test_a_tokenizer_may_have_a_template_that_takes_only_parts():
+    tokenizer = tiny_tokenizer(CHATML.replace("m.content", "m.content[0].text"))
+    data = load(CASES / "thought_in_field.jsonl", tokenizer)
+    assert targets(data, tokenizer) == [f"<think>\n{THOUGHT}\n</think>\n\n9<|im_end|>"]
 
 
 def test_a_template_that_looks_at_a_questions_ending_renders_as_it_does_alone(tmp_path):

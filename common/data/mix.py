@@ -40,6 +40,7 @@ class MixedRows:
         self.parts, self._collator = parts, collator
         self.counts = [len(part) for part in parts]  # rows in an epoch
         if weights:
+            weights = [weight / max(weights) for weight in weights]  # so that their sum is finite
             self.counts = [max(1, round(sum(self.counts) * weight / sum(weights))) for weight in weights]
         self._starts = [0, *itertools.accumulate(self.counts)]
 

@@ -50,7 +50,8 @@ def checked_splits(
 
     The `collator` is that of `MixedRows`, and also shows a row as an `example`.
     """
-    is_asked_for = args.eval_dataset or args.eval_dataset_split or args.eval_dataset_size
+    # Beside a named split, a small data set that has no splits may hold out nothing.
+    is_asked_for = args.eval_dataset or args.eval_dataset_size or (args.eval_dataset_split and not any(held_out))
     for part in train + held_out if is_asked_for else train:
         if not len(part):
             raise UsageError(part.records.info["error_if_empty"])

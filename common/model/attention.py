@@ -76,19 +76,23 @@ def _attend(
 def _attend_in_window(attend: Callable, window: int, *row: torch.Tensor) -> list[torch.Tensor]:
     """A stretch of queries at a time, each with the keys in its reach, so that memory is linear in the row."""
 
+    # One mask serves all stretches. One for each would scatter the heap, and the process would keep that memory.
+    widest = _causal_mask(row[0][:, :, :_QUERIES_AT_ONCE], min(row[0].shape[2], _QUERIES_AT_ONCE) + window - 1, window)
+
     def attend_stretch(query: torch.Tensor, *keys_then_values: torch.Tensor) -> torch.Tensor:
         half = len(keys_then_values) // 2
         key, value = (
             torch.cat(parts, dim=2)[:, :, -(query.shape[2] + window - 1) :]
             for parts in (keys_then_values[:half], keys_then_values[half:])
         )
-        return attend(query, key, value, _causal_mask(query, key.shape[2], window))[0]
+        mask = widest[:, :, : query.shape[2], : query.shape[2] + window - 1]
+        return attend(query, key, value, mask[..., -key.shape[2] :])[0]
 
     queries, keys, values = (_split_rows(states, _QUERIES_AT_ONCE) for states in row)
     reach, outputs = math.ceil((window - 1) / _QUERIES_AT_ONCE), []
     for index, query in enumerate(queries):
         near = slice(max(0, index - reach), index + 1)
-        # Computed again in backward, or each stretch would keep its mask and its copy of the keys and values.
+        # Computed again in backward, or each stretch would keep its copy of the keys and values.
         outputs.append(checkpoint(attend_stretch, query, *keys[near], *values[near], use_reentrant=False))
     return outputs
 

@@ -11,6 +11,11 @@ def require_weights(model: PreTrainedModel, missing: set[str], unused: set[str],
     """Refuse a model whose towers would start from random weights. A head, pooler or projection may be new."""
     absent = [name for name, _ in model.named_parameters() if name in missing]
     if not absent:
+        if left_out := sorted(name for name in unused if name.endswith(".weight")):
+            PartialState().print(
+                f"warning: {type(model).__name__} has no place for {_some(left_out)} in the files of {source}, "
+                "so the export will lack them. Check that config.json belongs to these weights."
+            )
         return
     in_towers = _tower_parameters(model)
     if essential := [name for name in absent if model.get_parameter(name) in in_towers and ".pooler." not in name]:

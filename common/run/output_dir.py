@@ -101,8 +101,9 @@ def _restarts(folder: Path, args: TrainingArguments, found: list[Path]) -> bool:
 
 def _require_sources_outside(folder: Path, args: TrainingArguments, found: list[Path]) -> None:
     flags = ("model_name_or_path", "tokenizer", "chat_template", "dataset", "eval_dataset")
-    for flag, name in [(flag, name) for flag in flags for name in as_values(getattr(args, flag))]:
-        source = Path(os.path.realpath(name))
+    sources = [(flag, name) for flag in flags for name in as_values(getattr(args, flag))]
+    for flag, name in sources:
+        source = Path(os.path.realpath(os.path.expanduser(name)))
         is_model = flag in ("model_name_or_path", "tokenizer")
         for path in found:
             holds_it = source == path.parent.resolve() and (is_model or path.parent != folder)

@@ -28,7 +28,7 @@ def open_data(
     names = as_values(args.dataset)
     configs = _for_each(args, "dataset_config", names or as_values(args.eval_dataset))  # --eval_only needs no --dataset
     train = _open(args, opener, "dataset", names, configs)
-    held_out = []
+    held_out, has_split = [], [True] * len(train)
     if args.eval_dataset or args.eval_dataset_split:
         # A configuration belongs to the --dataset of the same name, unless no --dataset needs one.
         spare = None if any(source.is_hub for _, source in train) else configs[0]
@@ -37,7 +37,9 @@ def open_data(
         is_apart = args.eval_dataset and names
         held_out = _open(args, opener, "eval_dataset", eval_names, eval_configs if is_apart else configs)
         if not args.eval_dataset:
-            held_out = [(name, source) for name, source in held_out if source.has_splits]
+            splits = _for_each(args, "eval_dataset_split", names)
+            has_split = [bool(split) and source.has_splits for split, (_, source) in zip(splits, train, strict=True)]
+            held_out = list(itertools.compress(held_out, has_split))
 
     sources = [source for _, source in train + held_out]
     if not any(source.is_hub for source in sources):
@@ -46,6 +48,9 @@ def open_data(
         refuse_unused(args, ["encoding"], "on data that is not in text files")
     is_mixed = len(train) > 1 or len(held_out) > 1
     own_args = _choose_columns(args, sources) if is_mixed else [_only_columns(args)] * len(sources)
+    for own, has_one in zip(own_args, has_split, strict=False):
+        if not has_one:  # so it holds out rows of its own
+            own.eval_dataset_split = None
     labels = ["training"] * len(train) + ["evaluation"] * len(held_out)
     selections = [
         Selection(own, source, images, label, name)
@@ -81,14 +86,14 @@ def _open(
 
 
 def _short_names(names: list[str]) -> list[str]:
-    """The last part of each path that has a name, without extensions. Those that recur are numbered."""
-    short = []
+    """The last part of each path, without extensions. One that recurs gets its folder's name, or else a number."""
+    paths = []
     for name in names:
-        stems = (re.sub(r"\W+", "_", part.partition(".")[0]).strip("_") for part in reversed(Path(name).parts))
-        short.append(next(filter(None, stems), "data"))
-    if len(set(short)) == len(short):
-        return short
-    return [f"{name}_{number}" for number, name in enumerate(short, 1)]
+        stems = (re.sub(r"\W+", "_", part.partition(".")[0]).strip("_") for part in Path(name).parts)
+        paths.append(list(filter(None, stems)) or ["data"])
+    last = [path[-1] for path in paths]
+    short = ["_".join(path[-2:]) if last.count(path[-1]) > 1 else path[-1] for path in paths]
+    return short if len(set(short)) == len(short) else [f"{name}_{number}" for number, name in enumerate(last, 1)]
 
 
 def _with_columns(args: TrainingArguments, columns: dict[str, str]) -> TrainingArguments:

@@ -13,6 +13,7 @@ from .cells import as_list, as_structure, as_text, excerpt, is_list_of_objects
 from .messages import (
     has_masked_part,
     is_learnt,
+    is_switched_off,
     media,
     message_parts,
     message_text,
@@ -39,12 +40,15 @@ _PAIRS = {
     ("input", "output"),
 }
 _CONTEXTS = ("input", "context")
-_SYSTEMS = ("system", "system_prompt")
+_SYSTEMS = ("system", "system_prompt", "system_message")
 _TEXTS = ("text", "content", "document")
 _CAPTIONS = ("caption", "captions", "comment", "sentences", "text")
 _IMAGES = ("image", "images", "image_path", "image_name", "image_file", "file_name", "filename")
-_PREFERENCES = re.compile(r"(\w+_)?(rejected|dispreferred)(_(response|answer|output|completion|message)s?)?")
-_LABELS = ("label", "kto_tag", "desirable")
+_PREFERENCES = re.compile(
+    r"(\w+_)?(reject|rejected|dispreferred|non_preferred)(_(response|answer|output|completion|message)s?)?"
+)
+_LABELS = ("label", "kto_tag", "desirable", "is_desirable", "preferred", "is_preferred", "is_chosen")
+_UNDESIRABLE = ("false", "0", "0.0", "rejected", "undesirable")
 _ROW_MASK = re.compile(r"(\w+_)?(loss_(mask|weight|scale)|train_mask|sample_weight)s?")
 _NO_IMAGES = "the row has an image, which a text model cannot see. Use train_vlm_layerdecay.py"
 _IMAGE_MARKER = re.compile(r"\n?<image>\n?")
@@ -137,16 +141,22 @@ class RowParser:
             is_origin = medium == "image" and ("images" in cells or "text" in cells)
             if not self._chosen and not is_origin:
                 raise unread_medium(medium, f"`{name}`")
-        if "text" in cells:
+        # Beside a prompt or a text in a table, a column such as `weight` may mean anything.
+        masks = {
+            name: cell
+            for name, cell in unused.items()
+            if "messages" in cells or _ROW_MASK.fullmatch(name) or is_switched_off(name, cell)
+        }
+        if "text" in cells or "caption" in cells:
+            if not self._chosen and is_learnt(masks) is False:
+                raise BadRow(f"the row is marked as not to be learnt, by `{next(iter(masks))}`. Remove the row")
+            if "caption" in cells:
+                return _caption(cells, row.image_folder)
             return PlainText(as_text(cells["text"], shape.parts["text"]))
-        if "caption" in cells:
-            return _caption(cells, row.image_folder)
         for name in _LABELS:
-            if str(unused.get(name)).strip().lower() in ("false", "0"):
+            if str(unused.get(name)).strip().lower() in _UNDESIRABLE:
                 raise _preference_data(row, f"`{name}` marks this answer as undesirable", "Remove such rows")
         conversation = self._conversation(cells, row.image_folder)
-        # Beside a prompt in a table, a column such as `weight` may mean anything.
-        masks = {name: cell for name, cell in unused.items() if "messages" in cells or _ROW_MASK.fullmatch(name)}
         if is_learnt(masks) is False:
             conversation.answers = []
         return conversation
@@ -209,7 +219,7 @@ class RowParser:
             )
         kind = "plain text" if "text" in parts else "captions" if "caption" in parts else "conversations"
         if kind == "conversations":
-            parts |= first("system", _SYSTEMS) | first("tools", ("tools", "functions")) | image
+            parts |= first("system", _SYSTEMS) | first("tools", ("tools", "functions", "available_tools")) | image
             kind = "prompts and responses" if "prompt" in parts else kind
         unused = {name: key for name, key in columns.items() if name and name not in parts.values()}
         shown = ", ".join(name[:40] for name in list(unused)[:10])
@@ -257,7 +267,7 @@ class RowParser:
                 message["content"] = [part | {"train": False} for part in message_parts(message)]
         tools = [read_tool(tool) for tool in as_list(cells.get("tools"), "`tools`")] or None
         only_text = all(message.keys().isdisjoint(("tool_calls", "reasoning_content")) for message in messages)
-        is_pair = is_pair and len(messages) == 2 and not tools and only_text and not has_masked_part(messages[1])
+        is_pair = is_pair and len(messages) == 2 and not tools and only_text and not any(map(has_masked_part, messages))
         return Conversation(messages, answers, tools, images, is_pair)
 
     def _place_images(self, messages: list[dict[str, Any]], listed: list[Any], folder: Path) -> list[ImageSource]:

@@ -14,15 +14,18 @@ _ROLES = {
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call", "tool_call"], "assistant"),
     **dict.fromkeys(["tool", "observation", "function", "function_response", "tool_response", "ipython"], "tool"),
 }
-_THOUGHTS = ("reasoning_content", "thinking", "reasoning", "thought")
+_THOUGHTS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _PAIRED = (
     ("human", "user", "input", "question", "prompt"),
     ("assistant", "gpt", "bot", "output", "answer", "response"),
 )
 _MASKS = ("weight", "train", "training", "trainable", "learn", "loss", "loss_weight", "loss_scale", "loss_mask")
+_NO, _YES = ("0", "0.0", "false"), ("1", "1.0", "true")
+_INVERSE_MASKS = ("masked", "ignore")
 _OTHER_MASK = re.compile(r"(\w+_)?(loss|masks?|masked|train|training)(_\w+)?")
-_MEDIUM = re.compile(r"(image|img|video|audio)s?(_(path|file|url)s?)?")
+_MEDIUM = re.compile(r"(image|img|video|audio)s?(_(path|file|url|base64|byte)s?|_?\d+)?")
+_UNREAD = re.compile(r"(tool|function)_?(call|response|result)s?|tools|functions")
 _MEDIUM_TAG = re.compile(r"<(img|video|audio)>(https?://[^<>\s]+|[^<>\n]{1,500}\.\w{2,5})</\1>")
 
 
@@ -47,17 +50,22 @@ def is_learnt(fields: dict[str, Any]) -> bool | None:
     """What the masks of OpenAI, ms-swift, LLaMA-Factory, axolotl and torchtune say. None if there is no mask."""
     verdicts = []
     for key, value in fields.items():
-        if key in _MASKS or _OTHER_MASK.fullmatch(key):
+        if key in _MASKS or key in _INVERSE_MASKS or _OTHER_MASK.fullmatch(key):
             spelling = str(value).strip().lower()
             if spelling in ("", "[]"):
                 continue
-            if key not in (*_MASKS, "masked") or spelling not in ("0", "0.0", "false", "1", "1.0", "true"):
+            if key not in _MASKS + _INVERSE_MASKS or spelling not in _NO + _YES:
                 raise BadRow(
                     f"`{key}` is {excerpt(value)}, a mask or weight that cannot be applied. Remove it, and put "
                     '"train": false on the messages or content parts that must not be learnt'
                 )
-            verdicts.append((spelling in ("1", "1.0", "true")) != (key == "masked"))
+            verdicts.append((spelling in _YES) != (key in _INVERSE_MASKS))
     return all(verdicts) if verdicts else None
+
+
+def is_switched_off(key: str, value: Any) -> bool:
+    """Whether this is a mask that plainly says no."""
+    return key in _MASKS and str(value).strip().lower() in _NO
 
 
 def media(fields: dict[str, Any]) -> dict[str, str]:
@@ -139,6 +147,14 @@ def _message(fields: dict[str, Any], train_on_prompt: bool) -> dict[str, Any]:
         raise BadRow(f"the role {speaker[:40]!r} is not known. Use system, user, assistant or tool")
     for key, medium in media(fields).items():
         raise unread_medium(medium, f"a message's `{key}`")
+    for key in filter(_UNREAD.fullmatch, fields):
+        if fields[key] not in ("", "[]", [], {}) and key not in ("tool_calls", "function_call"):
+            raise BadRow(
+                f"a message's `{key}` would be lost. Put calls under `tool_calls`, results in messages of the role "
+                "`tool`, and the list of tools in the row's `tools`"
+            )
+    if fields.get("channel") == "analysis":
+        raise BadRow("a thought is a message of its own. Put it under the `thinking` of the next one")
     role, content = _ROLES[speaker], _first(fields, _SPEECH)
     calls = as_list(fields.get("tool_calls"), "`tool_calls`")
     is_call = speaker in ("function_call", "tool_call")
@@ -171,14 +187,12 @@ def _message(fields: dict[str, Any], train_on_prompt: bool) -> dict[str, Any]:
 
 def _mask(fields: dict[str, Any], role: str, train_on_prompt: bool) -> dict[str, bool]:
     if role == "assistant":
-        return {"train": False} if is_learnt(fields) is False else {}
+        return {"train": False} if is_learnt(fields) is False or fields.get("label") is False else {}
     # OpenAI's `weight` and ms-swift's `loss` concern only the assistant's messages.
-    if (
-        is_learnt({key: value for key, value in fields.items() if key not in ("weight", "loss")})
-        and not train_on_prompt
-    ):
+    learnt = is_learnt({key: value for key, value in fields.items() if key not in ("weight", "loss")})
+    if learnt and not train_on_prompt:
         raise BadRow(f"a {role} message is marked to be learnt. Remove the mark, or pass --train_on_prompt")
-    return {}
+    return {"train": False} if learnt is False and train_on_prompt else {}
 
 
 def _part(part: Any, role: str, train_on_prompt: bool) -> dict[str, Any]:

@@ -59,7 +59,8 @@ def table_rows(file: TextIO, name: str, layout: TableLayout, known: Collection[s
         if column in known and names.count(column) > 1:
             raise UsageError(f"{name}, line {layout.header_line}: two columns are named {column!r}. Rename one.")
     # Caption lists and single columns are written without quoting, so the last cell is the rest of the line.
-    open_ended = len(layout.header) == 1 or (names[0].startswith("image") and names[-1] in ("caption", "comment"))
+    is_caption_list = names[0].startswith("image") and column_name(layout.header[-1]) in ("caption", "comment")
+    open_ended = len(layout.header) == 1 or is_caption_list
     needed = max((index + 1 for index, column in enumerate(names) if column in known), default=0)
     for line, cells, raw in _records(file, name, layout):
         as_typed = raw.rstrip("\n").split(layout.separator, len(names) - 1 if open_ended else -1)

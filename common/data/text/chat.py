@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 
 from common.args.flags import TrainingArguments
 from common.data.read.formats import Conversation
-from common.data.read.messages import message_parts, message_text
+from common.data.read.messages import has_masked_part, message_parts, message_text
 from common.data.read.rows import BadRow
 
 from .control_tokens import AS_TEXT, AS_TOKENS, FILLER, ControlTokens
 from .run_date import template_date
-from .template import OTHER_TEMPLATE, THOUGHT_END, THOUGHT_START, ChatTemplate, any_of
+from .template import OPEN_THOUGHT, OTHER_TEMPLATE, THOUGHT_END, THOUGHT_START, ChatTemplate, any_of
 
 _MARK = re.compile(r"zq7x(\d{7})x7qz", re.IGNORECASE)
 _MARK_LENGTH = 15
 _THOUGHT = re.compile(rf"(\s*(?:{THOUGHT_START})?)(.*)({THOUGHT_END})(.*)", re.DOTALL)
-_ENDS_IN_OPEN_THOUGHT = re.compile(rf"(?:{THOUGHT_START})\s*$")
+_TAGGED_THOUGHT = re.compile(rf"\s*(?:{THOUGHT_START})\s*(.*?)\s*(?:{THOUGHT_END})\s*(.*)", re.DOTALL)
 _LOST = {
     "thought": "have thoughts that the chat template leaves out, so they are not learnt",
     "text": "have text of the assistant that the chat template leaves out, so it is not learnt",
@@ -82,8 +82,9 @@ class ChatRenderer:
         messages, answers, tools = conversation.messages, conversation.answers, conversation.tools
         if not self.template.shows_system and messages[0]["role"] == "system" and messages[1]["role"] == "user":
             self.notes["The chat template takes no system message, so it opens the first user message."] = None
-            opening = self.template.message("user", message_text(messages[0]) + "\n\n")["content"]
-            messages = [{**messages[1], "content": opening + messages[1]["content"]}, *messages[2:]]
+            mask = {"train": False} if has_masked_part(messages[0]) else {}
+            opening = {"type": "text", "text": message_text(messages[0]) + "\n\n", **mask}
+            messages = [_opened_with(messages[1], opening), *messages[2:]]
             answers = [index - 1 for index in answers]
         warnings = []
         if (as_text := self._control.as_text([messages, tools])) != [messages, tools]:
@@ -105,15 +106,18 @@ class ChatRenderer:
 
     def _with_thought_in_place(self, message: dict[str, Any]) -> dict[str, Any]:
         """Put a thought under the key that the template reads. If it reads none, the thought opens the answer."""
-        if "reasoning_content" not in message or message["role"] != "assistant":
+        if message["role"] != "assistant":
+            return message
+        if self.template.needs_thought_key and "reasoning_content" not in message:
+            message = _with_thought_apart(message)
+        if "reasoning_content" not in message:
             return message
         message = dict(message)
         thought = message.pop("reasoning_content")
         if self.template.thought_key or self.template.turns_thinking_off:
             return message | {self.template.thought_key or "reasoning_content": thought}
         start, end = self.template.thought_tags
-        parts = [{"type": "text", "text": f"{start}\n{thought.strip()}\n{end}\n\n"}, *message_parts(message)]
-        return message | {"content": parts}
+        return _opened_with(message, {"type": "text", "text": f"{start}\n{thought.strip()}\n{end}\n\n"})
 
     def _render(self, messages: list[dict[str, Any]], answers: list[int], tools: Any, warnings: list[str]) -> Rendered:
         plain = list(map(self._as_given, messages))
@@ -158,8 +162,8 @@ class ChatRenderer:
         )
 
     def _as_given(self, message: dict[str, Any]) -> dict[str, Any]:
-        """The message as the template gets it: a tokenizer's takes text, not parts."""
-        return message if self.template.typed else message | {"content": message_text(message)}
+        """The message as the template gets it: with parts, or with text."""
+        return message | {"content": message_parts(message) if self.template.typed else message_text(message)}
 
     def _marked(self, message: dict[str, Any], index: int, pieces: list[_Piece]) -> dict[str, Any]:
         """The message with its texts between marks, which stand inside any spaces that a template might trim."""
@@ -224,7 +228,7 @@ class ChatRenderer:
         lost = "\n".join(one for one in thoughts if one[-_MARK_LENGTH:] not in text)
         answer = text[self._bounds(text, _Marks(text, pieces), messages, index)[0] :]
         start, end = template.thought_tags
-        if _ENDS_IN_OPEN_THOUGHT.search(prompt[-100:]):
+        if re.search(OPEN_THOUGHT, prompt[-100:]):
             answer = answer.lstrip().removeprefix(start).lstrip()
             if lost or end not in answer:
                 thought = f"{lost}\n" if lost else ""  # a second line break would merge with the prompt's last token
@@ -274,6 +278,23 @@ class ChatRenderer:
         endings = [self.template.closing, *(() if "tool_calls" in message else self.template.answer_ends)]
         rest = rest.removesuffix(next((ending for ending in endings if rest.endswith(ending)), ""))
         return _MARK.sub("", opening + rest).replace(FILLER, "")
+
+
+def _opened_with(message: dict[str, Any], part: dict[str, Any]) -> dict[str, Any]:
+    """An answer's texts become one part where they can, since some templates show only the first."""
+    parts = message_parts(message)
+    if message["role"] == "assistant" and parts and parts[0].keys() == part.keys():
+        part, parts = part | {"text": part["text"] + parts[0]["text"]}, parts[1:]
+    return message | {"content": [part, *parts]}
+
+
+def _with_thought_apart(message: dict[str, Any]) -> dict[str, Any]:
+    """Take the thought that opens an answer out of its tags."""
+    parts = message_parts(message)
+    found = _TAGGED_THOUGHT.match(parts[0].get("text", "")) if parts and parts[0].get("train", True) else None
+    if not found:
+        return message
+    return message | {"reasoning_content": found[1], "content": [parts[0] | {"text": found[2]}, *parts[1:]]}
 
 
 def run_renderer(args: TrainingArguments, owner: Any) -> ChatRenderer:

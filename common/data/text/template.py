@@ -31,8 +31,9 @@ _DEFAULT_TEMPLATE = """\
 {% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"""
 DEFAULT_TEMPLATE_NOTE = "The {} has no chat template, so the default one is used, and saved with the model."
 OTHER_TEMPLATE = "Pass a --chat_template that does, such as `default`"
-THOUGHT_START = r"<(?:\w+:)?(?:think|thinking|thought|reasoning)>|\[THINK\]"
-THOUGHT_END = r"</(?:\w+:)?(?:think|thinking|thought|reasoning)>|\[/THINK\]"
+THOUGHT_START = r"<(?:\w+:)?(?:think|thinking|thought|reasoning)>|\[THINK\]|<\|START_THINKING\|>"
+THOUGHT_END = r"</(?:\w+:)?(?:think|thinking|thought|reasoning)>|\[/THINK\]|<\|END_THINKING\|>"
+OPEN_THOUGHT = rf"({THOUGHT_START})\s*$"
 _THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
 
 # The samples' texts. Letters and digits pass unchanged through a template's filters.
@@ -87,7 +88,7 @@ def shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
 
 
 class ChatTemplate:
-    """The template of a tokenizer, or of a processor, whose messages hold lists of parts. `date` stands for today."""
+    """The template of a tokenizer or a processor. If it is `typed`, messages hold lists of parts. `date` is today."""
 
     def __init__(self, owner: Any, date: str | None = None) -> None:
         self._owner, self.date, self.typed = owner, date, hasattr(owner, "tokenizer")
@@ -98,6 +99,9 @@ class ChatTemplate:
         self._landmark = re.compile(f"{added}|{THOUGHT_START}|{THOUGHT_END}")
         self._word = re.compile(rf"{self._landmark.pattern}|\w+|.", re.DOTALL)
 
+        if not self.typed and not self._shows_answers():  # a multimodal model's tokenizer has its processor's template
+            self.typed = True
+            self.typed = self._shows_answers()
         question, answer = self.message("user", _QUESTION), self.message("assistant", _ANSWER)
         try:
             answered = self.apply([question, answer])
@@ -107,7 +111,7 @@ class ChatTemplate:
         if _ANSWER not in answered:
             raise UsageError(f"The chat template does not show the assistant's messages. {OTHER_TEMPLATE}.")
         self.shows_system = _SYSTEM in self._sample([self.message("system", _SYSTEM), question, answer])
-        self._learn_prompt(asked, prompt, answered)
+        self._learn_prompt(asked, prompt, answered, tokenizer.get_added_vocab())
         self._learn_end_of_answer(question, answer, tail=_after(answered, _ANSWER))
         self._learn_calls(question, answer)
         self._learn_thoughts(question, answer)
@@ -150,7 +154,11 @@ class ChatTemplate:
                 words = self._word.findall(header, landmark.start())
                 shared = words[: shared_start(words, self._word.findall(text, position))]
                 ends.append(position + len("".join(shared)))
-        return max(ends, default=len(text))
+        opened = re.search(OPEN_THOUGHT, text)
+        return max(ends, default=opened.start() if opened else len(text))
+
+    def _shows_answers(self) -> bool:
+        return _ANSWER in self._sample([self.message("user", _QUESTION), self.message("assistant", _ANSWER)])
 
     def _sample(self, messages: list[dict[str, Any]], **options: Any) -> str:
         """Empty if the template refuses the messages."""
@@ -160,17 +168,18 @@ class ChatTemplate:
                 return self.apply(spelling, _TOOLS if len(spellings) > 1 else None, **options)
         return ""
 
-    def _learn_prompt(self, asked: str, prompt: str, answered: str) -> None:
+    def _learn_prompt(self, asked: str, prompt: str, answered: str, tokens: Collection[str]) -> None:
         header, lead = _after(prompt, _QUESTION), _between(answered, _QUESTION, _ANSWER)
         self.opening = lead[len(header) :] if lead.startswith(header) else ""  # what the model writes before an answer
         # A template that ignores `add_generation_prompt` may always give the prompt, need none, or simply lack it.
-        always_prompts = len(self._token.findall(header)) > 1 or not self.opening.strip()
-        self.has_prompt = prompt != asked or (lead.startswith(header) and always_prompts)
+        always_prompts = len(self._token.findall(header[: shared_start(header, lead)])) > 1
+        self.has_prompt = prompt != asked or always_prompts or (lead.startswith(header) and not self.opening.strip())
         if not self.has_prompt:
             header, self.opening = lead, ""
         self._headers = {"user": header}  # from the end of a message, by its role, to the end of the prompt
-        opened = re.search(rf"({THOUGHT_START})\s*$", header)
-        self.thought_tags = (opened[1], f"{opened[1][0]}/{opened[1][1:]}") if opened else ("<think>", "</think>")
+        opened = re.search(OPEN_THOUGHT, header)
+        start = opened[1] if opened else "[THINK]" if "[THINK]" in tokens else "<think>"
+        self.thought_tags = start, start.replace("START", "END") if "START" in start else f"{start[0]}/{start[1:]}"
         self.turns_thinking_off = not opened and re.search("think|thought", header, re.IGNORECASE) is not None
 
     def _learn_end_of_answer(self, question: dict[str, Any], answer: dict[str, Any], tail: str) -> None:
@@ -219,6 +228,10 @@ class ChatTemplate:
             for key in _THOUGHT_KEYS:
                 if not self.thought_key and _THOUGHT in (text := self._sample([question, message | {key: _THOUGHT}])):
                     self.thought_key, within_answer = key, _between(text, _THOUGHT, _ANSWER)
+        tagged = self._sample([question, self.message("assistant", f"<think>{_THOUGHT}</think>{_ANSWER}")])
+        keyed = self._sample([question, answer | {self.thought_key or "": _THOUGHT}])
+        # Such a template would take a thought in tags for a part of the answer.
+        self.needs_thought_key = _THOUGHT in keyed and "".join(keyed.split()) != "".join(tagged.split())
         others = sorted(token for token in (*self.answer_ends, self.call_end) if token not in within_answer)
         self.stops = list(filter(None, dict.fromkeys([self.end_token, *others])))  # generation must stop at these
 

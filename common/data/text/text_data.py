@@ -73,8 +73,8 @@ def load_text_data(
         )
     pad_id = next((i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id) if i is not None and i < embeddings), 0)
     shared = 0
-    for number, rows in enumerate(held_out):
-        if eval_sets and not rows.has_answers:
+    for number, rows in enumerate(held_out, len(eval_sets) - len(held_out)):  # those of `eval_sets` come last
+        if number >= 0 and not rows.has_answers:
             texts = [(one, part) for one, part in zip(train_sets, train, strict=True) if not part.has_answers]
             shared += _count_shared_texts(texts, eval_sets[number])
         else:

@@ -66,7 +66,10 @@ def report_plan(work: Workload, report: list[str]) -> None:
         if args.output_dir:
             try:
                 Path(args.output_dir).mkdir(parents=True, exist_ok=True)
-                write_atomically(Path(args.output_dir, "plan.json"), json.dumps(plan, indent=2) + "\n")
+                path = Path(args.output_dir, "plan.json")
+                if path.exists() and b'"total_params"' not in path.read_bytes() and not args.overwrite_output_dir:
+                    raise UsageError(f"No run wrote {path}. Pass --overwrite_output_dir, or choose another folder.")
+                write_atomically(path, json.dumps(plan, indent=2) + "\n")
             except OSError as error:
                 raise UsageError(f"--output_dir {args.output_dir} cannot be written: {error.strerror}.") from error
 
