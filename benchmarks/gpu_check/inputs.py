@@ -123,7 +123,7 @@ def run_script(script: str, flags: dict[str, Any]) -> Path:
     words = [f"--{name}={value}" for name, value in flags.items()]
     print(script, *words)
     importlib.import_module(script).main(words)
-    return Path(flags["output_dir"])
+    return Path(str(flags["output_dir"]))
 
 
 def _version(package: str) -> str:

@@ -257,7 +257,7 @@ class RotationArguments(TrainingArguments):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.frozen_dtype is None:
-            self.frozen_dtype = "fp32" if self.mixed_precision == "no" else self.mixed_precision
+            self.frozen_dtype = "fp32" if self.mixed_precision == "no" else self.mixed_precision  # type: ignore[assignment]
         if self.fsdp and self.frozen_dtype in ("int8", "nf4"):
             raise UsageError(f"--fsdp cannot shard --frozen_dtype {self.frozen_dtype}. Use bf16, or remove --fsdp.")
         if self.fsdp and self.frozen_dtype == "fp16" and self.mixed_precision != "fp16":

@@ -186,7 +186,7 @@ def _percent(value: Any) -> list[tuple[str, Any]]:
 def _data_sets(entries: Any) -> list[tuple[str, Any]]:
     """axolotl's list. An entry's `type` is not needed, since the columns show the format."""
     names = {"path": "dataset", "name": "dataset_config", "split": "dataset_split"}
-    for entry in entries if isinstance(entries, list) else [None]:
+    for entry in entries if isinstance(entries, list) else [{}]:
         is_plain = isinstance(entry, dict) and isinstance(entry.get("type", ""), str)
         if not (is_plain and "path" in entry and entry.keys() <= {*names, "type"}):
             raise _NoCounterpart("use --dataset for each, with --prompt_column and --response_column if need be")

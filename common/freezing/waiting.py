@@ -58,9 +58,10 @@ class WaitingRoom:
         if not hasattr(os, "memfd_create"):
             raise UsageError("Working files need Linux. Use --frozen_device cpu in one process.")
         if self._on_disk:
-            file = held.enter_context(tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115
-            os.posix_fallocate(file.fileno(), 0, size)  # a full disk is an error here, and a crash later
+            number = held.enter_context(tempfile.TemporaryFile(dir=self._folder)).fileno()  # noqa: SIM115
+            os.posix_fallocate(number, 0, size)  # a full disk is an error here, and a crash later
         else:
-            file = held.enter_context(os.fdopen(os.memfd_create("weights"), "wb"))
-            file.truncate(size)
-        return f"/proc/{os.getpid()}/fd/{file.fileno()}"
+            number = os.memfd_create("weights")
+            held.callback(os.close, number)
+            os.ftruncate(number, size)
+        return f"/proc/{os.getpid()}/fd/{number}"

@@ -45,7 +45,7 @@ def spare_tensors(model: Any, source: str, args: TrainingArguments) -> dict[str,
     names = ["model.safetensors"] if patterns else []
     if patterns and (index := _optional_file(source, "model.safetensors.index.json", args)):
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    spare = {}
+    spare: dict[str, torch.Tensor] = {}
     for path in filter(None, (_optional_file(source, name, args) for name in names)):
         with safe_open(path, "pt") as file:
             keys = file.keys()

@@ -109,7 +109,7 @@ class RotatingOptimizer(Optimizer):
             if not torch.allclose(_trial_step(one, gradient)[0][:4], _trial_step(one, gradient[:4])[0], atol=1e-5):
                 raise UsageError(f"{type(one).__name__} needs whole matrices, and --fsdp cuts them up. Remove --fsdp.")
 
-    def require_countable(self, parameters: dict[str, torch.nn.Parameter], shards: int) -> None:
+    def require_countable(self, parameters: dict[str, torch.Tensor], shards: int) -> None:
         """bitsandbytes' kernels count a tensor's elements in 32 bits."""
         groups = [group for one in self.optimizers if hasattr(one, "mng") for group in one.param_groups]
         for name in (name for group in groups for name in group["members"]):

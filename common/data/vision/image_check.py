@@ -26,7 +26,10 @@ def check_ahead(examples: Iterable[tuple[str, Example]]) -> Iterator[_Row]:
     # Threads undo each other's warning filters, so set them around all of the work.
     with warnings.catch_warnings(), ThreadPoolExecutor(threads) as pool:
         warnings.filterwarnings("ignore", module="PIL")
-        start = functools.partial(pool.submit, _check)
+
+        def start(image: ImageSource) -> Future[CheckedImage]:
+            return pool.submit(_check, image)
+
         start_once = functools.lru_cache(2**14)(start)  # rows often share a file
         for place, example in examples:
             checks = [start_once(image) if isinstance(image, Path) else start(image) for image in example.images]
