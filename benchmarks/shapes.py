@@ -9,7 +9,14 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    CLIPConfig,
+    LlamaConfig,
+    PreTrainedConfig,
+    Qwen2_5_VLConfig,
+)
 
 
 def _llama_3(hidden: int, intermediate: int, layers: int, heads: int) -> LlamaConfig:
@@ -26,6 +33,26 @@ def _llama_3(hidden: int, intermediate: int, layers: int, heads: int) -> LlamaCo
 
 
 SHAPES = {"Llama-3.1-8B": _llama_3(4096, 14336, 32, 32), "Llama-3.1-70B": _llama_3(8192, 28672, 80, 64)}
+
+
+def _tower(hidden: int, intermediate: int, layers: int, heads: int) -> dict[str, int]:
+    sizes = {"hidden_size": hidden, "intermediate_size": intermediate}
+    return sizes | {"num_hidden_layers": layers, "num_attention_heads": heads}
+
+
+_QWEN_ROTARY = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
+IMAGE_SHAPES = {  # for plans alone
+    "Qwen2.5-VL-7B": Qwen2_5_VLConfig(
+        text_config=_tower(3584, 18944, 28, 28) | {"num_key_value_heads": 4, "rope_parameters": _QWEN_ROTARY},
+        vision_config={"hidden_size": 1280, "intermediate_size": 3420, "depth": 32, "out_hidden_size": 3584},
+        dtype=torch.bfloat16,
+    ),
+    "CLIP-L-336": CLIPConfig(
+        text_config=_tower(768, 3072, 12, 12),
+        vision_config=_tower(1024, 4096, 24, 16) | {"image_size": 336, "patch_size": 14},
+        projection_dim=768,
+    ),
+}
 
 
 def save_random_weights(config: PreTrainedConfig, folder: Path) -> None:
@@ -46,12 +73,14 @@ def save_random_weights(config: PreTrainedConfig, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("shape", choices=list(SHAPES))
+    parser.add_argument("shape", choices=[*SHAPES, *IMAGE_SHAPES])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tokenizer", help="Hub id or folder of a tokenizer to save beside the config")
     parser.add_argument("--weights", action="store_true", help="also write random weights; a plan needs none")
     args = parser.parse_args()
-    SHAPES[args.shape].save_pretrained(args.folder)
+    if args.weights and args.shape not in SHAPES:
+        parser.error(f"--weights takes only {' and '.join(SHAPES)}.")
+    (SHAPES | IMAGE_SHAPES)[args.shape].save_pretrained(args.folder)
     if args.tokenizer:
         AutoTokenizer.from_pretrained(args.tokenizer).save_pretrained(args.folder)
     if args.weights:

@@ -1,4 +1,4 @@
-# The lowest loss in the comparison of docs/benchmarks.md.
+# LISA on GSM8K, with many blocks and frozen embeddings. For your own model and data, start from recommended.yaml.
 #   accelerate launch train_lisa.py --config configs/lisa_recommended.yaml --output_dir outputs/lisa_recommended
 # Ours: every value. The memory that frozen embeddings free goes into more blocks. For another model, raise
 # lisa_n_layers as far as --dry_run allows; larger models want lower rates.

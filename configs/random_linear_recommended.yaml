@@ -1,4 +1,4 @@
-# The lowest loss for its memory in the comparison of docs/benchmarks.md.
+# Random linear layers on GSM8K, with Adam and frozen embeddings. For your own data, start from recommended.yaml.
 #   accelerate launch train_random_linear.py --config configs/random_linear_recommended.yaml \
 #       --output_dir outputs/random_linear_recommended
 # Ours: every value, tuned for this model. Larger models want lower rates; on a GPU, join as many rows in a batch as

@@ -150,7 +150,8 @@ def test_embeddings_and_head_take_one_fp32_gradient_and_nothing_else(tied, preci
 
 def test_the_plan_has_adafactors_own_state(flags, tmp_path):
     flags = flags | RECIPE | {"max_steps": 12}
-    plan = json.loads((run(SCRIPT, **flags, dry_run=True, output_dir=tmp_path) / "plan.json").read_text())
+    planned = run(SCRIPT, **flags, dry_run=True, dry_run_device="cpu", output_dir=tmp_path)
+    plan = json.loads((planned / "plan.json").read_text())
     sides = sum(sum(parameter.shape) for parameter in tiny_model("llama").parameters())
     assert plan["activations_from"] == "fake tensors" and "masters" not in plan["parts"]
     assert plan["parts"]["optimizer_state"] == 4 * sides

@@ -330,3 +330,14 @@ def test_an_end_token_that_frozen_embeddings_cannot_learn_is_named(
 ):
     run(script, **flags | method | {"max_steps": 1, "save_steps": 0}, chat_template=template, output_dir=tmp_path)
     assert ("Warning: answers end with <|im_end|>" in "".join(capsys.readouterr())) == warns
+
+
+def test_the_alpaca_template_gives_mt_benchs_prompt(tmp_path):
+    tokenizer = tiny_tokenizer((ROOT / "configs/alpaca.jinja").read_text())
+    rows = [{"instruction": "Add.", "input": "2, 2", "output": "4", "history": [["Hi", "Hello"]]}]
+    data = load(write_jsonl(tmp_path / "a.jsonl", rows), tokenizer)
+    assert tokenizer.decode(data.train.batch([0])["input_ids"][0]) == (
+        "<s>Below is an instruction that describes a task. Write a response that appropriately completes the request."
+        "\n\n### Instruction: Hi\n\n### Response: Hello</s>### Instruction: Add.\n2, 2\n\n### Response: 4</s>"
+    )
+    assert targets(data, tokenizer) == [" Hello</s>", " 4</s>"]
