@@ -110,6 +110,16 @@ STYLES = {
         "<|go|>",
         earlier_end="<|end|>",
     ),
+    "a turn of several messages": Style(
+        _template(
+            "{% if m.thinking %}<|a|><|open|>{{ m.thinking }}<|end|>{% endif %}"
+            "{% if m.content %}<|a|><|reply|>{{ m.content }}<|end|>{% endif %}"
+            "{% for c in m.tool_calls or [] %}<|a|><call>{{ c.function | tojson }}<|end|>{% endfor %}<|done|>",
+            _asked("<|a|>"),
+        ),
+        "<|done|>",
+        "<|done|>",
+    ),
     "no prompt, and calls need ids": Style(
         _template(
             "{% for c in m.tool_calls or [] %}{% if (c.id or '') | length != 9 %}{{ raise_exception('id') }}{% endif %}"

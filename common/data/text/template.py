@@ -187,6 +187,8 @@ class ChatTemplate:
         later = self._sample([question, answer, self.message("user", _FOLLOW_UP), self.message("assistant", "Yes")])
         gap, closers = _between(later, _ANSWER, _FOLLOW_UP), self._token.findall(tail)
         self._usual_ends = {self._eos, *self._token.findall(self._headers["user"])[:1]}
+        thoughtful = self._sample([question, answer | dict.fromkeys(_THOUGHT_KEYS, _THOUGHT)])
+        self._after_thought = _between(thoughtful, _THOUGHT, _ANSWER)
         between_turns = self._end_token(tail, gap)
         if between_turns not in closers and not gap.lstrip().startswith(between_turns):
             between_turns = ""
@@ -244,7 +246,8 @@ class ChatTemplate:
         ahead = self._token.findall(gap)
         closers = [token for token in ahead if token in tail]
         own = [token for token in closers if token not in self._headers["user"]]
-        candidates = [token for token in closers if token in self._usual_ends]
+        # A token that also closes a thought does not end the turn, if the turn has a closer of its own.
+        candidates = [one for one in closers if one in self._usual_ends and not (own and one in self._after_thought)]
         candidates += [token for token in (*reversed(own), *ahead) if token not in between_calls]
         return next(iter(candidates + own[::-1]), "")
 
