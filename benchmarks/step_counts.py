@@ -159,7 +159,10 @@ def count_step(config: PreTrainedConfig, tokens: int, flags: dict[str, Any]) -> 
     def load_model(*_: Any) -> torch.nn.Module:
         with _DEVICE:
             model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        return model.to_empty(device="cpu")
+        for module in model.modules():  # a parameter cannot move to the meta device, so only what waits starts apart
+            if flags.get("frozen_device") and isinstance(module, torch.nn.Linear | torch.nn.Embedding):
+                module.to_empty(device="cpu")
+        return model
 
     def end_step(*_: Any) -> None:
         after_steps.append(tally.counts.copy())

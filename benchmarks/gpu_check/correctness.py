@@ -113,6 +113,7 @@ def _train(setup: Setup, script: str, flags: _Flags) -> Path:
         "mixed_precision": setup.machine.half_precision,
         "max_steps": 3,
         "lr_scheduler_type": "constant",
+        "lr_scheduler_kwargs": "none",
         "warmup_steps": 0,
         "per_device_train_batch_size": SMALL_ROWS // 2,
         "gradient_accumulation_steps": 2,

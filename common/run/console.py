@@ -12,14 +12,15 @@ from typing import Any, TextIO
 def tolerant_console() -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a log in a narrow encoding
-    out: Any = _Tolerant(sys.stdout)
-    err: Any = _Tolerant(sys.stderr)
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        try:
-            yield
-        finally:
-            out.flush()
-            err.flush()
+    with open(os.devnull, "w") as nowhere:  # Python has None for a stream that was closed at start
+        out: Any = _Tolerant(sys.stdout or nowhere)
+        err: Any = _Tolerant(sys.stderr or nowhere)
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            try:
+                yield
+            finally:
+                out.flush()
+                err.flush()
 
 
 class _Tolerant:
