@@ -23,9 +23,8 @@ from common.data import count_steps, load_text_data, training_steps
 from common.ema import Ema
 from common.freezing import Rotation, Weights, find_blocks, find_linear_layers, parameters_outside, reduce_gradients
 from common.model import TargetLoss, added_rows, empty_model, load_config, load_model, load_tokenizer, tune_blocks
-from common.model.evaluation import score_text, score_with_ema
 from common.optim import RotatingOptimizer, decay_groups, lr_schedule, optimizer_from_flags
-from common.run import BestModel, Checkpoints, Outline, export_model, fit_memory, score_only
+from common.run import BestModel, Checkpoints, Outline, export_model, fit_memory, score_only, score_text, score_with_ema
 from common.run.launch import exit_codes, launch_options, launched
 from common.run.log import RunLog, describe_run, end_token_warning, layer_norms, planned_steps, warn_if_nothing_freezes
 

@@ -5,6 +5,7 @@ The script's own loop runs with the meta device in the GPU's place, so nothing i
 
 import argparse
 import contextlib
+import copy
 import math
 import tempfile
 from collections import Counter
@@ -55,7 +56,7 @@ class Tally(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if LazyWeight in types:
             return NotImplemented  # it expands, and the operation comes here again
-        kwargs = kwargs or {}
+        kwargs = {key: value for key, value in (kwargs or {}).items() if key != "pin_memory"}
         if op is _aten._local_scalar_dense.default and args[0].is_meta:
             self.counts["waits"] += 1
             return args[0].new_ones((), device="cpu").item()
@@ -94,16 +95,21 @@ def _bytes(tensor: torch.Tensor, strided: bool = True) -> int:
 def _pretend(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     """The result of `op`, without values if it is large or comes from the device."""
     inputs = _tensors(args)
+    if op is _aten.to.dtype_layout:  # not yet decomposed, within a lazy weight's own operation
+        op = _aten._to_copy.default
     if op.is_view or not inputs:
         return op(*args, **kwargs)
     on_gpu, is_large = any(one.is_meta for one in inputs), any(one.numel() > _LARGEST_REAL for one in inputs)
     if on_gpu and op not in _COPIES and any(one.is_cpu and one.ndim for one in inputs):
         raise RuntimeError(f"{op} takes tensors from both the host and the device.")
+    if op is _aten.copy_.default and on_gpu and args[0].is_cpu and not is_large:
+        return args[0].fill_(1)  # what was there may be NaN
     if op._schema.is_mutable and (on_gpu or is_large):
-        return kwargs.get("out", args[0])
+        return kwargs.get("out", args[0]) if op._schema.returns else None
     if op is _aten._to_copy.default and on_gpu and kwargs.get("device", _DEVICE) != _DEVICE:
         if args[0].is_sparse:
-            return torch.zeros(args[0].shape, layout=torch.sparse_coo).coalesce()
+            row = torch.ones(1, *args[0].shape[1:])
+            return torch.sparse_coo_tensor([[0]], row, args[0].shape, check_invariants=True).coalesce()
         return _on_host(op(*args, **kwargs | {"device": _DEVICE}))
     if is_large and not on_gpu and "device" not in kwargs and not any(one.is_sparse for one in inputs):
         shapes = tree_map_only(torch.Tensor, lambda tensor: tensor.to(_DEVICE), args)
@@ -137,7 +143,6 @@ def _meta_as_gpu() -> Iterator[None]:
         patch.multiple(torch, Generator=HostGenerator, is_autocast_enabled=lambda *_: False),
         patch("torch.cuda.get_device_capability", return_value=(8, 0)),
         patch("torch.nn.functional.scaled_dot_product_attention", flash_attention),
-        patch("torch.empty", _unpinned(torch.empty)),
         patch("common.freezing.streaming.streams_of", return_value=streams),
         patch("common.freezing.weights.flush_allocator"),
         patch("common.freezing.storage.is_finite", return_value=True),
@@ -148,17 +153,13 @@ def _meta_as_gpu() -> Iterator[None]:
         yield
 
 
-def _unpinned(empty: Any) -> Any:
-    return lambda *size, pin_memory=False, **options: empty(*size, **options)
-
-
 def count_step(config: PreTrainedConfig, tokens: int, flags: dict[str, Any]) -> Counter[str]:
     """Of the second step of a run in bf16, with its switch. A step is one row."""
     tally, after_steps = Tally(), []
 
     def load_model(*_: Any) -> torch.nn.Module:
         with _DEVICE:
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.bfloat16)
         for module in model.modules():  # a parameter cannot move to the meta device, so only what waits starts apart
             if flags.get("frozen_device") and isinstance(module, torch.nn.Linear | torch.nn.Embedding):
                 module.to_empty(device="cpu")

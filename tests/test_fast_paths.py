@@ -1,13 +1,15 @@
 """The short cuts are in effect during a real step, hold at lengths past the probe's, and step aside where not."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
 import transformers as hf
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from runs import TRAIN_ROWS, assert_same_weights, run
+from runs import ROOT, TRAIN_ROWS, assert_same_weights, run
 from tiny_models import EXPERTS, SIZES, padded_batch, tiny_model
 
 from common.args import TrainingArguments
@@ -106,3 +108,9 @@ def test_a_module_with_an_optional_setting_keeps_its_own_code():
     mlp.__class__ = ScaledMLP
     lean_ops.use_lean_ops(mlp)
     assert "forward" not in vars(mlp)
+
+
+def test_importing_bitsandbytes_asks_the_hub_for_nothing():
+    code = "import sys; from common.base.kernels import bitsandbytes; bitsandbytes(); print('kernels' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout == "False\n" and "kernels-community" not in done.stderr

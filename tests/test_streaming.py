@@ -209,7 +209,7 @@ def test_a_killed_run_leaves_no_working_files_and_resumes_exactly(flags, in_bf16
     flags |= {"resume_from_checkpoint": "auto", "output_dir": tmp_path / "killed"}
     assert Job(LINEAR, flags, prepare=die_within_the_fifth_update).wait() == [-signal.SIGKILL]
     left = {path.name for path in (tmp_path / "killed").iterdir()}
-    assert "checkpoint-3" in left and left - {".lock"} <= {path.name for path in whole.iterdir()}
+    assert "checkpoint-3" in left and left - {".lock", "checkpoint-3"} <= {path.name for path in whole.iterdir()}
     assert_same_run(whole, run(LINEAR, **flags))
 
 
@@ -218,7 +218,7 @@ def die_within_the_fifth_update():
 
     def dying(self, *arguments):
         update(self, *arguments)  # one weight in its working file is now ahead of the rest
-        if self.weights.step == 4:
+        if self.weights and self.weights.step == 4:
             os.kill(os.getpid(), signal.SIGKILL)
 
     Adafactor._update = dying

@@ -5,5 +5,12 @@ from common.base import UsageError
 from .flags import RotationArguments, TrainingArguments, VisionArguments
 from .parsing import flag, parse_args, refuse_unused
 
-__all__ = ["RotationArguments", "TrainingArguments", "VisionArguments", "flag", "parse_args", "refuse_unused"]
-__all__ += ["UsageError"]
+__all__ = [
+    "RotationArguments",
+    "TrainingArguments",
+    "UsageError",
+    "VisionArguments",
+    "flag",
+    "parse_args",
+    "refuse_unused",
+]

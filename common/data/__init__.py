@@ -9,5 +9,17 @@ from .text.text_data import load_text_data
 from .vision.processors import load_processor
 from .vision.vision_data import load_vision_data
 
-__all__ = ["Batch", "Step", "count_steps", "load_processor", "load_text_data", "load_vision_data", "training_steps"]
-__all__ += ["BadRow", "Rows", "Splits", "evaluation_batches", "gather_rows"]
+__all__ = [
+    "BadRow",
+    "Batch",
+    "Rows",
+    "Splits",
+    "Step",
+    "count_steps",
+    "evaluation_batches",
+    "gather_rows",
+    "load_processor",
+    "load_text_data",
+    "load_vision_data",
+    "training_steps",
+]

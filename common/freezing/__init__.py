@@ -6,5 +6,12 @@ from .layers import find_blocks, find_linear_layers, parameters_outside
 from .rotation import Rotation
 from .weights import Weights
 
-__all__ = ["Rotation", "Weights", "find_blocks", "find_linear_layers", "parameters_outside", "reduce_gradients"]
-__all__ += ["budget"]
+__all__ = [
+    "Rotation",
+    "Weights",
+    "budget",
+    "find_blocks",
+    "find_linear_layers",
+    "parameters_outside",
+    "reduce_gradients",
+]

@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from common.base import UsageError
+from common.base.kernels import bitsandbytes
 
 PIECE = 1 << 22  # elements of a large tensor that are worked on at once, which bounds the temporaries
 INT8_ROW = 128  # elements that share one fp32 scale
@@ -57,8 +58,7 @@ class QuantisedWeight:
     """A frozen linear weight as int8 or nf4 codes on `device`, which expand to `dtype`."""
 
     def __init__(self, weight: torch.Tensor, kind: str, dtype: torch.dtype, device: torch.device) -> None:
-        import bitsandbytes.functional as bnb  # slow to import
-
+        bnb = bitsandbytes().functional
         self._shape, self._dtype, self._kind = weight.shape, dtype, kind
         flat = weight.to(device, dtype).flatten()
         if kind == "nf4":
@@ -74,9 +74,7 @@ class QuantisedWeight:
 
     def expand(self) -> torch.Tensor:
         if self._kind == "nf4":
-            import bitsandbytes.functional as bnb
-
-            flat = bnb.dequantize_4bit(self._codes, self._nf4_state)
+            flat = bitsandbytes().functional.dequantize_4bit(self._codes, self._nf4_state)
         else:
             flat = torch.mul(self._codes, self._scales[:, None], out=torch.empty_like(self._codes, dtype=self._dtype))
         return flat.reshape(-1)[: self._shape.numel()].view(self._shape)

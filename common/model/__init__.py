@@ -8,5 +8,14 @@ from .loading import empty_model, load_config, load_model, load_tokenizer
 from .loss import TargetLoss
 from .recompute import tune_blocks
 
-__all__ = ["TargetLoss", "empty_model", "load_config", "load_model", "load_tokenizer", "tune_blocks", "upload"]
-__all__ += ["added_rows", "evaluation"]
+__all__ = [
+    "TargetLoss",
+    "added_rows",
+    "empty_model",
+    "evaluation",
+    "load_config",
+    "load_model",
+    "load_tokenizer",
+    "tune_blocks",
+    "upload",
+]

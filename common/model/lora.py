@@ -1,6 +1,7 @@
 """Finds the linear layers that can take a LoRA adapter, and names those that got none."""
 
 import functools
+import importlib.util
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,11 +11,14 @@ from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from common.base import UsageError
+from common.base.kernels import bitsandbytes
 from common.freezing import find_linear_layers
 
 
 def adaptable_layers(model: Any, blocks: Iterable[str]) -> list[str]:
     """The linear layers in `blocks` that peft accepts, and into which an adapter can be merged afterwards."""
+    if importlib.util.find_spec("bitsandbytes"):
+        bitsandbytes()  # or peft imports it, with the download
     modules = dict(model.named_modules())
     layers = [
         name

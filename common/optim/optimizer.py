@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from common.args import TrainingArguments
 from common.base import UsageError
+from common.base.kernels import bitsandbytes
 from common.freezing import Weights
 from common.freezing.layers import embedding_names
 from common.freezing.policy import StoragePolicy
@@ -137,9 +138,7 @@ def optimizer_from_flags(groups: list[dict[str, Any]], args: TrainingArguments) 
         return torch.optim.AdamW(groups, fused=has_kernels, **options)
     if not has_kernels:
         raise UsageError(f"--optim adamw_8bit does not run on {device}. Use --optim adamw.")
-    from bitsandbytes.optim import AdamW8bit  # slow to import
-
-    optimizer = AdamW8bit(groups, **options)
+    optimizer = bitsandbytes().optim.AdamW8bit(groups, **options)
     # The shared manager keys its overrides by id(), which a later tensor can inherit. Use a private one.
     optimizer.mng = object.__new__(type(optimizer.mng))
     optimizer.mng.initialize()

@@ -1,4 +1,6 @@
-"""What surrounds the loop: launch, checkpoints, logs, the export and the memory plan."""
+"""What surrounds the loop: launch, checkpoints, scores, logs, the export and the memory plan."""
+
+from common.model.evaluation import score_text, score_with_ema
 
 from .best import BestModel
 from .checkpoint.checkpoints import Checkpoints
@@ -9,6 +11,17 @@ from .plan.fit import fit_memory
 from .plan.outline import Outline
 from .plan.planner import plan_run
 
-__all__ = ["Checkpoints", "exit_codes", "export_model", "launch_options", "launched", "plan_run"]
-__all__ += ["Outline", "fit_memory"]
-__all__ += ["BestModel", "score_only"]
+__all__ = [
+    "BestModel",
+    "Checkpoints",
+    "Outline",
+    "exit_codes",
+    "export_model",
+    "fit_memory",
+    "launch_options",
+    "launched",
+    "plan_run",
+    "score_only",
+    "score_text",
+    "score_with_ema",
+]

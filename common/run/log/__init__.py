@@ -8,5 +8,15 @@ from .layer_norms import layer_norms
 from .metrics import RunLog
 from .report import describe_groups
 
-__all__ = ["RunLog", "describe_groups", "describe_rotation", "describe_run", "layer_norms", "planned_steps"]
-__all__ += ["coverage", "describe_lean_ops", "end_token_warning", "warn_if_nothing_freezes"]
+__all__ = [
+    "RunLog",
+    "coverage",
+    "describe_groups",
+    "describe_lean_ops",
+    "describe_rotation",
+    "describe_run",
+    "end_token_warning",
+    "layer_norms",
+    "planned_steps",
+    "warn_if_nothing_freezes",
+]
