@@ -29,7 +29,7 @@ _Flags = dict[str, Any]
 # Tokens in a pass beyond which memory is better spent on not recomputing: resident, and with copies to hide.
 _FULL_PASS = {"gpu": (4096, 16384), "cpu": (1024, 2048)}
 _REASONS = {
-    "max_batch_tokens": "the largest passes that fit; a step keeps its rows",
+    "max_batch_tokens": "passes of this size fit, and a step keeps its rows",
     "per_device_train_batch_size": "larger passes do not fit",
     "gradient_accumulation_steps": "a step keeps its rows",
     "per_device_eval_batch_size": "larger evaluation batches do not fit",
@@ -57,7 +57,7 @@ def fit_memory(outline_run: Callable[[_Args], Outline], args: _Args, accelerator
         args.chosen = search.choose(on_main(lambda: _chosen_before(args)))
         for name, value in args.chosen.items():
             setattr(args, name, value)
-            accelerator.print(f"Chosen: {_as_flags({name: value})}, since {_REASONS.get(name, 'more do not fit')}")
+            accelerator.print(f"Chosen: {_as_flags({name: value})}, since {_reason(name, value)}")
         if not args.chosen:
             accelerator.print("Chosen: nothing, since the run fits as it is")
     search.require_disk(args.chosen)
@@ -251,6 +251,12 @@ class _Search:
             f"A lower --max_length or --optim adafactor lowers that."
             + (f" These were left as you set them: --{', --'.join(fixed)}." if fixed else "")
         )
+
+
+def _reason(name: str, value: Any) -> str:
+    if name == "frozen_dtype" and value in FLOAT_DTYPES:
+        return "weights wait in the type of the model's files"
+    return _REASONS.get(name, "more do not fit")
 
 
 def _chosen_before(args: TrainingArguments) -> _Flags | None:
