@@ -15,7 +15,7 @@ from tiny_tokenizers import tiny_tokenizer
 
 from common.args import RotationArguments
 from common.freezing import Weights, find_blocks, find_linear_layers
-from common.freezing.storage import round_into
+from common.freezing.storage import lazy_weight, round_into
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -219,3 +219,9 @@ def test_a_secondary_device_gives_the_same_training(flags, tmp_path, script, mor
     for steps in (3, 4):
         run_ranks(script, ranks=1, prepare=use_lazy_device, **second | {"max_steps": steps})
     assert_same_weights(run(script, **flags, output_dir=tmp_path / "plain"), tmp_path / "second", tolerance=2e-5)
+
+
+def test_a_large_weight_expands_exactly_and_aligned():
+    source = torch.randn(2048, 2049).bfloat16()
+    first, second = (lazy_weight(source, torch.float32, source.device).expand_fully() for _ in range(2))
+    assert first.equal(source.float()) and first.data_ptr() % 64 == 0 and first.data_ptr() != second.data_ptr()

@@ -17,6 +17,7 @@ from accelerate.utils import parse_flag_from_env, recursively_apply, send_to_dev
 from .errors import UsageError
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4  # from glibc's malloc.h
+_HEAP_SLACK = 0.1
 _private_peaks: list[int] = []
 _NOT_GLIBC = (AttributeError, OSError, TypeError)
 
@@ -78,16 +79,23 @@ def peak_memory(device: torch.device) -> int:
 
 @contextlib.contextmanager
 def private_memory_watched() -> Iterator[None]:
-    """Make `peak_memory` on a CPU leave out mapped files. Linux keeps no such peak, so a thread samples it."""
+    """Make `peak_memory` on a CPU leave out mapped files, and keep it near what is in use.
+
+    Linux keeps no such peak, so a thread samples it. The thread also has the heap give back its holes, which glibc
+    does not reuse for an aligned tensor of the same size.
+    """
     done = threading.Event()
 
     def watch() -> None:
-        while not done.is_set():
-            sizes = re.findall(r"Rss(?:Anon|Shmem):\s*(\d+) kB", Path("/proc/self/status").read_text())
-            _private_peaks[-1] = max(_private_peaks[-1], 1024 * sum(map(int, sizes)))
-            done.wait(0.02)
+        most_in_use = 0
+        while not done.wait(0.01):
+            private = _private_bytes()
+            _private_peaks[-1] = max(_private_peaks[-1], private)
+            if private > most_in_use * (1 + _HEAP_SLACK):
+                _trim_heap()
+                most_in_use = max(most_in_use, _private_bytes())
 
-    _private_peaks.append(0)
+    _private_peaks.append(_private_bytes())
     thread = threading.Thread(target=watch, daemon=True)
     thread.start()
     try:
@@ -98,10 +106,18 @@ def private_memory_watched() -> Iterator[None]:
         _private_peaks.pop()
 
 
+def _private_bytes() -> int:
+    return 1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+) kB", Path("/proc/self/status").read_text())))
+
+
 def flush_allocator(device: torch.device) -> None:
     gc.collect()
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
+    _trim_heap()
+
+
+def _trim_heap() -> None:
     with contextlib.suppress(*_NOT_GLIBC):
         ctypes.CDLL(None).malloc_trim(0)
 

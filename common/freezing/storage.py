@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -13,6 +14,7 @@ from common.base.kernels import bitsandbytes
 PIECE = 1 << 22  # elements of a large tensor that are worked on at once, which bounds the temporaries
 INT8_ROW = 128  # elements that share one fp32 scale
 PACKED_BYTES = {"bf16": 2, "fp16": 2, "int8": 1 + 4 / INT8_ROW, "nf4": 1 / 2 + 4 / 64}  # codes and their scales
+_ALIGNMENT = 64  # as torch's own, since a product's rounding can depend on it
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
@@ -85,9 +87,22 @@ def lazy_weight(
 ) -> "LazyWeight":
     """`source` as a weight of that dtype on that device. `expand` is another way to get its values there."""
     fetch = expand or (lambda: source.to(device))
-    weight = LazyWeight(lambda: fetch().to(dtype), torch.empty(source.shape, dtype=dtype, device="meta"), device)
+    outline = torch.empty(source.shape, dtype=dtype, device="meta")
+    weight = LazyWeight(lambda: _converted(fetch(), dtype), outline, device)
     weight.source = source
     return weight
+
+
+def _converted(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """On a CPU, a large one comes from plain `malloc`, which gives it the room that the last weight has left.
+
+    glibc does not reuse that room for torch's aligned requests, so each weight would fault in pages of its own.
+    """
+    if weight.dtype == dtype or weight.numel() < PIECE or not weight.is_cpu or type(weight) is not torch.Tensor:
+        return weight.to(dtype)
+    size = weight.numel() * dtype.itemsize
+    room = torch.from_numpy(np.empty(size + _ALIGNMENT, np.uint8))
+    return room[-room.data_ptr() % _ALIGNMENT :][:size].view(dtype).view(weight.shape).copy_(weight)
 
 
 class LazyWeight(torch.Tensor):

@@ -21,6 +21,7 @@ from common.model.lora import describe_adapters
 
 from .report import short_count
 
+_USUAL_RATE, _HIGH_RATE = 0.25, 1.2  # times the model's width; see "The learning rate" in the README
 _LARGEST_COUNTED = 1 << 27  # bytes of data that --dry_run reads to learn a run's length
 
 
@@ -42,6 +43,12 @@ def describe_run(model: nn.Module, rotation: Rotation, steps: int | None, args: 
     policy = StoragePolicy(args)
     if policy.factored and policy.frozen_state == "reset" and len(draws[0]) < len(rotation.modules):
         lines.append("Adafactor's state is freed at each switch. It is small enough for --optimizer_state keep")
+    width = getattr(model.config.get_text_config(), "hidden_size", 0)  # type: ignore[operator,union-attr]
+    if policy.factored and getattr(args, "method", "") != "lora" and args.learning_rate * width > _HIGH_RATE:
+        lines.append(
+            f"warning: --learning_rate {args.learning_rate:g} is high for Adafactor in a model {width:,} wide, and may "
+            f"ruin it. Start from {_USUAL_RATE / width:.0e}."
+        )
     if args.add_tokens:
         known = sum(pieces == [id_] for id_, pieces in args.added_tokens.items())
         lines.append(
@@ -82,8 +89,8 @@ def describe_rotation(
     if share < 0.9:
         lines.append(
             f"warning: {len(rotating) - len(covered)} of {len(rotating)} modules will never train. Use --sampler "
-            "shuffle and fewer steps between draws (--lisa_step_interval, --reshuffle_steps), or "
-            "train_random_linear.py with configs/recommended.yaml, which draws at every step."
+            "shuffle and fewer steps between draws (--lisa_step_interval, --reshuffle_steps), as "
+            "configs/recommended.yaml does. If you have both, take more steps, or train more at once."
         )
     return lines
 
