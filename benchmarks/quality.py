@@ -72,7 +72,7 @@ def load_task(args: argparse.Namespace) -> Task:
         used = rows[:-count][: args.steps * args.batch_size]
         scored = {"validation_loss": rows[-count:], "test_loss": test[:count]}
         scored |= {"exact_match": test[: args.answers]} if args.answers else {}
-        task = Task(first_rows(used, 1), [tokenize(row, tokenizer) for row in used], scored)
+        task = Task(first_rows(used, args.steps * args.batch_size), [tokenize(row, tokenizer) for row in used], scored)
     if args.english:
         task.scored["english_loss"] = blocks(read_split(args.english, None, "test"))[:_ENGLISH_BLOCKS]
     return task
