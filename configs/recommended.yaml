@@ -9,7 +9,7 @@ sampler: shuffle
 reshuffle_steps: 1
 train_embeddings: true
 embedding_lr_scale: 1.5
-# For a model 576 wide that learns a new language. Divide by hidden_size / 576, and by 3 more for instruction data.
+# For a model 576 wide that learns a new language. For others, start from 0.25 / hidden_size; see the README.
 learning_rate: 1.5e-3
 lr_scheduler_type: polynomial
 lr_scheduler_kwargs: {power: 0.5}

@@ -6,6 +6,8 @@ import peft
 import pytest
 import torch
 import transformers
+from runs import EVAL_ROWS, TRAIN_ROWS
+from tiny_models import write_rows
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import tables
@@ -14,6 +16,7 @@ from benchmarks.flops import Workload
 from benchmarks.launch import training_flags
 from benchmarks.ledger import Ledger
 from benchmarks.peer import _embedding_optimizer
+from benchmarks.quality import load_task
 from benchmarks.ranks import bytes_a_step
 
 LENGTH = 6
@@ -103,3 +106,13 @@ def test_bytes_a_step_leave_out_start_up():
         {"broadcast": 99, "all-reduce": 28},
     ]
     assert bytes_a_step(totals) == {"all-reduce": 10}
+
+
+def test_our_scripts_and_the_peers_get_the_same_rows_and_none_that_is_scored(model_folder, tmp_path):
+    write_rows(tmp_path / "train.jsonl", TRAIN_ROWS)
+    write_rows(tmp_path / "test.jsonl", EVAL_ROWS)
+    sizes = {"steps": 3, "batch_size": 2, "eval_rows": 4, "answers": None, "english": None}
+    task = load_task(Namespace(model=model_folder("llama"), dataset=str(tmp_path), dataset_config=None, **sizes))
+    questions = [row["question"] for row in TRAIN_ROWS]
+    assert [row["prompt"] for row in task.rows] == questions[:6] and len(task.in_training_order(6, seed=0)) == 6
+    assert [row["prompt"] for row in task.scored["validation_loss"]] == questions[-4:]
