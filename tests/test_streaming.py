@@ -1,6 +1,7 @@
 """--frozen_device: the same results as the resident run, from weights that wait elsewhere."""
 
 import os
+import re
 import shutil
 import signal
 
@@ -169,10 +170,21 @@ def test_lora_leaves_its_base_in_the_models_files(flags, in_bf16, tmp_path, monk
 
 
 def test_too_little_disk_is_refused_before_the_weights_load(flags, tmp_path, refusal, monkeypatch):
+    flags = flags | {"frozen_device": "disk", "max_steps": 3, "save_total_limit": 2, "optim": "adafactor"}
+    run(LISA, **flags | {"save_steps": 3}, output_dir=tmp_path / "real")
+    written = sum(path.stat().st_size for path in (tmp_path / "real/checkpoint-3").rglob("*.safetensors"))
+
     usage = shutil.disk_usage(tmp_path)._replace(free=100_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
     monkeypatch.setattr("common.model.loading.read_model", lambda *args: pytest.fail("the weights were loaded"))
-    assert "--frozen_device disk needs 0.4 MB" in refusal(LISA, **flags, frozen_device="disk", output_dir=tmp_path)
+    monkeypatch.setattr("common.run.plan.fit.size_text", str)
+
+    def needed(save_steps):
+        message = refusal(LISA, **flags | {"save_steps": save_steps}, output_dir=tmp_path / "refused")
+        return int(re.search(r"--frozen_device disk needs (\d+)", message)[1])
+
+    assert needed(3) - needed(0) == pytest.approx(written, rel=0.1)
+    assert needed(1) - needed(0) == pytest.approx(2 * written, rel=0.1)
 
 
 @pytest.mark.parametrize(

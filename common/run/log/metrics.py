@@ -82,7 +82,7 @@ class RunLog:
             turns[-1][1] = sorted({*turns[-1][1], *numbers})
         elif numbers and not (turns and turns[-1][1] == numbers):
             turns.append([step.number, numbers])
-        self._bar.set_postfix_str(f"loss {loss:.4f}, {self._speed():,.0f} tokens/s", refresh=False)
+        self._bar.set_postfix_str(f"loss {loss:.4f}, {self._speed_text()}", refresh=False)
         self._bar.update()
 
     def training(
@@ -119,7 +119,7 @@ class RunLog:
         left = tqdm.format_interval(self._history["seconds"] / step * (self._total - step))
         self.say(
             f"step {step}/{self._total}: loss {values['mean_loss']:.4f}, lr {learning_rate:.3g}, "
-            f"grad norm {float(grad_norm):.3g}, epoch {values['epoch']:.2f}, {self._speed():,.0f} tokens/s, {left} left"
+            f"grad norm {float(grad_norm):.3g}, epoch {values['epoch']:.2f}, {self._speed_text()}, {left} left"
         )
 
     def evaluation(
@@ -185,7 +185,7 @@ class RunLog:
         for remark in self.best.remarks(self._total):
             self.say(remark)
         self.say(
-            f"Done: {self._speed():,.0f} tokens/s, peak memory {summary['peak_memory_bytes'] / 2**20:,.0f} MiB. "
+            f"Done: {self._speed_text()}, peak memory {summary['peak_memory_bytes'] / 2**20:,.0f} MiB. "
             f"The model is in {self._folder}"
         )
 
@@ -249,6 +249,10 @@ class RunLog:
 
     def _speed(self) -> float:
         return self._history["tokens"] / (self._history["seconds"] or math.inf)
+
+    def _speed_text(self) -> str:
+        speed = self._speed()
+        return f"{speed:,.0f} tokens/s" if speed >= 10 else f"{speed:.2g} tokens/s"
 
     def _coverage(self) -> float:
         return len({number for _, numbers in self._history["turns"] for number in numbers}) / len(self._modules)

@@ -72,6 +72,7 @@ class _Search:
         self._plans: dict[str, dict[str, Any]] = {}
         self._memo: dict[Any, Any] = {}
         self._free_disk = math.inf if args.dry_run else on_main(lambda: shutil.disk_usage(args.output_dir).free)
+        self._new_checkpoints = 0 if args.dry_run else on_main(lambda: _checkpoints_to_come(args))
         self._ram = on_main(lambda: psutil.virtual_memory().total)
         self._limit, self._host_limit = _size(args, "max_memory"), _size(args, "max_host_memory")
         if self._kind == "cpu":
@@ -109,9 +110,9 @@ class _Search:
     def require_disk(self, flags: _Flags) -> None:
         if (needed := self._disk_bytes(flags)) > self._free_disk:
             raise UsageError(
-                f"--frozen_device disk needs {size_text(needed)} in {self._args.output_dir} for working files and one "
-                f"saved model, and {size_text(self._free_disk)} is free. Free some space, give another --output_dir, "
-                "or use --frozen_device cpu."
+                f"--frozen_device disk needs {size_text(needed)} in {self._args.output_dir} for working files, the "
+                f"export and checkpoints ({self._new_checkpoints}), and {size_text(self._free_disk)} is free. Free "
+                "some space, give another --output_dir, lower --save_total_limit, or use --frozen_device cpu."
             )
 
     def _places(self, streams: bool) -> list[_Flags]:
@@ -217,9 +218,10 @@ class _Search:
 
     def _disk_bytes(self, flags: _Flags) -> int:
         plan = self._plan(flags, rehearse=False)
-        export = FLOAT_DTYPES.get(str(self._args.export_dtype), StoragePolicy(plan["args"]).dtype)
-        working = plan["disk"]["peak_memory_bytes"]
-        return working + export.itemsize * plan["total_params"] if working else 0
+        policy, working = StoragePolicy(plan["args"]), plan["disk"]["peak_memory_bytes"]
+        export = FLOAT_DTYPES.get(str(self._args.export_dtype), policy.dtype).itemsize * plan["total_params"]
+        checkpoint = policy.frozen_dtype(is_packable=True).itemsize * plan["total_params"] + 4 * plan["active_params"]
+        return working + export + self._new_checkpoints * checkpoint if working else 0
 
     def _with(self, flags: _Flags) -> Any:
         args = copy.copy(self._args)
@@ -268,6 +270,14 @@ def _chosen_before(args: TrainingArguments) -> _Flags | None:
         with contextlib.suppress(OSError, ValueError, AttributeError):
             return json.loads((checkpoint / "checkpoint.json").read_bytes()).get("chosen") or {}
     return None
+
+
+def _checkpoints_to_come(args: TrainingArguments) -> int:
+    """How many more checkpoints --output_dir will hold at the end than it holds now."""
+    if not args.save_steps:
+        return 0
+    saves = math.ceil(args.max_steps / args.save_steps) if args.max_steps else args.save_total_limit or 1
+    return max(0, min(saves, args.save_total_limit or saves) - len(checkpoint_folders(Path(args.output_dir))))
 
 
 def _size(args: TrainingArguments, name: str) -> float:
