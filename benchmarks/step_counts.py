@@ -109,7 +109,7 @@ def _pretend(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     if op is _aten._to_copy.default and on_gpu and kwargs.get("device", _DEVICE) != _DEVICE:
         if args[0].is_sparse:
             row = torch.ones(1, *args[0].shape[1:])
-            return torch.sparse_coo_tensor([[0]], row, args[0].shape, check_invariants=True).coalesce()
+            return torch.sparse_coo_tensor(torch.tensor([[0]]), row, args[0].shape, check_invariants=True).coalesce()
         return _on_host(op(*args, **kwargs | {"device": _DEVICE}))
     if is_large and not on_gpu and "device" not in kwargs and not any(one.is_sparse for one in inputs):
         shapes = tree_map_only(torch.Tensor, lambda tensor: tensor.to(_DEVICE), args)
