@@ -33,11 +33,16 @@ def hang_up():
         os.kill(pid, signal.SIGHUP)
 
 
+def on_a_terminal_that_closes():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
+    in_step_3(hang_up)
+
+
 def test_sighup_saves_and_the_command_resumes_a_folder_named_like_a_flag(job, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "flags.yaml").write_text("output_dir: -out")
     flags = job | {"config": "flags.yaml", "output_dir": None, "dataloader_num_workers": 1}
-    stopped = Job("train_lisa", flags, prepare=functools.partial(in_step_3, hang_up))
+    stopped = Job("train_lisa", flags, prepare=on_a_terminal_that_closes)
     assert stopped.wait() == [129] and (tmp_path / "-out/checkpoint-3").is_dir(), stopped.output()
     command = shlex.split(stopped.output().splitlines()[-1])
     train_lisa.main([*command[command.index("--config") :], "--dataloader_num_workers", "0"])
