@@ -227,9 +227,10 @@ def backward_with_cache(
     for images, texts, *_ in cached:
         images.requires_grad_()
         texts.requires_grad_()
-    columns = zip(*cached, embed(last), strict=True)  # the last pass keeps its graph, and so runs only once
-    loss = pair_loss(*map(torch.cat, columns)) / accelerator.num_processes / step.targets
+    # The last pass keeps its graph, and so runs only once.
+    loss = pair_loss(*map(torch.cat, zip(*cached, embed(last), strict=True))) / accelerator.num_processes / step.targets
     accelerator.backward(loss)
+    loss = loss.detach()  # on a CPU, a spent graph's nodes split up the memory that the next pass needs
 
     set_seed(seed)  # so that dropout draws the same masks again
     for batch, (images, texts, *_) in zip(earlier, cached, strict=True):
@@ -237,7 +238,8 @@ def backward_with_cache(
         chained = (new_images * images.grad).sum() + (new_texts * texts.grad).sum()  # type: ignore[operator]
         if chained.requires_grad:
             chained.backward()  # not the accelerator's: the cached gradients carry fp16's loss scale already
-    return loss.detach()
+        del new_images, new_texts, chained
+    return loss
 
 
 def outline_run(args: Arguments) -> Outline:
