@@ -137,5 +137,11 @@ def _reserve_huge_pages() -> None:
     libc, size = ctypes.CDLL(None), ctypes.c_size_t(psutil.virtual_memory().available // 4)
     libc.malloc.restype = ctypes.c_void_p
     if start := libc.malloc(size):
-        libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
+        prefer_huge_pages(start, size.value)
         libc.free(ctypes.c_void_p(start))
+
+
+def prefer_huge_pages(start: int, size: int) -> None:
+    """Advice to Linux, which ignores it where it has none to give."""
+    page = ctypes.c_void_p(start - start % mmap.PAGESIZE)
+    ctypes.CDLL(None).madvise(page, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)

@@ -10,6 +10,7 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 
 from common.base import UsageError
+from common.base.devices import prefer_huge_pages
 
 
 class WaitingRoom:
@@ -33,6 +34,8 @@ class WaitingRoom:
             if shared:
                 path = gather_object([path])[self._process.process_index - self._process.local_process_index]
             tensor = torch.from_file(path, shared=True, size=elements, dtype=dtype)
+            if self._on_disk:  # each time the system saves a page to the disk, the next write to it faults
+                prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
             if shared:
                 self.wait()  # until all have opened the file
         return tensor.view(shape)
