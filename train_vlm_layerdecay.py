@@ -238,7 +238,7 @@ def backward_with_cache(
         chained = (new_images * images.grad).sum() + (new_texts * texts.grad).sum()  # type: ignore[operator]
         if chained.requires_grad:
             chained.backward()  # not the accelerator's: the cached gradients carry fp16's loss scale already
-        del new_images, new_texts, chained
+        del new_images, new_texts, chained  # this graph is spent too
     return loss
 
 
