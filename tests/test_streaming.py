@@ -1,5 +1,6 @@
 """--frozen_device: the same results as the resident run, from weights that wait elsewhere."""
 
+import json
 import os
 import re
 import shutil
@@ -20,7 +21,7 @@ from common.args import RotationArguments
 from common.data import Batch
 from common.freezing import Weights, find_blocks, find_linear_layers, reduce_gradients, streaming
 from common.freezing.streaming import Streamer
-from common.model import TargetLoss, load_model, tune_blocks
+from common.model import TargetLoss, load_model, loading, tune_blocks
 from common.optim.adafactor import Adafactor
 
 LISA, LINEAR = "train_lisa", "train_random_linear"
@@ -184,7 +185,47 @@ def test_too_little_disk_is_refused_before_the_weights_load(flags, tmp_path, ref
         return int(re.search(r"--frozen_device disk needs (\d+)", message)[1])
 
     assert needed(3) - needed(0) == pytest.approx(written, rel=0.1)
-    assert needed(1) - needed(0) == pytest.approx(2 * written, rel=0.1)
+    export = (tmp_path / "real/model.safetensors").stat().st_size
+    assert needed(1) - needed(0) == pytest.approx(3 * written - export, rel=0.1)  # two are kept, and a third is written
+
+
+@pytest.mark.parametrize(
+    ("script", "more"),
+    [
+        (LISA, {"ema_decay": 0.5, "optimizer_state": "keep", "lisa_step_interval": 1}),
+        (LISA, {"method": "lora", "lora_r": 8, "frozen_device": "disk"}),
+        (LINEAR, RECIPE | {"frozen_device": "disk", "export_dtype": "bf16"}),
+    ],
+)
+def test_the_plan_gives_the_size_of_the_files(flags, in_bf16, tmp_path, script, more):
+    flags = flags | more | {"model_name_or_path": in_bf16("wide"), "max_steps": 4, "save_steps": 4}
+    run(script, **flags, output_dir=tmp_path / "real")
+    run(script, **flags, output_dir=tmp_path, dry_run=True, dry_run_device="cpu")
+    plan = json.loads((tmp_path / "plan.json").read_text())
+    for key, files in {"checkpoint_bytes": ["checkpoint-4/**/*"], "export_bytes": ["*", "ema/*"]}.items():
+        paths = [path for pattern in files for path in (tmp_path / "real").glob(f"{pattern}.safetensors")]
+        assert plan[key] == pytest.approx(sum(path.stat().st_size for path in paths), rel=0.1), key
+
+
+def test_a_mixtures_experts_are_fused_and_split_in_working_files(flags, in_bf16, tmp_path, monkeypatch):
+    monkeypatch.setattr("common.freezing.waiting.PIECE", 1)
+    seen = {"loaded": [], "saved": []}
+
+    def watch(owner, name, kind, tensors_of):
+        original = getattr(owner, name)
+
+        def watched(*args, **kwargs):
+            experts = [tensor for key, tensor in tensors_of(*args).items() if ".experts." in key]
+            seen[kind] += [tensor.untyped_storage().resizable() for tensor in experts]  # a mapped file's is not
+            return original(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, watched)
+
+    flags = flags | {"model_name_or_path": in_bf16("mixture"), "max_steps": 1, "save_steps": 1}
+    watch(loading, "_converted_lazily", "loaded", lambda model, dtype: model.state_dict())
+    watch(hf.modeling_utils, "safe_save_file", "saved", lambda state, path: state)
+    run(LINEAR, **flags | RECIPE, frozen_device="disk", output_dir=tmp_path)
+    assert {kind: set(private) for kind, private in seen.items()} == {"loaded": {False}, "saved": {False}}
 
 
 @pytest.mark.parametrize(

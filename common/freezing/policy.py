@@ -39,6 +39,11 @@ class StoragePolicy:
         # Whether the model stays in its files' dtype while it loads. LoRA's base is its own precise copy.
         self.loads_lazily = bool(self.frozen_device) or (self.quantised and getattr(args, "method", None) == "lora")
 
+    @property
+    def checkpoint_dtype(self) -> torch.dtype:
+        """Of a checkpoint's model. One that is streamed must resume from its files as they are, without conversion."""
+        return self.frozen_dtype(is_packable=bool(self.frozen_device))
+
     def packable(self, linear_layers: dict[str, list[str]]) -> set[str]:
         """The weights that are stored in another form while they are frozen."""
         if FLOAT_DTYPES.get(self.frozen) == self.dtype:

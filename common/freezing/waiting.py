@@ -3,14 +3,18 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
+from torch.overrides import TorchFunctionMode
 
 from common.base import UsageError
 from common.base.devices import prefer_huge_pages
+
+from .storage import PIECE
 
 
 class WaitingRoom:
@@ -52,6 +56,10 @@ class WaitingRoom:
             self.wait()
         return copy
 
+    def taking_conversions(self) -> contextlib.AbstractContextManager:
+        """For transformers' loading and saving, which fuse and split all of a mixture's experts in private memory."""
+        return _MoveConversions(self.copy) if self._on_disk else contextlib.nullcontext()
+
     def wait(self) -> None:
         """Call before and after a write to a shared tensor, so that no process reads it meanwhile."""
         if self.shares:
@@ -68,3 +76,18 @@ class WaitingRoom:
             held.callback(os.close, number)
             os.ftruncate(number, size)
         return f"/proc/{os.getpid()}/fd/{number}"
+
+
+class _MoveConversions(TorchFunctionMode):
+    """Passes each large tensor that is joined or rearranged through `move`, as soon as it is built."""
+
+    def __init__(self, move: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__()
+        self._move = move
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        is_built = function in (torch.cat, torch.stack) or (
+            function is torch.Tensor.contiguous and result is not args[0]
+        )
+        return self._move(result) if is_built and result.is_cpu and result.numel() >= PIECE else result

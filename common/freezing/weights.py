@@ -104,16 +104,11 @@ class Weights:
                 round_into(self.stored(name), master, f"{self.seed}/{step}/{name}")
         self._store.note_change()
 
-    @property
-    def checkpoint_dtype(self) -> torch.dtype:
-        """Of a checkpoint's model. One that is streamed must resume from its files as they are, without conversion."""
-        return self.policy.frozen_dtype(is_packable=bool(self.policy.frozen_device))
-
     def state_dict(self) -> dict[str, torch.Tensor]:
         """The masters, and the weights that a checkpoint's model does not hold exactly, or under --fsdp at all."""
         state = {f"master/{name}": master for name, master in self.masters.items()}
         missing = set(self.parameters) if self.policy.sharded else set()
-        if self.checkpoint_dtype != self.policy.dtype:
+        if self.policy.checkpoint_dtype != self.policy.dtype:
             missing = self.parameters.keys() - self.masters.keys() - self._store.packable
         return state | {f"weight/{name}": self.stored(name) for name in missing}
 

@@ -30,6 +30,7 @@ from common.data.text.template import stop_token_ids
 from common.freezing.layers import parameter_aliases, replace_parameter
 from common.freezing.policy import StoragePolicy
 from common.freezing.storage import lazy_weight, require_finite
+from common.freezing.waiting import WaitingRoom
 
 from .added_tokens import add_tokens, start_embeddings
 from .hub import first_line, hub_options, not_loaded, processor_files, resolve_revision, spare_tensors
@@ -199,16 +200,17 @@ def read_model(empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path
     try:
         if packing := PreTrainedConfig.get_config_dict(source, **location)[0].get("quantization_config"):
             config.quantization_config = packing | {"dequantize": True}
-        model, outcome = model_class.from_pretrained(
-            source,
-            config=config,
-            dtype=dtype,
-            attn_implementation=args.attn_implementation,
-            use_safetensors=True if checkpoint else None,
-            use_kernels=False,  # or each `train()` and `eval()` fetches kernels from the Hub, and undoes the lean ops
-            output_loading_info=True,
-            **location,
-        )
+        with WaitingRoom(args.frozen_device, args.output_dir).taking_conversions():
+            model, outcome = model_class.from_pretrained(
+                source,
+                config=config,
+                dtype=dtype,
+                attn_implementation=args.attn_implementation,
+                use_safetensors=True if checkpoint else None,
+                use_kernels=False,  # or `train()` and `eval()` fetch kernels from the Hub, and undo the lean ops
+                output_loading_info=True,
+                **location,
+            )
     except Exception as error:
         if is_out_of_memory(error):
             raise

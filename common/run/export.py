@@ -57,7 +57,8 @@ def _export(weights: Weights, processor: Any, folder: Path, dtype: torch.dtype, 
 
     def write() -> None:
         with staging(folder, "the-model") as scratch:
-            save_model(weights.model, state, processor, scratch)
+            with weights.room.taking_conversions():
+                save_model(weights.model, state, processor, scratch)
             if adapter:
                 _save_adapter(weights.model, adapter, processor, scratch / "adapter", args)
             install_model(scratch, folder, args.overwrite_output_dir)

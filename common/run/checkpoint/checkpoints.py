@@ -134,7 +134,7 @@ class Checkpoints:
     def save(self, step: int) -> None:
         output_dir.require_usable(self._folder)
         target = self._folder / f"checkpoint-{step}"
-        state = None if self._args.fsdp else exported_state_dict(self._weights, self._weights.checkpoint_dtype)
+        state = None if self._args.fsdp else exported_state_dict(self._weights, self._weights.policy.checkpoint_dtype)
         with staging(self._folder, target.name) as scratch:
             self._accelerator.save_state(str(scratch))
             if self._log.best.is_kept(step):
@@ -173,7 +173,8 @@ class Checkpoints:
                 model.generation_config.to_json_file(scratch / "generation_config.json")
             save_processor(model, self._processor, scratch)
         else:
-            save_model(model, state, self._processor, scratch)
+            with self._weights.room.taking_conversions():
+                save_model(model, state, self._processor, scratch)
         for name in JOURNALS:
             if (self._folder / name).exists():
                 shutil.copyfile(self._folder / name, scratch / name)

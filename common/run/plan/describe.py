@@ -43,6 +43,8 @@ def describe_plan(plan: dict[str, Any], args: TrainingArguments, image_side: int
         lines += [f"  {part.replace('_', ' '):<17}{size_text(size):>10}" for part, size in peak["parts"].items()]
         others = [f"{phase} {size_text(size)}" for phase, size in peak["phases"].items() if phase != peak["peak_phase"]]
         lines += [f"  other phases: {', '.join(others)}"] if others else []
+    checkpoint = f", and each checkpoint {size_text(plan['checkpoint_bytes'])}" if args.save_steps else ""
+    lines.append(f"Files: the export takes {size_text(plan['export_bytes'])}{checkpoint}")
     if args.dry_run_device == "gpu" and (gpu := found_gpu()):
         needed = needed_bytes(plan["peak_memory_bytes"], "gpu")
         verdict = "Fits" if needed <= gpu.total_memory else "Does not fit"

@@ -218,10 +218,11 @@ class _Search:
 
     def _disk_bytes(self, flags: _Flags) -> int:
         plan = self._plan(flags, rehearse=False)
-        policy, working = StoragePolicy(plan["args"]), plan["disk"]["peak_memory_bytes"]
-        export = FLOAT_DTYPES.get(str(self._args.export_dtype), policy.dtype).itemsize * plan["total_params"]
-        checkpoint = policy.frozen_dtype(is_packable=True).itemsize * plan["total_params"] + 4 * plan["active_params"]
-        return working + export + self._new_checkpoints * checkpoint if working else 0
+        working, export, checkpoint = plan["disk"]["peak_memory_bytes"], plan["export_bytes"], plan["checkpoint_bytes"]
+        best = checkpoint + export if self._args.load_best_model_at_end else 0
+        # Until the export is written, its room serves the checkpoint that is about to replace the oldest.
+        last = max(export, checkpoint) if _saves(self._args) > self._args.save_total_limit > 0 else export
+        return working + self._new_checkpoints * checkpoint + best + last if working else 0
 
     def _with(self, flags: _Flags) -> Any:
         args = copy.copy(self._args)
@@ -274,10 +275,15 @@ def _chosen_before(args: TrainingArguments) -> _Flags | None:
 
 def _checkpoints_to_come(args: TrainingArguments) -> int:
     """How many more checkpoints --output_dir will hold at the end than it holds now."""
+    kept = min(_saves(args), args.save_total_limit or _saves(args))
+    return max(0, kept - len(checkpoint_folders(Path(args.output_dir))))
+
+
+def _saves(args: TrainingArguments) -> int:
+    """A run in epochs has no length yet, and is taken to pass its limit of checkpoints."""
     if not args.save_steps:
         return 0
-    saves = math.ceil(args.max_steps / args.save_steps) if args.max_steps else args.save_total_limit or 1
-    return max(0, min(saves, args.save_total_limit or saves) - len(checkpoint_folders(Path(args.output_dir))))
+    return math.ceil(args.max_steps / args.save_steps) if args.max_steps else args.save_total_limit + 1
 
 
 def _size(args: TrainingArguments, name: str) -> float:

@@ -33,7 +33,8 @@ class Footprint:
         self._room = "disk" if args.frozen_device == "disk" else self._host
         self._masters = self._place(self._policy.secondary_device)
         self._file_dtype = work.file_dtype
-        self._fused = sum(shape.numel() for shape in shapes.values() if len(shape) == 3 and min(shape) > 1)
+        self._export_dtype = FLOAT_DTYPES.get(str(args.export_dtype), self._policy.dtype)
+        self._experts = [name for name, shape in shapes.items() if len(shape) == 3 and min(shape) > 1]
         self._buffers = sum(buffer.nbytes for buffer in model.buffers())
         self._trained = {name for names in work.active_sets for name in names}
         # A shadow exists from the start for all that could be drawn, however short the run.
@@ -42,17 +43,20 @@ class Footprint:
         self._mastered = {n for n in shapes if self._policy.needs_master(shapes[n], self._masters != "device")}
         self._waits_active = self._waiting if self._policy.active_waits else set()
         self._gradient_sizes = work.own | work.rows_seen()
-        whole_state = work.optimizer.planned_state_bytes(model)
-        self._state = Counter({name: size * self._own[name] // self._sizes[name] for name, size in whole_state.items()})
+        self._whole_state = Counter(work.optimizer.planned_state_bytes(model))
+        self._state = Counter({n: size * self._own[n] // self._sizes[n] for n, size in self._whole_state.items()})
 
     def reading(self) -> Usage:
         """The files are mapped. A weight is copied out of them if its dtype changes, or if it fuses experts."""
         usage: Usage = defaultdict(Counter)
         converts = self._file_dtype != self._policy.dtype and not self._policy.loads_lazily
-        size = self._bytes * sum(self._sizes.values()) if converts else self._file_dtype.itemsize * self._fused
+        size = self._bytes * sum(self._sizes.values()) if converts else 0
         if self._args.add_tokens:  # the embeddings and the head are copied to grow
             size += self._bytes * sum(self._sizes[name] for name in token_tables(self._work.model))
-        usage[self._host]["loaded_weights"] = (1 if self._args.fsdp else self._hosted) * size
+        readers = 1 if self._args.fsdp else self._hosted
+        usage[self._host]["loaded_weights"] = readers * size
+        if not converts:
+            self._add_conversions(usage, "loaded_weights", self._experts, readers * self._file_dtype.itemsize)
         return usage
 
     def placing(self) -> Usage:
@@ -64,7 +68,7 @@ class Footprint:
     def measuring_norms(self, active: set[str]) -> Usage:
         """--log_layer_norms works on a piece in fp32, and on its squares or its start."""
         usage = self.held(active)
-        usage[self._host]["loaded_weights"] = self._file_dtype.itemsize * self._fused
+        self._add_conversions(usage, "loaded_weights", self._experts, self._file_dtype.itemsize)
         usage["device"]["temporaries"] = 2 * 4 * min(max(self._sizes.values()), PIECE)
         return usage
 
@@ -105,7 +109,7 @@ class Footprint:
     def saving(self, active: set[str]) -> Usage:
         """A checkpoint or the export, whichever takes more. What is not at hand on the host is copied for them."""
         args, usage = self._args, self.held(active)
-        export = self._copied_bytes(active, FLOAT_DTYPES.get(str(args.export_dtype), self._policy.dtype))
+        export = self._copied_bytes(active, self._export_dtype)
         set_aside = self._hosted * self._bytes * self._elements(self._trained) if args.ema_decay else 0
         state = model = 0
         if args.save_steps:
@@ -114,11 +118,15 @@ class Footprint:
             state *= self._hosted if args.fsdp else 1
         if args.save_steps and not args.fsdp:
             state += 0 if self._on_cpu else self._bytes * self._elements(active - self._mastered - self._waits_active)
-            model = self._copied_bytes(active, self._policy.frozen_dtype(is_packable=bool(args.frozen_device)))
+            model = self._copied_bytes(active, self._policy.checkpoint_dtype)
         if self._room == self._host:
             usage[self._host]["saved_copies"] = max(export + set_aside, model + state)
         else:
             usage["disk"]["saved_copies"], usage[self._host]["saved_copies"] = max(export + set_aside, model), state
+        if self._room == "disk" and getattr(args, "log_layer_norms", False):  # they keep the base model's experts
+            usage["disk"]["loaded_weights"] = self._file_dtype.itemsize * self._elements(self._experts)
+        split_again = [name for name in self._experts if "gate_up" in name]
+        self._add_conversions(usage, "saved_copies", split_again, self._export_dtype.itemsize)
         adapted = [size for name, size in self._sizes.items() if ".base_layer." in name]
         usage["device"]["temporaries"] = 2 * 4 * max(adapted) if adapted else 0  # a merge
         return usage
@@ -145,6 +153,27 @@ class Footprint:
         else:
             self._add(usage, self._place(args.ema_device), "ema", ema)
         return usage
+
+    def file_bytes(self, active: set[str]) -> dict[str, int]:
+        """Of the export and of one checkpoint, on the disk."""
+        policy, sizes = self._policy, self._sizes
+        model = sum(size for name, size in sizes.items() if ".lora_" not in name)
+        with_state = active if policy.frozen_state == "reset" else self._trained
+        checkpoint = policy.checkpoint_dtype.itemsize * model + sum(self._whole_state[name] for name in with_state)
+        checkpoint += sum(sizes[name] * (4 if name in self._mastered else self._bytes) for name in active)
+        if policy.checkpoint_dtype != policy.dtype:
+            checkpoint += self._bytes * sum(sizes[name] for name in sizes.keys() - active - self._packable)
+        if self._args.ema_decay:
+            checkpoint += 4 * sum(sizes[name] for name in self._trained)
+        exports = 2 if self._args.ema_decay else 1
+        return {"export_bytes": exports * self._export_dtype.itemsize * model, "checkpoint_bytes": checkpoint}
+
+    def _add_conversions(self, usage: Usage, part: str, names: list[str], itemsize: int) -> None:
+        """Experts that transformers fuses or splits. On their way to the disk, the host holds one at a time."""
+        sizes = [itemsize * self._sizes[name] for name in names]
+        usage[self._room][part] += sum(sizes)
+        if self._room == "disk":
+            usage[self._host][part] += max(sizes, default=0)
 
     def _add_waiting(self, usage: Usage, active: set[str]) -> None:
         usage[self._room]["waiting_weights"] = self._home_bytes(self._waiting)  # once for all processes

@@ -109,6 +109,7 @@ def plan_memory(work: Workload, rehearse: bool = True) -> dict[str, Any]:
         "host": _peak(phases, host),
         "disk": _peak(phases, "disk"),
         "other_devices": {place: _peak(phases, place) for place in sorted(further)},
+        **footprint.file_bytes(periods[0]),
     }
 
 
