@@ -40,7 +40,7 @@ def no_weights(monkeypatch):
         ({"max_length": 1000}, "128 positions"),
         ({"lr_scheduler_type": "wavy"}, "cosine"),
         ({"lr_scheduler_type": "cosine_with_min_lr"}, "--lr_scheduler_kwargs"),
-        ({"lr_scheduler_type": "cosine", "lr_scheduler_kwargs": '{"power": 0.5}'}, "--lr_scheduler_kwargs none"),
+        ({"lr_scheduler_type": "cosine", "lr_scheduler_kwargs": '{"power": 0.5}'}, "other --lr_scheduler_kwargs"),
         ({"lr_scheduler_type": "constant", "warmup_steps": 2}, "--warmup_steps has no effect"),
         ({"lora_r": 8}, "--lora_r has no effect with --method lisa"),
         ({"method": "full", "lisa_n_layers": 3}, "--lisa_n_layers has no effect"),

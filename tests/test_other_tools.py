@@ -1,10 +1,11 @@
 """Commands and config files in the styles of transformers, TRL, LMFlow, axolotl and QRotaryTraining."""
 
 import dataclasses
+import re
 import shlex
 
 import pytest
-from runs import assert_same_weights, run
+from runs import ROOT, assert_same_weights, run
 
 import train_lisa
 import train_random_linear
@@ -42,6 +43,18 @@ def parsed(command, script=train_lisa):
             "--reshuffle_steps 7 --frozen_dtype int8 --resume_from_checkpoint auto",
             train_random_linear,
         ),
+        (
+            "--use_lisa 0 --eval_strategy steps --logging_steps 5 --warmup_ratio 0.1 --warmup_steps 0 --eval_on_start "
+            "--save_strategy no --save_steps 500 --ddp_backend nccl --save_on_each_node false --report_to a b",
+            "--method full --eval_steps 5 --logging_steps 5 --warmup_steps 0.1 --save_steps 0 --report_to a,b",
+            train_lisa,
+        ),
+        (
+            "--use_lisa 0 --adapter qlora --eval_strategy no --eval_steps 5 --warmup_ratio 0.1 --warmup_steps 7 "
+            "--validation_file a b --validation_file c",
+            "--method lora --frozen_dtype nf4 --warmup_steps 7 --eval_dataset a --eval_dataset b --eval_dataset c",
+            train_lisa,
+        ),
     ],
 )
 def test_a_command_means_the_same_as_ours(theirs, ours, script, capsys):
@@ -66,13 +79,60 @@ def test_a_config_in_axolotls_style_trains_like_ours(flags, tmp_path):
 
 
 def test_all_that_needs_a_change_is_reported_at_once(tmp_path):
-    (tmp_path / "config.yaml").write_text("sample_packing: true\nadapter: qlora\nlearning_rate: fast\n")
+    (tmp_path / "config.yaml").write_text("sample_packing: true\nadapter: prefix\nlearning_rate: fast\n")
     with pytest.raises(UsageError) as error:
         parsed(f"{REQUIRED} --config {tmp_path}/config.yaml --deepspeed z2.json --lora_dropout 0.1 --base_lr 1 --sed 1")
     count, *lines = str(error.value).splitlines()
-    expected = ["--max_batch_tokens", "--frozen_dtype nf4", "takes a number", "--fsdp", "not supported", "See --help"]
+    expected = ["--max_batch_tokens", "lora, qlora", "takes a number", "--fsdp", "not supported", "See --help"]
     assert count.startswith("7 settings")
     assert all(advice in line for advice, line in zip([*expected, "Did you mean --seed?"], lines, strict=True))
+
+
+def test_no_word_is_lost_after_another_tools_flag(capsys):
+    with pytest.raises(UsageError, match="'b' belongs to no flag"):
+        parsed(f"{REQUIRED} --run_name x --eval_dataset a b")
+    assert parsed(f"{REQUIRED} --num_epochs 1 --num_epochs 3").num_train_epochs == 3
+    assert "--num_epochs is given 2 times" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("config", "command", "ours"),
+    [
+        ("use_peft: true\nsample_packing: true", "--use_peft false --sample_packing false", ""),
+        ("learning_rate: fast\nreport_to: []", "--learning_rate 1", "--learning_rate 1 --report_to none"),
+        ("max_steps: 10\nnum_train_epochs: 2", "--num_train_epochs 2", "--num_train_epochs 2"),
+        ("lr_scheduler_kwargs: {power: 2}\nwarmup_steps: 3", *["--lr_scheduler_type constant"] * 2),
+        (
+            "lr_scheduler_kwargs: {power: 2}\nwarmup_steps: 3",
+            "--lr_scheduler_type polynomial",
+            """--lr_scheduler_type polynomial --warmup_steps 3 --lr_scheduler_kwargs '{"power": 2}'""",
+        ),
+        ("eval_strategy: 'no'", "--eval_steps 5", "--eval_steps 5"),
+        ("eval_strategy: steps", "--eval_steps 5", "--eval_steps 5"),
+    ],
+)
+def test_the_command_line_wins(config, command, ours, tmp_path):
+    (tmp_path / "config.yaml").write_text(config)
+    assert parsed(f"{REQUIRED} --config {tmp_path}/config.yaml {command}") == parsed(f"{REQUIRED} {ours}")
+
+
+@pytest.mark.parametrize(
+    ("command", "left_out"),
+    [
+        ("--train_embeddings false", {"embedding_lr_scale": 1}),
+        ("--max_instant_params 0", {"reshuffle_steps": 10, "sampler": "uniform", "optimizer_state": "reset"}),
+    ],
+)
+def test_what_a_change_makes_void_in_a_recipe_is_left_out(command, left_out, capsys):
+    args = parsed(f"{REQUIRED} --config {ROOT}/configs/recommended.yaml {command}", train_random_linear)
+    assert {name: getattr(args, name) for name in left_out} == left_out and args.given.isdisjoint(left_out)
+    assert re.findall(r"warning: (\w+) of .* is left out", capsys.readouterr().err) == list(left_out)
+
+
+def test_a_config_that_contradicts_itself_is_still_refused(tmp_path):
+    (tmp_path / "config.yaml").write_text("ema_warmup: true")
+    with pytest.raises(UsageError, match="--ema_warmup has no effect"):
+        parsed(f"{REQUIRED} --config {tmp_path}/config.yaml --seed 1")
 
 
 def test_adapter_flags_lead_to_lora_and_not_away_from_it():

@@ -1,5 +1,6 @@
 """The flags that the scripts share. Each script adds its own in a subclass."""
 
+import inspect
 import os
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +22,20 @@ _output = partial(flag, group="Output", may_change=True)
 
 # Refused when nothing is evaluated. The batch size is not: recipes set it to fit a card, whatever the data.
 EVALUATION_FLAGS = ["eval_steps", "eval_generate", "max_eval_samples", "eval_only"]
+
+
+def _not_for_schedule(schedule: Any, in_file: dict[str, Any]) -> list[str]:
+    """The keys of a config file that another schedule cannot use."""
+    from transformers.optimization import TYPE_TO_SCHEDULER_FUNCTION  # slow to import
+
+    function: Any = TYPE_TO_SCHEDULER_FUNCTION.get(schedule)
+    if function is None:
+        return []
+    taken, options = inspect.signature(function).parameters.keys(), in_file.get("lr_scheduler_kwargs")
+    void = [] if "num_warmup_steps" in taken else ["warmup_steps"]
+    if isinstance(options, dict) and taken.isdisjoint(options):
+        void.append("lr_scheduler_kwargs")
+    return void
 
 
 @dataclass
@@ -109,7 +124,9 @@ class TrainingArguments:
     )
 
     learning_rate: float = _optimizer(5e-5, "peak learning rate", at_least=0)
-    lr_scheduler_type: str = _optimizer("linear", "a transformers schedule: linear, cosine, constant_with_warmup, …")
+    lr_scheduler_type: str = _optimizer(
+        "linear", "a transformers schedule: linear, cosine, constant_with_warmup, …", replaces=_not_for_schedule
+    )
     lr_scheduler_kwargs: dict[str, Any] | None = _optimizer(None, 'its options, such as {"min_lr_rate": 0.1}')
     warmup_steps: float = _optimizer(0.0, "steps of warm-up; below 1, a share of the run", at_least=0)
     weight_decay: float = _optimizer(0.0, "decoupled weight decay; biases and norms get none", at_least=0)
@@ -168,7 +185,9 @@ class TrainingArguments:
     max_new_tokens: int = _output(256, "most tokens in a generated answer", at_least=1)
     save_steps: int = _output(500, "steps between checkpoints, plus one at the end; 0: only on a signal", at_least=0)
     save_total_limit: int = _output(2, "checkpoints to keep; 0: all", aliases=["max_checkpoints"], at_least=0)
-    report_to: str = _output("tensorboard", "Accelerate's trackers, separated by commas, or `none`", several=True)
+    report_to: str = _output(
+        "tensorboard", "Accelerate's trackers, separated by commas or spaces, or `none`", several=True, words=True
+    )
 
     def __post_init__(self) -> None:
         data = "eval_dataset" if self.eval_only and not self.dataset else "dataset"

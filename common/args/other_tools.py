@@ -17,6 +17,7 @@ _SWITCH = dict.fromkeys(["true", "yes", "on", "1", "1.0"], "true")
 _SWITCH |= dict.fromkeys(["false", "no", "off", "0", "0.0", "", "[]", "{}"], "false")
 _ADAM, _ADAM_8BIT = "--optim adamw", "--optim adamw_8bit"
 _UNSUPPORTED = "not supported"
+_EVAL_STRATEGY = {"eval_strategy", "evaluation_strategy"}
 
 _TABLE: dict[str, str | dict[str, str]] = {
     # The same setting. Names that share a meaning share a key.
@@ -53,15 +54,19 @@ _TABLE: dict[str, str | dict[str, str]] = {
     "max_steps": {"-1": "--max_steps none"},
     "eval_steps": {"-1": "--eval_steps 0"},
     "resume auto_resume_from_checkpoints": {"true": "--resume_from_checkpoint auto", "false": ""},
-    "use_lisa": {"true": "--method lisa", "false": "use --method full or --method lora"},
+    "use_lisa": {"true": "--method lisa", "false": "--method full"},
     "use_peft use_lora": {"true": "--method lora", "false": ""},
-    "adapter": {"lora": "--method lora", "*": "for QLoRA, use --method lora --frozen_dtype nf4"},
+    "adapter": {"lora": "--method lora", "qlora": "--method lora --frozen_dtype nf4"},
     "quantize load_in_8bit": {"true": "--frozen_dtype int8", "false": ""},
     "load_in_4bit": {"true": "--frozen_dtype nf4", "false": ""},
     "use_flash_attention flash_attention": {"true": "--attn_implementation flash_attention_2", "false": ""},
     "sdp_attention": {"true": "--attn_implementation sdpa", "false": ""},
     "save_strategy": {"steps": "", "false": "--save_steps 0", "*": "use --save_steps with a number of steps"},
-    "eval_strategy evaluation_strategy": {"steps": "", "false": "", "*": "use --eval_steps with a number of steps"},
+    "eval_strategy evaluation_strategy": {
+        "steps": "",
+        "false": "--eval_steps 0",
+        "*": "use --eval_steps with a number of steps",
+    },
     "logging_strategy": {"steps": "", "*": "use --logging_steps with a number of steps"},
     # What a run does in any case.
     "do_train": {"true": "", "false": "use --eval_only"},
@@ -70,7 +75,14 @@ _TABLE: dict[str, str | dict[str, str]] = {
     "greater_is_better": "the best model is chosen by held-out loss",
     "lora_target_linear": {"true": "", "false": "adapters go on every linear layer of the blocks"},
     "lora_target_modules": {"all-linear": "", "*": "adapters go on every linear layer of the blocks"},
+    "average_tokens_across_devices": {"true": "", "false": "every target token of a step weighs the same"},
+    "train_sampling_strategy": {"random": "", "*": "rows are shuffled; --max_batch_tokens fills passes"},
+    "dataloader_in_order": {"true": "", "false": "the order of the rows follows from --seed"},
     # No bearing on the result.
+    "eval_on_start prediction_loss_only eval_do_concat_batches eval_use_gather_object batch_eval_metrics": "",
+    "log_on_each_node log_level_replica logging_nan_inf_filter include_num_input_tokens_seen skip_memory_metrics": "",
+    "ddp_backend ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph torch_empty_cache_steps use_cache": "",
+    "dataloader_persistent_workers length_column_name label_names hub_strategy project enable_jit_checkpoint": "",
     "do_eval run_name logging_dir logging_first_step log_level disable_tqdm save_safetensors strict": "",
     "ddp_timeout ddp_find_unused_parameters local_rank dataloader_pin_memory dataloader_prefetch_factor": "",
     "remove_unused_columns overwrite_cache preprocessing_num_workers dataset_num_proc dataset_processes": "",
@@ -87,12 +99,14 @@ _TABLE: dict[str, str | dict[str, str]] = {
     "special_tokens tokens": "the tokenizer's own are used; --add_tokens adds new ones",
     "eval_prompt predict_with_generate do_predict": "--eval_generate answers the held-out prompts",
     "wandb_project wandb_entity wandb_name": "use --report_to wandb, with wandb's environment variables",
-    "push_to_hub hub_model_id": "upload --output_dir afterwards with `hf upload`",
+    "push_to_hub hub_model_id hub_private_repo hub_always_push": "upload --output_dir afterwards with `hf upload`",
     "data_seed": {"*": "--seed also sets the order of the rows"},
     "save_only_model": "--save_steps 0 writes no checkpoints",
     "auto_find_batch_size": "use --max_memory",
     "use_cpu no_cuda": "set ACCELERATE_USE_CPU=true",
     "lora_dropout lora_model_dir neftune_noise_alpha label_smoothing_factor dataloader_drop_last": _UNSUPPORTED,
+    "optim_args bf16_full_eval fp16_full_eval eval_delay save_on_each_node ignore_data_skip debug": _UNSUPPORTED,
+    "full_determinism include_for_metrics restore_callback_states_from_checkpoint": _UNSUPPORTED,
 }
 _MEANINGS = {name: meaning for names, meaning in _TABLE.items() for name in names.split()}
 _CLOSE = 0.85  # a slip of a letter or two; a further guess would send the user to another setting
@@ -101,20 +115,21 @@ _CLOSE = 0.85  # a slip of a letter or two; a further guess would send the user 
 class Translation:
     """Rewrites keys as the script's own `spellings`, and collects what it did and what it could not do.
 
-    `check(spelling, value)` raises `UsageError` for a value that the script's flag does not take.
+    `check(spelling, value)` raises `UsageError` for a value that the script's flag does not take. `every` holds the
+    settings of the config file and the command line together.
     """
 
-    def __init__(self, spellings: Collection[str], check: Callable[[str, Any], object]) -> None:
-        self._spellings, self._check = spellings, check
+    def __init__(self, spellings: Collection[str], check: Callable[[str, Any], object], every: dict[str, Any]) -> None:
+        self._spellings, self._check, self._every = spellings, check, every
         self._renamed: list[str] = []
         self._passed_over: list[str] = []
         self.problems: list[str] = []
 
     def translate(self, given: dict[str, Any], dashes: str, place: str = "") -> list[tuple[str, Any]]:
-        pairs = []
+        pairs, overruled = [], _overruled(given)
         for name, value in given.items():
             try:
-                ours = self._ours(name, value, dashes)
+                ours = [] if name in overruled else self._ours(name, value, dashes)
             except _NoCounterpart as advice:
                 self.problems.append(f"{dashes}{name}{place}: {advice}")
             except UsageError as error:
@@ -130,7 +145,8 @@ class Translation:
     def notice(self) -> str:
         parts = [f"read {', '.join(self._renamed)}"] if self._renamed else []
         parts += [f"passed over {', '.join(self._passed_over)}, as empty or not needed"] if self._passed_over else []
-        return f"notice: {'; '.join(parts)}" if parts else ""
+        defaults = ". What you leave unset has this script's default, not another tool's" if self._renamed else ""
+        return f"notice: {'; '.join(parts)}{defaults}" if parts else ""
 
     def _ours(self, name: str, value: Any, dashes: str) -> list[tuple[str, Any]]:
         meaning, word = _MEANINGS.get(name), _word(value)
@@ -143,6 +159,8 @@ class Translation:
                     raise
         if value is None:
             return []
+        if name in _EVAL_STRATEGY and word == "steps" and self._every.get("eval_steps") is None:
+            return self._ours("eval_steps", self._every.get("logging_steps") or "500", dashes)  # as Trainer does
         if name in _CONVERTED:
             return [pair for flag, own in _CONVERTED[name](value) for pair in self._ours(flag, own, dashes)]
         if meaning is None:
@@ -150,15 +168,15 @@ class Translation:
         is_off = word == "false" and isinstance(meaning, str)
         if isinstance(meaning, dict):
             meaning = meaning.get(word, meaning.get("*", f"takes one of {', '.join(meaning)}"))
-        counterpart = re.fullmatch(r"--(\w+) ?(\w+)?", meaning)
-        if not counterpart:
+        if not re.fullmatch(r"--\w+|(--\w+ \w+ ?)+", meaning):
             if meaning and not is_off:
                 raise _NoCounterpart(meaning)
             return []
-        flag, fixed = counterpart.groups()
-        if flag not in self._spellings:
+        pairs = re.findall(r"--(\w+) ?(\w*)", meaning)
+        if any(flag not in self._spellings for flag, _ in pairs):
             raise _NoCounterpart(f"stands for {meaning}, which this script does not have")
-        return [(flag, fixed)] if fixed else self._ours(flag, value, dashes)
+        flag, fixed = pairs[0]
+        return pairs if fixed else self._ours(flag, value, dashes)
 
     def _guess(self, name: str, dashes: str) -> str:
         nearest = difflib.get_close_matches(name, self._spellings, n=1, cutoff=_CLOSE)
@@ -167,6 +185,20 @@ class Translation:
 
 class _NoCounterpart(Exception):
     """Carries the advice."""
+
+
+def _overruled(given: dict[str, Any]) -> set[str]:
+    """The names that another of the settings makes void, as it would in their own tool."""
+    off = {name for name, value in given.items() if _word(value) == "false"}
+    on = {name for name, value in given.items() if value is not None} - off
+    conditions = {
+        "eval_steps": off & _EVAL_STRATEGY,
+        "save_steps": "save_strategy" in off,
+        "warmup_ratio": "warmup_steps" in on,
+        "warmup_steps": "warmup_steps" in off and given.get("warmup_ratio") is not None,
+        "use_lisa": "use_lisa" in off and on & {"method", "use_lora", "use_peft", "adapter"},
+    }
+    return {name for name, holds in conditions.items() if holds}
 
 
 def _word(value: Any) -> str:
@@ -195,6 +227,12 @@ def _data_sets(entries: Any) -> list[tuple[str, Any]]:
 
 
 _CONVERTED = {"validation_split_percentage": _percent, "datasets": _data_sets}
+OTHER_NAMES = {*_MEANINGS, *_CONVERTED}
+
+
+def own_name(name: str) -> str:
+    """Our name for the same setting, if there is one."""
+    return str(_MEANINGS.get(name)).removeprefix("--")
 
 
 def unknown_flags(words: Iterable[str]) -> dict[str, Any]:

@@ -59,9 +59,8 @@ def lr_schedule(args: TrainingArguments, total_steps: int) -> Callable[[int], fl
         raise UsageError(f"--lr_scheduler_type must be one of {', '.join(_SCHEDULES)}, not {args.lr_scheduler_type!r}.")
     if args.lr_scheduler_type == "constant":
         refuse_unused(args, ["warmup_steps"], "with the schedule `constant`, unlike `constant_with_warmup`")
-    remedy = " `--lr_scheduler_kwargs none` drops those of a config file." if args.lr_scheduler_kwargs else ""
-    if args.lr_scheduler_type.startswith("constant") and args.lr_scheduler_kwargs is not None:
-        raise UsageError(f"--lr_scheduler_kwargs has no effect with a constant schedule. Remove it.{remedy}")
+    if args.lr_scheduler_type.startswith("constant"):
+        refuse_unused(args, ["lr_scheduler_kwargs"], "with a constant schedule")
     warmup = ceil(round(args.warmup_steps * total_steps, 6)) if args.warmup_steps < 1 else int(args.warmup_steps)
     carrier = torch.optim.SGD([torch.zeros(())], lr=args.learning_rate)
     try:
@@ -69,7 +68,7 @@ def lr_schedule(args: TrainingArguments, total_steps: int) -> Callable[[int], fl
         scheduler.lr_lambdas[0](total_steps - 1)  # some options are first used after the warm-up
     except (TypeError, ValueError, ZeroDivisionError) as error:
         raise UsageError(
-            f"--lr_scheduler_type {args.lr_scheduler_type} needs other --lr_scheduler_kwargs: {error}.{remedy}"
+            f"--lr_scheduler_type {args.lr_scheduler_type} needs other --lr_scheduler_kwargs: {error}."
         ) from error
     return lambda done: args.learning_rate * scheduler.lr_lambdas[0](done)
 

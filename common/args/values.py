@@ -1,0 +1,106 @@
+"""Turns the text of a flag into a value of its field's type."""
+
+import dataclasses
+import json
+import math
+import operator
+import re
+import reprlib
+import types
+import typing
+from typing import Any, Literal
+
+from common.base import UsageError
+
+BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
+_DEEPEST = 16  # levels of lists and dicts in a value
+_shown = reprlib.repr  # a value, cut short for a message
+_COMPARISONS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
+
+
+def without_none(hint: Any) -> Any:
+    if typing.get_origin(hint) in (typing.Union, types.UnionType):
+        return next(option for option in typing.get_args(hint) if option is not type(None))
+    return hint
+
+
+def boolean(value: Any, name: str) -> bool:
+    if str(value).lower() not in BOOLEANS:
+        raise UsageError(f"--{name} takes true or false, not {_shown(value)}.")
+    return BOOLEANS[str(value).lower()]
+
+
+def convert(value: Any, hint: Any, field: dataclasses.Field) -> Any:
+    kind, name = without_none(hint), field.name
+    if isinstance(value, list) and field.metadata.get("several"):
+        if len(value) > 1:
+            return [_text(item, name) for item in value]
+        if not value and not field.default:
+            return field.default
+        value = value[0] if value else "none"
+    if value in (None, "none") and type(None) in typing.get_args(hint):
+        return None
+    if field.metadata.get("words") and kind == list[str]:
+        return [_text(word, name) for word in (value if isinstance(value, list) else [value])] or None
+    if field.metadata.get("words") and kind == list[float]:  # "3 1", "3,1" and "[3, 1]" are the same
+        return [_number(word, float, field) for word in re.findall(r"[^\s,'\[\]]+", str(value))]
+    if kind is bool:
+        return boolean(value, name)
+    if kind in (int, float):
+        return _number(value, kind, field)
+    if typing.get_origin(kind) is Literal:
+        choices = typing.get_args(kind)
+        if value not in choices and "no" in choices and BOOLEANS.get(str(value).lower()) is False:
+            return "no"  # YAML tools rewrite a bare `no` as false
+        if value not in choices:
+            raise UsageError(f"--{name} must be one of {', '.join(choices)}, not {_shown(value)}.")
+        return value
+    if kind is str:
+        return _text(value, name)
+    return _container(value, typing.get_origin(kind) or kind, name)
+
+
+def _text(value: Any, name: str) -> str:
+    if not isinstance(value, str) or re.search("[\0\ud800-\udc7f\udd00-\udfff]", value):  # no path can hold these
+        raise UsageError(f"--{name} takes text, not {_shown(value)}.")
+    return value
+
+
+def _container(value: Any, kind: type, name: str) -> Any:
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+        json.dumps(value, sort_keys=True)  # a checkpoint keeps it as JSON
+        if _depth(value) > _DEEPEST:
+            raise ValueError("it is nested too deeply")
+    except (ValueError, TypeError, RecursionError) as error:
+        raise UsageError(f"--{name} takes JSON: {error}.") from error
+    if not isinstance(value, kind):
+        raise UsageError(f"--{name} takes a {kind.__name__}, not {_shown(value)}.")
+    return {key: _float_if_exponent(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
+
+
+def _float_if_exponent(value: Any) -> Any:
+    """YAML reads 1e-5 as text."""
+    return float(value) if isinstance(value, str) and re.fullmatch(r"[-+]?\d+\.?\d*[eE][-+]?\d+", value) else value
+
+
+def _number(value: Any, kind: type, field: dataclasses.Field) -> float:
+    try:
+        number = kind(str(value))
+        if kind is float and not math.isfinite(number):
+            raise ValueError
+    except ValueError:
+        expected = "a whole number" if kind is int else "a number"
+        raise UsageError(f"--{field.name} takes {expected}, not {_shown(value)}.") from None
+    if kind is int and abs(number) >= 2**63:
+        raise UsageError(f"--{field.name} is too large: {_shown(value)}.")
+    for words, limit in field.metadata.get("bounds", {}).items():
+        if not _COMPARISONS[words](number, limit):
+            raise UsageError(f"--{field.name} must be {words} {limit}, not {value}.")
+    return number
