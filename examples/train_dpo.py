@@ -38,6 +38,11 @@ class Arguments(RotationArguments):
     lisa_n_layers: int = flag(2, "blocks that train at once", at_least=1)
     lisa_step_interval: int = flag(20, "steps between draws", at_least=1)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.frozen_dtype in ("int8", "nf4"):  # an active block is not quantised, which would pass for learning
+            raise UsageError(f"DPO cannot use --frozen_dtype {self.frozen_dtype}. Use --frozen_device cpu or disk.")
+
     def describe_method(self) -> str:
         return f"DPO with beta {self.beta}, on {self.lisa_n_layers} block(s) at a time"
 
@@ -99,6 +104,9 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
+        for name, value in vars(module).items():  # attention keeps its rate as a number
+            if "dropout" in name and isinstance(value, float):
+                setattr(module, name, 0.0)
     tune_blocks(model, blocks, args)
     weights = Weights(model, args, accelerator, blocks, outline.linear_layers)
     model = accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)

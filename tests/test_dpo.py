@@ -1,6 +1,7 @@
 """examples/train_dpo.py, against TRL's trainer."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -72,6 +73,14 @@ def test_whole_conversations_and_skipped_rows_give_the_same_pairs(pairs, whole, 
     rows[1:1] = [PAIRS[0] | {"chosen": " "}, PAIRS[1] | {"rejected": None}]
     more = {"dataset": write_rows(tmp_path / "rows.jsonl", rows), "skip_bad_rows": True}
     assert_same_weights(whole, run(SCRIPT, **pairs | more, output_dir=tmp_path / "out"))
+
+
+def test_before_any_update_the_policy_is_the_reference(pairs, model_folder, tmp_path, refusal):
+    flags = pairs | {"model_name_or_path": model_folder("wide"), "learning_rate": 0}  # it has attention dropout
+    assert [line["loss"] for line in metrics(run(SCRIPT, **flags, output_dir=tmp_path / "out"))] == pytest.approx(
+        [math.log(2)] * 4, abs=1e-5
+    )
+    assert "--frozen_device" in refusal(SCRIPT, **flags, frozen_dtype="nf4", output_dir=tmp_path / "refused")
 
 
 def test_pairs_that_fall_out_of_step_are_refused(pairs, tmp_path, refusal):

@@ -79,6 +79,9 @@ def test_muon(run_fork, flags, tmp_path, refusal):
     assert planned_state(tmp_path) == 4 * matrices + 8 * (metrics(out)[0]["active_params"] - matrices)
     assert metrics(out)[0]["optimizer_state_bytes"] == pytest.approx(planned_state(tmp_path), rel=1e-3)
     assert "Muon needs whole matrices" in refusal("fork_Muon", **flags, fsdp=True, dry_run=True, dry_run_processes=2)
+    only_matrices = flags | {"method": "lora", "lora_r": 2, "lisa_step_interval": None, "max_steps": 1}
+    (line,) = metrics(run("fork_Muon", **only_matrices, output_dir=tmp_path / "lora"))
+    assert line["optimizer_state_bytes"] == 4 * line["active_params"]
 
 
 def test_draws_by_gradient(run_fork, flags, capsys):

@@ -31,6 +31,7 @@ class RotatingOptimizer(Optimizer):
     """
 
     def __init__(self, *optimizers: Optimizer) -> None:
+        optimizers = tuple(optimizer for optimizer in optimizers if optimizer.param_groups)
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         super().__init__(groups, defaults={})
         self.optimizers, self.defaults, self.state = optimizers, optimizers[0].defaults, optimizers[0].state
@@ -64,7 +65,8 @@ class RotatingOptimizer(Optimizer):
             if isinstance(optimizer, Adafactor):
                 optimizer.weights = weights
             elif weights.policy.factored:
-                raise UsageError(f"--optim adafactor has no effect: this script uses {type(optimizer).__name__}.")
+                kind = type(optimizer).__name__
+                raise UsageError(f"--optim adafactor leaves no masters for this script's {kind}. Use --optim adamw.")
             if manager := getattr(optimizer, "mng", None):
                 # bitsandbytes: rare tokens make an embedding's gradients too uneven for 8-bit state.
                 embeddings = embedding_names(weights.model) & weights.masters.keys()
@@ -128,6 +130,10 @@ class RotatingOptimizer(Optimizer):
 
 def optimizer_from_flags(groups: list[dict[str, Any]], args: TrainingArguments) -> Optimizer:
     """The torch optimizer that --optim names."""
+    if not groups:  # another optimizer has taken them all, and torch builds none from nothing
+        optimizer: Any = optimizer_from_flags([{}], args)
+        optimizer.param_groups.clear()
+        return optimizer
     groups = [group | {"params": []} for group in groups]
     if args.optim == "adafactor":
         return Adafactor(groups, lr=args.learning_rate)
