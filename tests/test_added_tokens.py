@@ -83,6 +83,8 @@ def test_the_tokens_stay_tokens_in_a_chat_and_in_its_answers(adding, tmp_path):
     more = {"dataset": rows, "eval_dataset": rows, "chat_template": CHATML, "learning_rate": 0.02, "max_steps": 20}
     out = run("train_lisa", **adding | more, eval_generate=True, max_new_tokens=4, output_dir=tmp_path / "out")
     assert summary(out)["eval_exact_match"] == 1
+    scores = run("train_lisa", model_name_or_path=out, eval_dataset=rows, eval_only=True, output_dir=tmp_path / "again")
+    assert summary(scores)["eval_loss"] == pytest.approx(summary(out)["eval_loss"], 1e-5)
 
 
 @pytest.mark.parametrize("name", ["wide", "gpt2"])

@@ -127,6 +127,10 @@ def test_nested_rows_keep_their_instruction(tmp_path, copies, sort_keys, as_list
     assert pairs(tmp_path / "a.json") == [("Halve the number.\n18", "9")] * copies
 
 
+def test_a_blank_tool_is_no_tool(parse):
+    assert parse({"messages": chat("q", "a"), "tools": [""]}) == parse({"messages": chat("q", "a")})
+
+
 def test_a_readme_in_another_language_is_left_out():
     assert len(pairs(CASES / "readme_folder")) == 16
 

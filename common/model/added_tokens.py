@@ -16,7 +16,8 @@ def add_tokens(tokenizer: Any, tokens: list[str]) -> dict[int, list[int]]:
     known = tokenizer.get_vocab()
     pieces = tokenizer(tokens, add_special_tokens=False)["input_ids"]
     tokenizer.add_tokens(tokens, special_tokens=True)
-    tokenizer.kept_in_rows = set(tokens)  # other special tokens in a row's text are read as text
+    # Other special tokens in a row's text are read as text. This is saved, for later runs from the export.
+    tokenizer.init_kwargs["kept_in_rows"] = sorted({*tokens, *tokenizer.init_kwargs.get("kept_in_rows", ())})
     ids = tokenizer.convert_tokens_to_ids(tokens)
     return {id_: [id_] if token in known else spelt for token, id_, spelt in zip(tokens, ids, pieces, strict=True)}
 

@@ -265,7 +265,8 @@ class RowParser:
                     answers.append(index)
             elif self._train_on_prompt:  # which makes targets of all that is not masked
                 message["content"] = [part | {"train": False} for part in message_parts(message)]
-        tools = [read_tool(tool) for tool in as_list(cells.get("tools"), "`tools`")] or None
+        # LMFlow writes [""] for no tools.
+        tools = [read_tool(tool) for tool in as_list(cells.get("tools"), "`tools`") if tool != ""] or None
         only_text = all(message.keys().isdisjoint(("tool_calls", "reasoning_content")) for message in messages)
         is_pair = is_pair and len(messages) == 2 and not tools and only_text and not any(map(has_masked_part, messages))
         return Conversation(messages, answers, tools, images, is_pair)

@@ -25,7 +25,7 @@ class ControlTokens:
     def __init__(self, tokenizer: Any, turn_tokens: Collection[str] = ()) -> None:
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         tokens = {token for token in special.union(turn_tokens) if len(token.strip()) > 1}
-        tokens -= getattr(tokenizer, "kept_in_rows", set()) - set(turn_tokens)  # those of --add_tokens
+        tokens -= set(tokenizer.init_kwargs.get("kept_in_rows", ())) - set(turn_tokens)  # those of --add_tokens
         thought_tags = set(filter(re.compile(f"{THOUGHT_START}|{THOUGHT_END}").fullmatch, tokens))
         self._in_answers = re.compile(any_of(tokens - thought_tags))
         self.pattern = re.compile(any_of(tokens - (thought_tags - special)))

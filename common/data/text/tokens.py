@@ -83,6 +83,7 @@ def tokenizer_signature(tokenizer: Any) -> str:
     probe = tokenizer("A probe,  é 12\n")["input_ids"]  # a call also resets the stored truncation and padding
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
     parts = [probe, rules, tokenizer.special_tokens_map, getattr(tokenizer, "split_special_tokens", False)]
+    parts += tokenizer.init_kwargs.get("kept_in_rows", [])
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
 
