@@ -178,15 +178,15 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
             log.training(step.number, learning_rate, grad_norm, weights, optimizer)
         if step.is_due(args.eval_steps) and (best.decides or not step.is_last):
             evaluate(step.number)
-        if checkpoints.stop_requested() or step.is_due(args.save_steps) or best.is_kept(step.number):
+        if checkpoints.stop_requested() or step.is_due(args.save_steps) or best.needs_checkpoint(step.number):
             checkpoints.save(step.number)
 
-    if args.load_best_model_at_end:
-        checkpoints.export_best()
-    else:
+    if not args.load_best_model_at_end:
         export_model(weights, ema, tokenizer, args)
     if not best.has_final_scores(total_steps):
         evaluate(total_steps)
+    if args.load_best_model_at_end:
+        checkpoints.export_best()
     log.finish(weights, optimizer, ema)
 
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from PIL import Image
-from runs import assert_same_run, assert_same_weights, metrics, run, run_ranks, summary
+from runs import assert_same_run, assert_same_weights, metrics, run, run_ranks, saved_weights, summary
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from common.args import TrainingArguments
@@ -61,6 +61,38 @@ def test_an_extended_run_remembers_its_last_evaluation(keeping, lowest, kept, tm
     assert_same_weights(kept, run("train_lisa", **keeping))
 
 
+@pytest.mark.parametrize("step", [1, 3])
+def test_a_run_that_is_ended_at_a_checkpoint_exports_the_step_that_it_names(keeping, tmp_path, step):
+    flags = keeping | {"save_total_limit": 0, "max_steps": 4}
+    checkpoint = run("train_lisa", **flags, output_dir=tmp_path / "long") / f"checkpoint-{step}"
+    flags["max_steps"] = step
+    out = run("train_lisa", **flags, resume_from_checkpoint=checkpoint, output_dir=tmp_path / "ended")
+    assert_same_weights(out, tmp_path / f"long/checkpoint-{summary(out)['best_step']}")
+    assert summary(out)["best_step"] == step
+
+
+def test_losses_on_other_rows_are_not_compared(job, keeping, lowest, kept, plain, tmp_path, refusal):
+    other = {"max_eval_samples": 2, "resume_from_checkpoint": kept / "checkpoint-{step}".format(**lowest)}
+    assert "held-out rows are not" in refusal("train_lisa", **keeping | other, output_dir=tmp_path / "refused")
+    other["resume_from_checkpoint"] = plain / "checkpoint-12"  # which is past its patience on the first rows
+    out = run("train_lisa", **job | other, early_stopping_patience=1, output_dir=tmp_path / "out")
+    assert summary(out)["steps"] == 14 and "eval_loss_before" not in summary(out)
+
+
+def test_a_run_that_stopped_early_can_go_on(job, plain, tmp_path):
+    flags = job | {"save_steps": 100, "resume_from_checkpoint": "auto", "output_dir": tmp_path}
+    assert summary(run("train_lisa", **flags, early_stopping_patience=1))["steps"] < 14
+    assert_same_weights(plain, run("train_lisa", **flags, early_stopping_patience=9))
+
+
+def test_coverage_is_that_of_the_exported_step(keeping, tmp_path):
+    turns = {"lisa_n_layers": 1, "lisa_step_interval": 4, "sampler": "shuffle", "early_stopping_patience": None}
+    out = run("train_lisa", **keeping | turns, output_dir=tmp_path)
+    before, after = saved_weights(keeping["model_name_or_path"]), saved_weights(out)
+    moved = [name for name in before if "down_proj" in name and not before[name].equal(after[name])]
+    assert summary(out)["coverage"] == len(moved) / 4 < 1
+
+
 def test_a_missing_best_checkpoint_is_named(keeping, lowest, kept, tmp_path, refusal):
     last = shutil.copytree(kept / f"checkpoint-{lowest['step'] + 3}", tmp_path / "last")
     flags = keeping | {"resume_from_checkpoint": last, "output_dir": tmp_path / "out"}
@@ -93,7 +125,7 @@ def test_eval_only_scores_an_export_and_writes_only_the_summary(job, plain, tmp_
     assert [path.name for path in tmp_path.iterdir()] == ["summary.json"]
     output = capsys.readouterr().out
     assert "no effect: --learning_rate" in output and "in training" not in output
-    assert "already holds" in refusal("train_lisa", **flags, output_dir=plain)
+    assert "already holds" in refusal("train_lisa", **flags, output_dir=plain, overwrite_output_dir=True)
 
 
 def test_eval_only_with_images(vision_flags, tmp_path):

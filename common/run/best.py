@@ -13,6 +13,7 @@ class BestModel:
 
     def __init__(self, args: TrainingArguments) -> None:
         self._keeps, self._patience = args.load_best_model_at_end, args.early_stopping_patience
+        self._saves = args.save_steps > 0
         # Then the last step is evaluated before its checkpoint, so that an extended run still knows its loss.
         self.decides = bool(self._keeps or self._patience)
         self.step: int | None = None
@@ -41,6 +42,10 @@ class BestModel:
     def is_kept(self, step: int) -> bool:
         """Whether the model of `step` is the one to export, as things stand."""
         return self._keeps and step == self.step
+
+    def needs_checkpoint(self, step: int) -> bool:
+        """The best step does, and so does the one at which the run ends early."""
+        return self.is_kept(step) or (self._saves and self.out_of_patience())
 
     def has_final_scores(self, total_steps: int) -> bool:
         return self.decides and (self.out_of_patience() or self._last_step == total_steps)

@@ -20,6 +20,8 @@ from .log.metrics import write_answers
 
 _TRAINING_GROUPS = ("Method", "Length", "Optimizer", "EMA")
 _STILL_USED = ("task", "per_device_eval_batch_size")
+_TRAINING_OUTPUT = ["export_dtype", "logging_steps", "eval_steps", "save_steps", "save_total_limit"]
+_TRAINING_OUTPUT += ["load_best_model_at_end", "early_stopping_patience"]
 
 
 def score_only(
@@ -35,7 +37,7 @@ def score_only(
     about_training = [
         field.name for field in dataclasses.fields(args) if field.metadata.get("group") in _TRAINING_GROUPS
     ]
-    if idle := [name for name in changed_flags(args, about_training) if name not in _STILL_USED]:
+    if idle := [name for name in changed_flags(args, about_training + _TRAINING_OUTPUT) if name not in _STILL_USED]:
         accelerator.print(f"warning: with --eval_only nothing trains, so these have no effect: --{', --'.join(idle)}")
     accelerator.print("\n".join(data.report))
     settle_generation(model, processor)
@@ -44,6 +46,7 @@ def score_only(
     summary = {"model_name_or_path": args.model_name_or_path, "eval_rows": len(data.eval), **scores}
 
     def write() -> None:
+        (folder / "generations/step-0.jsonl").unlink(missing_ok=True)  # of the scores that these replace
         if answers:
             write_answers(folder, 0, "answers", answers)
         write_atomically(folder / "summary.json", json.dumps(summary, indent=2) + "\n")

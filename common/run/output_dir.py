@@ -77,6 +77,8 @@ def require_free(folder: Path, args: TrainingArguments) -> None:
     found = [*checkpoint_folders(folder), *matching(folder, [_CONFIG, *_LOGS]), *models]
     if not found:
         return
+    if args.eval_only and (_holds_run(folder) or matching(folder, model_files.WEIGHTS)):
+        raise UsageError(f"--output_dir {folder} already holds a run or a model. Give --eval_only another folder.")
     if args.overwrite_output_dir or _restarts(folder, args, found):
         _require_sources_outside(folder, args, found)
     elif _holds_run(folder) or matching(folder, ["checkpoint-*", "*.safetensors"]):

@@ -152,6 +152,8 @@ class Checkpoints:
 
     def export_best(self) -> None:
         """With --load_best_model_at_end, in place of `export_model`."""
+        if self._log.best.step == self._weights.step:
+            return export_model(self._weights, self._ema, self._processor, self._args)
         best = self._folder / f"checkpoint-{self._log.best.step}"
         on_main(lambda: manifest.read_manifest(best))
         on_main(lambda: copy_export(best / _EXPORT, self._folder, self._args.overwrite_output_dir))

@@ -17,7 +17,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from tqdm import tqdm
 
-from common.args import TrainingArguments, refuse_unused
+from common.args import TrainingArguments, UsageError, refuse_unused
 from common.base.devices import memory_in_use, peak_memory, precision_hints
 from common.base.distributed import on_main
 from common.base.files import write_atomically
@@ -62,6 +62,7 @@ class RunLog:
         self._args, self._accelerator, self._data, self._total = args, accelerator, data, total_steps
         self._report, self._folder = report, Path(args.output_dir)
         self._script = script_name(args)
+        self._held_out = getattr(data.eval, "fingerprint", lambda: None)()  # a fork's own rows need not have one
         self._modules = {name: number for number, name in enumerate(rotating)}
         self._history: dict[str, Any] = {"tokens": 0, "seconds": 0.0, "turns": [], "before": {}, "unlogged": [0.0, 0]}
         self._layer_board: Any = None
@@ -151,6 +152,7 @@ class RunLog:
     def finish(self, weights: Weights, optimizer: torch.optim.Optimizer, ema: Ema) -> None:
         """Write the model card and, last of all, the summary that marks the run as finished."""
         held = weights.held_bytes() + RotatingOptimizer.of(optimizer).state_bytes() + ema.held_bytes()
+        exported_step = self.best.step if self._args.load_best_model_at_end else None
         summary = {
             "steps": self._total,
             "num_processes": self._accelerator.num_processes,
@@ -162,7 +164,7 @@ class RunLog:
             "tokens_per_second": self._speed(),
             "peak_memory_bytes": max(gather_object([peak_memory(self._accelerator.device)])),
             "state_bytes": max(gather_object([held])),
-            **({"coverage": self._coverage()} if self._modules else {}),
+            **({"coverage": self._coverage(exported_step)} if self._modules else {}),
             **self._history["before"],
             **self._scores,
             **self.best.summary(),
@@ -190,12 +192,22 @@ class RunLog:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return self._history | {"best": self.best.state_dict()}
+        return self._history | {"best": self.best.state_dict(), "held_out": self._held_out}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._history |= state
-        if "best" in self._history:
-            self.best.load_state_dict(self._history.pop("best"))
+        best, held_out = self._history.pop("best", None), self._history.pop("held_out", self._held_out)
+        if held_out == self._held_out:
+            if best:
+                self.best.load_state_dict(best)
+        elif self._args.load_best_model_at_end:
+            raise UsageError(
+                "The held-out rows are not the checkpoint's, so --load_best_model_at_end cannot compare their losses. "
+                "Restore them. --eval_only scores a checkpoint on other rows."
+            )
+        else:
+            self._history["before"] = {}
+            self._report = [*self._report, "The held-out rows have changed, so earlier scores no longer count"]
 
     def open(self, done: int, resumed: Path | None, optimizer: torch.optim.Optimizer, fingerprint: str) -> None:
         self._fingerprint = fingerprint
@@ -254,8 +266,9 @@ class RunLog:
         speed = self._speed()
         return f"{speed:,.0f} tokens/s" if speed >= 10 else f"{speed:.2g} tokens/s"
 
-    def _coverage(self) -> float:
-        return len({number for _, numbers in self._history["turns"] for number in numbers}) / len(self._modules)
+    def _coverage(self, until: int | None = None) -> float:
+        turns = [numbers for step, numbers in self._history["turns"] if until is None or step <= until]
+        return len(set().union(*turns)) / len(self._modules)
 
     def _append(self, name: str, record: dict[str, Any]) -> None:
         with (self._folder / name).open("a", encoding="utf-8") as file:

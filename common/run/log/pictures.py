@@ -68,5 +68,5 @@ def turns_picture(modules: list[str], turns: list[list[Any]], steps: int, width:
 
 
 def _label_steps(draw: ImageDraw.ImageDraw, left: int, width: int, bottom: int, steps: int) -> None:
-    for share, anchor in ((0, "la"), (0.5, "ma"), (1, "ra")):
-        draw.text((left + share * width, bottom + 6), f"step {share * steps:g}", fill="black", anchor=anchor)
+    for step, anchor in {steps // 2: "ma", 0: "la", steps: "ra"}.items():
+        draw.text((left + width * step / max(steps, 1), bottom + 6), f"step {step}", fill="black", anchor=anchor)
