@@ -208,7 +208,7 @@ def check_flags(args: Arguments) -> None:
     refuse_unused(args, unused, f"with --method {args.method}")
     if args.freeze_embeddings:
         refuse_unused(args, ["embedding_lr_scale"], "with --freeze_embeddings")
-    if args.method == "full" and args.frozen_dtype not in ("fp32", args.mixed_precision) and not args.fsdp:
+    if args.method == "full" and args.packs_only_frozen:
         raise UsageError(f"--frozen_dtype {args.frozen_dtype} has no effect: --method full freezes no block.")
 
 

@@ -78,8 +78,7 @@ class Arguments(VisionArguments, RotationArguments):
         if not self.rotates:
             unused = ["reshuffle_steps", "churn_percent", "train_embeddings", "sampler", "optimizer_state"]
             unused += ["flush_allocator"]
-            packs = self.frozen_dtype not in ("fp32", self.mixed_precision) and not (self.fsdp or self.frozen_device)
-            if packs and not (self.freeze_vision or self.freeze_language):
+            if self.packs_only_frozen and not (self.freeze_vision or self.freeze_language):
                 unused.append("frozen_dtype")
             refuse_unused(self, unused, "without --max_instant_params, when all layers train")
 
@@ -264,7 +263,8 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     if args.rotates:
         coverage.warn_if_nothing_freezes(rotation, args, ["reshuffle_steps", "churn_percent"])
     if args.dry_run:
-        return outline.plan(args, accelerator, describe(outline, args.max_steps, args), args.max_steps)
+        steps = coverage.planned_steps(outline.model, args, accelerator.num_processes) if args.rotates else None
+        return outline.plan(args, accelerator, describe(outline, steps, args), steps)
 
     # Read the data, and then the weights: the base model's, or a checkpoint's.
     processor = load_processor(args, outline.model.config)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
-from runs import ROOT, assert_same_run, assert_same_weights, run
+from runs import ROOT, assert_same_run, assert_same_weights, run, run_ranks, summary
 from tiny_models import CONFIGS
 
 from benchmarks.paper_memory import plan
@@ -57,7 +57,7 @@ def test_a_small_host_sends_the_weights_to_the_disk():
     assert result["chosen"]["frozen_device"] == "disk" and result["disk"]["parts"]["waiting_weights"] > 0
 
 
-def test_a_run_equals_one_with_the_chosen_flags_and_a_resume_keeps_them(flags, tmp_path, capsys):
+def test_a_run_equals_one_with_the_chosen_flags_and_a_resume_keeps_them(flags, tmp_path, capsys, refusal):
     flags = flags | {"max_length": 32, "max_instant_params": "60%", "reshuffle_steps": 2, "save_steps": 5}
     lean = {"frozen_device": "disk", "max_batch_tokens": 32, "gradient_checkpointing": True, "dry_run_device": "cpu"}
     lean |= {"per_device_eval_batch_size": 1, "dry_run": True, "max_instant_params": "25%"}
@@ -71,6 +71,21 @@ def test_a_run_equals_one_with_the_chosen_flags_and_a_resume_keeps_them(flags, t
     assert_same_weights(fitted, run(SCRIPT, **flags | chosen, output_dir=tmp_path / "by hand"))
     resume = {"resume_from_checkpoint": fitted / "checkpoint-5", "output_dir": tmp_path / "resumed"}
     assert_same_run(fitted, run(SCRIPT, **flags | resume, max_memory="80GB"))
+    for name, value in {"frozen_dtype": "nf4", "max_instant_params": "10%"}.items():
+        changed = {name: value, "max_memory": "80GB", "output_dir": tmp_path / name}
+        assert f"--{name}: was {chosen.get(name, 'fp32')}, is now {value}" in refusal(
+            SCRIPT, **flags | resume | changed
+        )
+    sharded = {"fsdp": True, "per_device_train_batch_size": 2, "max_memory": "80GB", "output_dir": tmp_path / "sharded"}
+    assert_same_weights(fitted, run_ranks(SCRIPT, **flags | resume | sharded), tolerance=1e-4)
+
+
+def test_scoring_needs_no_room_for_training(flags, tmp_path, refusal):
+    flags = flags | {"max_length": 32, "method": "full", "max_memory": "600KB"}
+    assert "try a lower --max_length or --optim" in refusal("train_lisa", **flags, output_dir=tmp_path / "refused")
+    fitted = run("train_lisa", **flags, eval_only=True, output_dir=tmp_path / "fitted")
+    plain = run("train_lisa", **flags | {"max_memory": None}, eval_only=True, output_dir=tmp_path / "plain")
+    assert summary(fitted)["eval_loss"] == pytest.approx(summary(plain)["eval_loss"], 1e-6)
 
 
 @pytest.mark.parametrize(("total", "verdict"), [(10**9, "Fits this Card"), (10**5, "Does not fit this Card")])

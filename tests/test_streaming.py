@@ -35,6 +35,7 @@ CASES = {
     "nf4": (LINEAR, "gpt2", RECIPE | {"frozen_dtype": "nf4", "ema_decay": 0.5}),
     "lisa": (LISA, "soft_capped", RECOMPUTE | {"lisa_step_interval": 2}),
     "mixture": (LISA, "mixture", {"lisa_step_interval": 1, "optim": "adafactor"}),
+    "added tokens": (LINEAR, "llama", RECIPE | {"add_tokens": "<plan>"}),
     "lora": (LISA, "llama", RECOMPUTE | {"method": "lora", "lora_r": 2}),
 }
 
@@ -168,6 +169,27 @@ def test_lora_leaves_its_base_in_the_models_files(flags, in_bf16, tmp_path, monk
     monkeypatch.setattr(Weights, "write_back", noting)
     run(LISA, **flags | {"model_name_or_path": base, "max_steps": 1} | more, method="lora", output_dir=tmp_path)
     assert found == [str(base / "model.safetensors")]
+
+
+@pytest.mark.parametrize(("first", "then"), [("disk", None), (None, "disk")])
+def test_a_resumed_run_may_add_or_drop_the_flag(flags, in_bf16, tmp_path, first, then):
+    flags = flags | PASSES | {"model_name_or_path": in_bf16("llama"), "method": "full", "optim": "adafactor"}
+    whole = run(LISA, **flags, frozen_device=first, output_dir=tmp_path / "whole")
+    resume = {"resume_from_checkpoint": whole / "checkpoint-3", "output_dir": tmp_path / "resumed"}
+    assert_same_weights(whole, run(LISA, **flags | resume, frozen_device=then))
+    assert_same_weights(whole, run(LISA, config=whole / "run_config.yaml", output_dir=tmp_path / "again"))
+
+
+@pytest.mark.parametrize(("optim", "warns"), [("adamw", True), ("adafactor", False)])
+def test_a_run_in_which_nothing_can_wait_is_told_so(flags, tmp_path, capsys, optim, warns):
+    run(LISA, **flags, method="full", optim=optim, frozen_device="cpu", dry_run=True, output_dir=tmp_path)
+    assert ("no weight waits" in capsys.readouterr().out) == warns
+
+
+def test_a_head_is_sent_though_there_are_no_blocks(late):
+    streamer = Streamer(torch.device("cpu"), [["head"]], block_bytes=0)
+    streamer.sources["head"] = torch.arange(4.0)
+    assert streamer.fetch("head").tolist() == [0, 1, 2, 3]
 
 
 def test_too_little_disk_is_refused_before_the_weights_load(flags, tmp_path, refusal, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers as hf
 from late_device import LateStreams
-from runs import assert_same_run, assert_same_weights, metrics, run, run_ranks
+from runs import assert_same_run, assert_same_weights, metrics, run, run_ranks, summary
 from tiny_vlms import RETRIEVAL, TINY_VLMS, save_tiny_vlm
 
 import train_vlm_layerdecay as script
@@ -152,7 +152,31 @@ def test_max_memory_splits_a_step_only_where_that_keeps_its_negatives(vision_fla
     flags["max_memory"] = f"{limit // 1000 + 1}KB"
     chosen = planned(flags, tmp_path, grad_cache=True)["chosen"]
     assert (chosen["per_device_train_batch_size"], chosen["gradient_accumulation_steps"]) == (2, 4)
-    assert "No memory flags" in refusal(SCRIPT, **flags, dry_run=True)
+    message = refusal(SCRIPT, **flags, dry_run=True)
+    assert "No memory flags" in message and "--grad_cache" in message and "try --optim" not in message
+
+
+def test_retrieval_scores_are_the_exports_under_nf4(vision_flags, tmp_path):
+    flags = vision_flags("clip") | {"max_steps": 2}
+    out = run(SCRIPT, **flags | TURNS, frozen_dtype="nf4", output_dir=tmp_path / "run")
+    scores = summary(run(SCRIPT, **flags | {"model_name_or_path": out}, eval_only=True, output_dir=tmp_path / "scores"))
+    assert scores["eval_loss"] == pytest.approx(summary(out)["eval_loss"], 1e-5)
+
+
+def test_a_dual_encoders_towers_are_recomputed(vision_flags, tmp_path):
+    flags = vision_flags("dual_encoder") | {"max_steps": 2}
+    plain = run(SCRIPT, **flags, output_dir=tmp_path / "plain")
+    assert_same_weights(plain, run(SCRIPT, **flags, gradient_checkpointing=True, output_dir=tmp_path / "lean"), 1e-6)
+    kept, recomputed = (planned(flags, tmp_path, gradient_checkpointing=on)["parts"] for on in (False, True))
+    assert recomputed["activations"] < kept["activations"]
+
+
+def test_a_plan_counts_the_steps_of_small_data(vision_flags, tmp_path, capsys):
+    flags = vision_flags("llava") | TURNS | {"max_steps": None, "reshuffle_steps": 10}
+    run(SCRIPT, **flags, output_dir=tmp_path / "run")
+    (warning,) = [line for line in capsys.readouterr().out.splitlines() if "will never train" in line]
+    planned(flags, tmp_path)
+    assert warning in capsys.readouterr().out
 
 
 def test_the_planner_runs_the_scripts_loss_on_all_contrasted_rows(vision_flags, tmp_path, monkeypatch):
@@ -200,6 +224,7 @@ def test_images_are_checked_side_by_side_and_come_back_in_order(monkeypatch):
         ("llava", {"grad_cache": True}, "--grad_cache has no effect with --task chat"),
         ("clip", {"reshuffle_steps": 1}, "--reshuffle_steps has no effect without --max_instant_params"),
         ("clip", {"frozen_dtype": "nf4"}, "--frozen_dtype has no effect"),
+        ("clip", {"frozen_dtype": "nf4", "frozen_device": "disk"}, "--frozen_dtype has no effect"),
         ("clip", {"max_instant_params": 0.002}, "beside the 1,025 of the projector"),
         ("clip", TURNS | {"freeze_vision": True, "freeze_language": True}, "no linear layer of a tower trains"),
     ],

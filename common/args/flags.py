@@ -287,6 +287,13 @@ class RotationArguments(TrainingArguments):
                 f"{self.mixed_precision}. Remove one of the two."
             )
 
+    @property
+    def packs_only_frozen(self) -> bool:
+        """Whether --frozen_dtype names a form that needs some layer to be frozen to have an effect."""
+        if self.frozen_dtype in ("int8", "nf4"):
+            return True
+        return self.frozen_dtype not in ("fp32", self.mixed_precision) and not (self.fsdp or self.frozen_device)
+
 
 @dataclass
 class VisionArguments(TrainingArguments):

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from .storage import PIECE
+
 
 def streams_of(device: torch.device) -> Any:
     """`torch.cuda` or its like. None where the host computes, and nothing needs to be copied."""
@@ -26,7 +28,7 @@ class Streamer:
         if self._streams:
             self._copying = self._streams.Stream(device)
             pinned = device.type != "cpu"
-            buffers = [torch.empty(block_bytes, dtype=torch.uint8, pin_memory=pinned) for _ in range(2)]
+            buffers = [torch.empty(block_bytes or PIECE, dtype=torch.uint8, pin_memory=pinned) for _ in range(2)]
             self._staging = [(buffer, self._streams.Event()) for buffer in buffers]  # each with its last copy's end
 
     def fetch(self, name: str) -> torch.Tensor:

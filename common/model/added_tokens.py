@@ -23,13 +23,16 @@ def add_tokens(tokenizer: Any, tokens: list[str]) -> dict[int, list[int]]:
 
 
 @torch.no_grad()
-def start_embeddings(model: Any, added: dict[int, list[int]]) -> None:
-    """Each token starts at the mean of its pieces. So the tokens differ, and none gets an outlying logit."""
+def start_embeddings(model: Any, added: dict[int, list[int]], dtype: torch.dtype) -> None:
+    """Each token starts at the mean of its pieces. So the tokens differ, and none gets an outlying logit.
+
+    Rounding to `dtype` gives the same start whether the model is in its files' type or in that of training.
+    """
     if max(added) >= len(model.get_input_embeddings().weight):
         model.resize_token_embeddings(max(added) + 1, mean_resizing=False)
     for table in map(model.get_parameter, token_tables(model)):
         for id_, pieces in added.items():
-            table[id_] = table[pieces or slice(None)].mean(dim=0, dtype=torch.float32)
+            table[id_] = table[pieces or slice(None)].to(dtype).mean(dim=0, dtype=torch.float32).to(dtype)
 
 
 def added_rows(model: Any, trainable: Collection[str], args: TrainingArguments) -> dict[str, list[int]]:

@@ -64,7 +64,7 @@ def score_retrieval(
     """
     if rows is None:
         return {}
-    with evaluating(weights):
+    with evaluating(weights), weights.unquantised():
         parts = [embed(batch) for batch in evaluation_batches(rows, args, accelerator)]
         images, texts, image_ids, caption_ids = (torch.cat(column) for column in zip(*parts, strict=True))
         scores = {"eval_loss": float(pair_loss(images, texts, image_ids, caption_ids)) / len(images)}

@@ -218,7 +218,8 @@ def read_model(empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path
     require_weights(model, outcome["missing_keys"], outcome["unexpected_keys"], str(source))
     model.spare_tensors = {} if packing else spare_tensors(model, str(source), args)  # saved again as they are
     if adds_tokens:
-        start_embeddings(model, args.added_tokens)
+        dtypes = _saved_config(args).dtype or torch.float32, StoragePolicy(args).dtype
+        start_embeddings(model, args.added_tokens, min(dtypes, key=lambda one: one.itemsize))
     return model
 
 

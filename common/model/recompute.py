@@ -19,11 +19,12 @@ from .lean_ops import use_lean_ops
 def tune_blocks(model: PreTrainedModel, blocks: Iterable[str], args: TrainingArguments) -> None:
     """Apply --gradient_checkpointing and --torch_compile, or in its place, leaner norms, gates and rotations."""
     if args.gradient_checkpointing:
-        if not model.supports_gradient_checkpointing:
+        if not recomputable_parts(model):
             raise UsageError(f"{type(model).__name__} does not support --gradient_checkpointing. Remove it.")
-        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-        enable({"use_reentrant": False})
-        model.disable_input_require_grads()  # or backward runs through every frozen block below the active ones
+        for part in recomputable_parts(model):
+            enable = getattr(part, "activation_checkpointing_enable", None) or part.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
+            part.disable_input_require_grads()  # or backward runs through every frozen block below the active ones
         _limit_checkpointing(model, blocks, args)
     if args.torch_compile:
         # Blocks share their code, so there is one graph for each pattern of frozen weights, not one for each switch.
@@ -37,6 +38,12 @@ def tune_blocks(model: PreTrainedModel, blocks: Iterable[str], args: TrainingArg
     else:
         for block in blocks:
             use_lean_ops(model.get_submodule(block))
+
+
+def recomputable_parts(model: PreTrainedModel) -> list[Any]:
+    """The model, or else its towers: a dual encoder has no activation checkpointing of its own."""
+    parts = [model] if model.supports_gradient_checkpointing else model.children()
+    return [part for part in parts if getattr(part, "supports_gradient_checkpointing", False)]
 
 
 def _limit_checkpointing(model: PreTrainedModel, blocks: Iterable[str], args: TrainingArguments) -> None:

@@ -1,4 +1,4 @@
-"""Makes a resumed run start from the base model that it began with: the same commit, built as the same class."""
+"""Makes a resumed run start from the base model that it began with: the same commit, class and storage type."""
 
 import contextlib
 import json
@@ -31,9 +31,17 @@ def recall_base_model(args: TrainingArguments) -> None:
             manifest = json.loads((checkpoint / "checkpoint.json").read_bytes())
             model, revision = manifest["settings"][MODEL_SETTING], manifest.get("model_revision")
             args.resumed_model_class = manifest["model_class"]
+            _recall_storage(args, manifest["settings"].get("--frozen_dtype"))
             break
     if model == args.model_name_or_path:
         args.model_revision = args.model_revision or revision
+
+
+def _recall_storage(args: Any, saved: str | None) -> None:
+    """--frozen_device changes the default of --frozen_dtype, yet a resumed run may add or drop it."""
+    is_default = "frozen_dtype" not in args.given and getattr(args, "frozen_dtype", None) == "fp32"
+    if is_default and saved in ("fp32", "bf16", "fp16") and not (args.fsdp or args.torch_compile):
+        args.frozen_dtype, args.given = saved, args.given | {"frozen_dtype"}
 
 
 def require_same_revision(checkpoint: Path, manifest: dict[str, Any], args: TrainingArguments) -> None:

@@ -11,9 +11,9 @@ from accelerate import PartialState
 from torch import nn
 from transformers import PreTrainedModel
 
-from common.args import RotationArguments, TrainingArguments, UsageError
+from common.args import RotationArguments, TrainingArguments, UsageError, VisionArguments
 from common.args.parsing import as_values, changed_flags
-from common.data import count_steps, load_text_data
+from common.data import count_steps, load_processor, load_text_data, load_vision_data
 from common.freezing import Rotation
 from common.freezing.policy import StoragePolicy
 from common.model import load_tokenizer
@@ -23,6 +23,7 @@ from .report import short_count
 
 _USUAL_RATE, _HIGH_RATE = 0.25, 1.2  # times the model's width; see "The learning rate" in the README
 _LARGEST_COUNTED = 1 << 27  # bytes of data that --dry_run reads to learn a run's length
+_LARGEST_WITH_IMAGES = 1 << 20  # each row's image is read too
 
 
 def describe_run(model: nn.Module, rotation: Rotation, steps: int | None, args: TrainingArguments) -> list[str]:
@@ -116,16 +117,20 @@ def end_token_warning(
     ]
 
 
-def planned_steps(model: nn.Module, args: TrainingArguments, processes: int) -> int | None:
-    """A text run's length for --dry_run: --max_steps, or else counted from data that is at hand and not too large."""
+def planned_steps(model: Any, args: TrainingArguments, processes: int) -> int | None:
+    """A run's length for --dry_run: --max_steps, or else counted from data that is at hand and not too large."""
     paths = [Path(name).expanduser() for name in as_values(args.dataset) if name != "demo"]
     if args.max_steps or not args.dataset or not all(path.exists() for path in paths):
         return args.max_steps
     files = [file for path in paths for file in [path, *path.rglob("*")] if file.is_file()]
-    if sum(file.stat().st_size for file in files) <= _LARGEST_COUNTED:
+    largest = _LARGEST_WITH_IMAGES if isinstance(args, VisionArguments) else _LARGEST_COUNTED
+    if sum(file.stat().st_size for file in files) <= largest:
         with contextlib.suppress(UsageError):  # a plan needs no more than the model's config
-            rows = len(load_text_data(args, load_tokenizer(args), model).train)
-            return count_steps(args, rows, args.dry_run_processes or processes)
+            if isinstance(args, VisionArguments):
+                data = load_vision_data(args, load_processor(args, model.config))
+            else:
+                data = load_text_data(args, load_tokenizer(args), model)
+            return count_steps(args, len(data.train), args.dry_run_processes or processes)
     return None
 
 
@@ -144,7 +149,7 @@ def warn_if_nothing_freezes(rotation: Rotation, args: RotationArguments, own_fla
     if len(rotation.drawn_at(1)) < len(rotation.modules):
         return
     idle = changed_flags(args, [*own_flags, "sampler", "optimizer_state", "flush_allocator"])
-    if args.frozen_dtype not in ("fp32", args.mixed_precision) and not (args.fsdp or args.frozen_device):
+    if args.packs_only_frozen:
         idle.append("frozen_dtype")
     for name in idle:
         if name not in (args.chosen or {}):

@@ -18,6 +18,7 @@ from common.args import TrainingArguments, UsageError, VisionArguments
 from common.base.distributed import on_main
 from common.data.batches import global_batch
 from common.freezing.policy import FLOAT_DTYPES, StoragePolicy
+from common.model.recompute import recomputable_parts
 from common.run.output_dir import checkpoint_folders
 
 from .describe import found_gpu, needed_bytes, size_text, usable_bytes
@@ -49,6 +50,14 @@ def fit_memory(outline_run: Callable[[_Args], Outline], args: _Args, accelerator
     Also refuses a run whose working files would fill the disk.
     """
     outline = outline_run(args)
+    policy = StoragePolicy(args)
+    if args.frozen_device and not (policy.active_waits or args.eval_only):
+        active = outline.rotation.parameters_of(outline.rotation.forecast(1)[0])
+        if policy.waiting(outline.model, outline.linear_layers) <= set(active):
+            accelerator.print(
+                "warning: no weight waits on --frozen_device, since all train at once. "
+                "Add --optim adafactor, or let layers take turns"
+            )
     if not (args.max_memory or args.max_host_memory or args.frozen_device == "disk"):
         return outline
     search, args.chosen = _Search(outline_run, outline, args, accelerator), {}
@@ -82,14 +91,19 @@ class _Search:
 
     def choose(self, before: _Flags | None) -> _Flags:
         """`before` is what was chosen for the run that is resumed, whose method must stay as it was."""
-        methods = [{}, *self._outline.smaller]
+        methods = [{}] if self._args.eval_only else [{}, *self._outline.smaller]
         if before is not None:
             fields = {field.name: field for field in dataclasses.fields(self._args)}
             fixed = {name: value for name, value in before.items() if not fields[name].metadata.get("may_change")}
+            # What the user has set since then stays, and the resume names the difference.
+            fixed = {name: value for name, value in fixed.items() if self._is_free(name) or {name: value} in methods}
             if self._is_free("frozen_dtype"):
                 fixed.setdefault("frozen_dtype", self._args.frozen_dtype)
             self._args.given |= {"frozen_dtype"}
             methods, before = [fixed], self._unset(before) | fixed
+            if self._args.fsdp or self._args.torch_compile:  # these rule out some of what was chosen without them
+                before = fixed
+                self._with(fixed).__post_init__()
         if self._fits(before or {}):
             return self._changes(before or {})
 
@@ -138,11 +152,13 @@ class _Search:
 
     def _least_pass(self) -> _Flags:
         flags = {"per_device_eval_batch_size": 1}
+        if self._args.eval_only:
+            return self._unset(flags)
         if not isinstance(self._args, VisionArguments):
             flags["max_batch_tokens"] = self._args.max_length or 0
         elif splits := self._row_splits():
             flags |= splits[0]
-        if self._outline.model.supports_gradient_checkpointing:
+        if recomputable_parts(self._outline.model):
             flags["gradient_checkpointing"] = True
         return self._unset(flags)
 
@@ -219,6 +235,8 @@ class _Search:
     def _disk_bytes(self, flags: _Flags) -> int:
         plan = self._plan(flags, rehearse=False)
         working, export, checkpoint = plan["disk"]["peak_memory_bytes"], plan["export_bytes"], plan["checkpoint_bytes"]
+        if self._args.eval_only:
+            return working
         best = checkpoint + export if self._args.load_best_model_at_end else 0
         # Until the export is written, its room serves the checkpoint that is about to replace the oldest.
         last = max(export, checkpoint) if _saves(self._args) > self._args.save_total_limit > 0 else export
@@ -249,9 +267,18 @@ class _Search:
                 f" --max_host_memory {math.ceil(needed_bytes(plan['host']['peak_memory_bytes'], 'host') / 1e8) / 10}GB"
             )
         fixed = sorted(name for name in _REASONS if not self._is_free(name))
+        args: Any = self._args
+        contrasts = getattr(args, "task", None) == "retrieval"
+        remedies = {
+            "a lower --max_length": not contrasts,
+            "a lower --image_size": isinstance(args, VisionArguments),
+            "--optim adafactor": args.optim != "adafactor" and not args.eval_only,
+            "--max_instant_params": getattr(args, "max_instant_params", None) == "0" and not args.eval_only,
+            "--grad_cache": contrasts and not getattr(args, "grad_cache", True),
+        }
         return UsageError(
             f"No memory flags make this run fit. The least is {least}, with {_as_flags(self._changes(leanest))}. "
-            f"A lower --max_length or --optim adafactor lowers that."
+            f"To need less, try {' or '.join(remedy for remedy, applies in remedies.items() if applies)}."
             + (f" These were left as you set them: --{', --'.join(fixed)}." if fixed else "")
         )
 

@@ -83,9 +83,13 @@ def require_fitted(args: TrainingArguments) -> None:
 
 def plan_memory(work: Workload, rehearse: bool = True) -> dict[str, Any]:
     """The content of plan.json. Without `rehearse` it leaves out what passes hold, and is a quick lower bound."""
-    args, footprint, periods = work.args, Footprint(work), _heaviest_periods(work)
+    args, footprint = work.args, Footprint(work)
+    periods = [] if args.eval_only else _heaviest_periods(work)
+    most_active = periods[0] if periods else set()
     passes = _passes(work, periods) if rehearse else _Passes([Counter() for _ in periods], Counter(), "nothing")
     phases = [("loading", footprint.reading()), ("loading", footprint.placing())]
+    if args.eval_only:
+        phases.append(("evaluation", footprint.computing(set(), passes.evaluation)))
     for active, peak in zip(periods, passes.training, strict=True):
         phases += [
             ("forward and backward", footprint.computing(active, peak, passes.parked_bytes)),
@@ -100,7 +104,7 @@ def plan_memory(work: Workload, rehearse: bool = True) -> dict[str, Any]:
     further = {place for _, usage in phases for place in usage if usage[place].total()} - {"device", "host", "disk"}
     return {
         "total_params": sum(work.sizes.values()),
-        "active_params": sum(work.sizes[name] for name in periods[0]),
+        "active_params": sum(work.sizes[name] for name in most_active),
         "device": args.dry_run_device,
         "num_processes": work.processes,
         "activations_from": passes.source,
@@ -109,7 +113,7 @@ def plan_memory(work: Workload, rehearse: bool = True) -> dict[str, Any]:
         "host": _peak(phases, host),
         "disk": _peak(phases, "disk"),
         "other_devices": {place: _peak(phases, place) for place in sorted(further)},
-        **footprint.file_bytes(periods[0]),
+        **footprint.file_bytes(most_active),
     }
 
 
