@@ -59,6 +59,9 @@ def test_masks_in_less_usual_places_are_honoured(parse):
         (with_first_answer(function_calls=[CALL]), "`function_calls` would be lost"),
         (with_first_answer(tool_responses=[{"response": "High"}]), "`tool_responses` would be lost"),
         (with_first_answer(channel="analysis"), "a thought is a message of its own"),
+        (with_first_answer(label=0), "the `label` 0"),
+        (PAIR | {"prompt": "<video> What?", "clip": "a.mp4"}, "has video in `clip`"),
+        (PAIR | {"image_filepath": "a.png"}, "has an image in `image_filepath`"),
         (PAIR | {"image_1": "a.png"}, "has an image in `image_1`"),
         ({"text": "a b", "loss_mask": [0, 1]}, "`loss_mask`"),
         ({"text": "a b", "train": False}, "marked as not to be learnt, by `train`"),
@@ -95,6 +98,42 @@ def test_preference_data_is_refused_as_such(parse, skip):
 def test_the_preferred_answers_can_be_learnt_on_purpose():
     first, second = examples(CASES / "preference_pairs.jsonl", prompt_column="conversations", response_column="chosen")
     assert (first.messages, second.answers) == (chat("Half of 18?", "9"), [3])
+
+
+def test_a_chosen_column_may_hold_the_whole_conversation(parse):
+    row = {"chosen": chat("q", "a"), "rejected": chat("q", "b")}
+    assert parse(row, response_column="chosen").messages == chat("q", "a")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"reasoning_text": "Think."},
+        {"thoughts": "Think."},
+        {"reasoning_details": [{"type": "reasoning.text", "text": "Think."}, {"type": "reasoning.encrypted"}]},
+        {"thinking_blocks": [{"type": "thinking", "thinking": "Think."}]},
+    ],
+)
+def test_a_thought_is_found_as_other_interfaces_save_it(parse, fields):
+    assert parse(with_first_answer(**fields)).messages[1]["reasoning_content"] == "Think."
+
+
+def test_a_refusal_is_an_answer(parse):
+    assert parse(with_first_answer(content=None, refusal="No.")).messages[1]["content"] == "No."
+
+
+@pytest.mark.parametrize("result", [[{"type": "harbour", "depth": 3}], [1, 2], []])
+def test_a_tools_result_may_be_any_json(parse, result):
+    call, answer = {"role": "assistant", "tool_calls": [CALL]}, chat("q", "a")[1]
+    messages = parse({"messages": [*chat("q"), call, {"role": "tool", "content": result}, answer]}).messages
+    assert json.loads(messages[2]["content"]) == result
+
+
+def test_a_system_column_is_used_or_its_loss_is_told(parse):
+    blank, other = chat("q", "a", system=" "), chat("q", "a", system="Be kind.")
+    assert parse({"messages": blank, "system": "Be brief."}).messages[0]["content"] == "Be brief."
+    assert "another in a column" in parse({"messages": other, "system": "Be brief."}).warnings[0]
+    assert parse({"messages": other, "system": "Be kind."}).warnings == []
 
 
 @pytest.mark.parametrize("images", [False, True])

@@ -13,7 +13,7 @@ from data_files import arguments, chat, examples, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from runs import ROOT, assert_same_weights, run
-from template_styles import STYLES
+from template_styles import STYLES, Style
 from tiny_tokenizers import CHATML, GEMMA, tiny_tokenizer
 from tiny_vlms import tiny_processor
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
@@ -157,6 +157,23 @@ def test_rows_that_lose_a_thought_are_counted(tmp_path):
     assert targets(data, tokenizer, 0) == ["</think>\n\na<|im_end|>"]
     assert targets(data, tokenizer, 1) == ["a<|im_end|>", "late\n</think>\n\nb<|im_end|>"]
     assert re.fullmatch(r"Warning: 2 training row\(s\) have thoughts .* not learnt.*line 2", warnings(data))
+
+
+def test_options_for_the_template_are_not_dropped_in_silence(tmp_path):
+    row = {"messages": chat("q", "a"), "chat_template_kwargs": {"enable_thinking": False}}
+    data = load(write_jsonl(tmp_path / "a.jsonl", [row]), tiny_tokenizer(CHATML))
+    assert "1 training row(s) have `chat_template_kwargs`" in warnings(data)
+
+
+def test_an_answer_that_repeats_the_prompts_words_is_learnt_from_the_prompt_on(tmp_path):
+    template = (
+        "{% for m in messages %}{% if m.role == 'user' %}<|u|>{{ m.content }}<|end|>{% else %}"
+        "<|open|>assistant<|s|><|end|><|open|>assistant<|reply|>{{ m.content }}<|done|>{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<|open|>assistant{% endif %}"
+    )
+    tokenizer = Style(template, "<|done|>", "<|done|>").tokenizer()
+    data = load(write_jsonl(tmp_path / "a.jsonl", [{"messages": chat("q", "a")}]), tokenizer)
+    assert targets(data, tokenizer) == ["<|s|><|end|><|open|>assistant<|reply|>a<|done|>"]
 
 
 def test_masked_turns_and_parts_are_no_targets():

@@ -20,6 +20,7 @@ from .messages import (
     read_history,
     read_messages,
     read_tool,
+    require_no_marked_medium,
     unread_medium,
 )
 from .rows import MAX_MESSAGES, MAX_ROW_CHARACTERS, BadRow, Row, column_name
@@ -64,6 +65,7 @@ class Conversation:
     images: list[ImageSource] = field(default_factory=list)
     is_pair: bool = False  # a prompt and a response, which need no template
     is_stream: bool = False  # a flat list of messages, which may be cut into several rows
+    warnings: list[str] = field(default_factory=list)  # each completes "3 training row(s) …"
 
 
 @dataclass(slots=True)
@@ -130,7 +132,7 @@ class RowParser:
             if len(self._shapes) > 1000:  # every row may have keys of its own
                 self._shapes.clear()
             self._refuse_preferences(row)
-            self._shapes[layout] = self._recognise(*layout)
+            self._shapes[layout] = self._recognise(value, *layout)
         shape = self._shapes[layout]
         if len(self.shapes_seen) < 4:
             self.shapes_seen[shape.name] = None
@@ -157,6 +159,10 @@ class RowParser:
             if str(unused.get(name)).strip().lower() in _UNDESIRABLE:
                 raise _preference_data(row, f"`{name}` marks this answer as undesirable", "Remove such rows")
         conversation = self._conversation(cells, row.image_folder)
+        if not self._chosen:
+            require_no_marked_medium(conversation.messages, unused)
+        if unused.get("chat_template_kwargs"):
+            conversation.warnings.append("have `chat_template_kwargs`, which the chat template does not get")
         if is_learnt(masks) is False:
             conversation.answers = []
         return conversation
@@ -169,12 +175,10 @@ class RowParser:
             return
         if "messages" not in cells or cells["messages"] != cells.get("chosen"):
             columns = ", ".join(repr(name[:40]) for name in list(cells)[:30])
-            remedy = (
-                f"To learn the preferred answers, remove `{rejected}`, or pass --prompt_column and --response_column"
-            )
+            remedy = "To learn the preferred answers, name their column with --response_column"
             raise _preference_data(row, f"the row has the columns {columns}", remedy)
 
-    def _recognise(self, all_keys: tuple[str, ...], null_keys: tuple[str, ...]) -> _Shape:
+    def _recognise(self, sample: dict[str, Any], all_keys: tuple[str, ...], null_keys: tuple[str, ...]) -> _Shape:
         keys = [key for key in all_keys if key not in null_keys] if null_keys else all_keys
         columns = {column_name(key): key for key in keys}
         for key in keys:
@@ -201,6 +205,8 @@ class RowParser:
             parts = messages
             # An answer beside the messages would be lost in silence.
             parts |= first("response", ("response", "completion", "output", "answer"))
+        elif parts.keys() == {"response"} and not prompts and is_list_of_objects(sample[columns[parts["response"]]]):
+            parts = {"messages": parts["response"]}  # as where `chosen` holds a whole conversation
         elif parts or (prompts and responses):
             parts = _pair(parts, prompts, responses, found)
             if "prompt" not in self._chosen:
@@ -248,9 +254,14 @@ class RowParser:
         elif "prompt" in cells or (response is not None and messages and messages[-1]["role"] != "assistant"):
             messages.append({"role": "assistant", "content": as_text(response, "the response")})
         system = as_text(cells.get("system", ""), "the system prompt")
+        warnings = []
         if system.strip() and not (messages and messages[0]["role"] == "system"):
             messages.insert(0, {"role": "system", "content": system})
             first_answer += 1
+        elif system.strip() and not message_text(messages[0]).strip():
+            messages[0]["content"] = system
+        elif system.strip() and system.strip() not in message_text(messages[0]):
+            warnings.append("have a system message and another in a column, which is left out")
         if not any(message["role"] == "assistant" for message in messages):
             raise BadRow("the conversation has no message of the assistant. Add one")
         images = self._place_images(messages, _list_of_images(cells.get("images")), folder)
@@ -269,7 +280,7 @@ class RowParser:
         tools = [read_tool(tool) for tool in as_list(cells.get("tools"), "`tools`") if tool != ""] or None
         only_text = all(message.keys().isdisjoint(("tool_calls", "reasoning_content")) for message in messages)
         is_pair = is_pair and len(messages) == 2 and not tools and only_text and not any(map(has_masked_part, messages))
-        return Conversation(messages, answers, tools, images, is_pair)
+        return Conversation(messages, answers, tools, images, is_pair, warnings=warnings)
 
     def _place_images(self, messages: list[dict[str, Any]], listed: list[Any], folder: Path) -> list[ImageSource]:
         """Give the content of each message its final form, and return the images in the order of their places."""
@@ -322,7 +333,7 @@ def _preference_data(row: Row, sign: str, remedy: str) -> UsageError:
 
 def _has_targets(message: dict[str, Any]) -> bool:
     learnt = (part.get("text", "") for part in message_parts(message) if part.get("train", True))
-    return "tool_calls" in message or any(map(str.strip, learnt))
+    return "tool_calls" in message or "reasoning_content" in message or any(map(str.strip, learnt))
 
 
 def _pair(chosen: dict[str, str], prompts: list[str], responses: list[str], found: str) -> dict[str, str]:

@@ -15,6 +15,9 @@ _ROLES = {
     **dict.fromkeys(["tool", "observation", "function", "function_response", "tool_response", "ipython"], "tool"),
 }
 _THOUGHTS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
+_OTHER_THOUGHT = re.compile(r"(reasoning|think|thinking|thought)s?_?((content|text|detail|block|trace|step)s?)?")
+_OPENING_THOUGHT = re.compile(r"\s*<think>\s*(.*?)\s*</think>", re.DOTALL)
+_PART_KINDS = re.compile(r"((in|out)put_)?(text|image|audio|video)(_url)?")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _PAIRED = (
     ("human", "user", "input", "question", "prompt"),
@@ -24,7 +27,9 @@ _MASKS = ("weight", "train", "training", "trainable", "learn", "loss", "loss_wei
 _NO, _YES = ("0", "0.0", "false"), ("1", "1.0", "true")
 _INVERSE_MASKS = ("masked", "ignore")
 _OTHER_MASK = re.compile(r"(\w+_)?(loss|masks?|masked|train|training)(_\w+)?")
-_MEDIUM = re.compile(r"(image|img|video|audio)s?(_(path|file|url|base64|byte)s?|_?\d+)?")
+_MEDIUM = re.compile(r"(image|img|video|audio)s?(_(path|file|file_?path|url|base64|byte)s?|_?\d+)?")
+_MEDIA_FILE = re.compile(r"[^\n]{1,500}\.(mp4|avi|mov|mkv|webm|wav|mp3|flac|ogg|m4a)", re.IGNORECASE)
+_MEDIUM_MARKER = re.compile(r"<(video|audio|speech|sound)>")
 _UNREAD = re.compile(r"(tool|function)_?(call|response|result)s?|tools|functions")
 _MEDIUM_TAG = re.compile(r"<(img|video|audio)>(https?://[^<>\s]+|[^<>\n]{1,500}\.\w{2,5})</\1>")
 
@@ -78,6 +83,15 @@ def unread_medium(medium: str, where: str) -> BadRow:
     if medium == "image":
         return BadRow(f"the row has an image in {where}. Name it in an `image` column, for train_vlm_layerdecay.py")
     return BadRow(f"the row has {medium} in {where}, and no script here trains on {medium}. Remove it")
+
+
+def require_no_marked_medium(messages: list[dict[str, Any]], cells: dict[str, Any]) -> None:
+    """A marker such as <video> may be HTML. It is not, if one of the row's other `cells` names such a file."""
+    for name, cell in cells.items():
+        items = cell if isinstance(cell, list) else [cell]
+        if any(isinstance(item, str) and _MEDIA_FILE.fullmatch(item) for item in items):
+            for marker in filter(None, (_MEDIUM_MARKER.search(message_text(message)) for message in messages)):
+                raise unread_medium("video" if marker[1] == "video" else "audio", f"`{name}`")
 
 
 def role_of(message: dict[str, Any]) -> str | None:
@@ -155,14 +169,17 @@ def _message(fields: dict[str, Any], train_on_prompt: bool) -> dict[str, Any]:
             )
     if fields.get("channel") == "analysis":
         raise BadRow("a thought is a message of its own. Put it under the `thinking` of the next one")
-    role, content = _ROLES[speaker], _first(fields, _SPEECH)
+    role, content = _ROLES[speaker], _first(fields, (*_SPEECH, "refusal"))
+    others = [key for key in filter(_OTHER_THOUGHT.fullmatch, fields) if isinstance(fields[key], str | list)]
+    thought = _thought(_first(fields, (*_THOUGHTS, *others)) or "")
     calls = as_list(fields.get("tool_calls"), "`tool_calls`")
     is_call = speaker in ("function_call", "tool_call")
+    if is_call and isinstance(content, str) and (opening := _OPENING_THOUGHT.match(content)):
+        thought, content = thought + opening[1], content[opening.end() :]
     if is_call or fields.get("function_call"):
         call = as_structure(fields.get("function_call") or content, "a function call")
         calls, content = call if isinstance(call, list) else [call], None if is_call else content
-    thought = as_text(_first(fields, _THOUGHTS) or "", "the thought")
-    if role == "tool" and isinstance(content, dict):
+    if role == "tool" and isinstance(content, dict | list) and not _is_list_of_parts(content):
         content = json.dumps(content, ensure_ascii=False)
 
     message: dict[str, Any] = {"role": role}
@@ -185,9 +202,30 @@ def _message(fields: dict[str, Any], train_on_prompt: bool) -> dict[str, Any]:
     return message | _mask(fields, role, train_on_prompt)
 
 
+def _is_list_of_parts(content: Any) -> bool:
+    """A tool's result may be any JSON, a list too."""
+    return (
+        isinstance(content, list)
+        and bool(content)
+        and all(isinstance(part, dict) and _PART_KINDS.fullmatch(str(part.get("type"))) for part in content)
+    )
+
+
+def _thought(value: Any) -> str:
+    """Some interfaces give a list of parts, of which the encrypted ones have no text."""
+    if isinstance(value, list):
+        return "\n".join(filter(None, map(_thought, value)))
+    if isinstance(value, dict):
+        return _thought(_first(_fields(value), ("text", "summary", "content", *_THOUGHTS)) or "")
+    return as_text(value, "the thought")
+
+
 def _mask(fields: dict[str, Any], role: str, train_on_prompt: bool) -> dict[str, bool]:
     if role == "assistant":
-        return {"train": False} if is_learnt(fields) is False or fields.get("label") is False else {}
+        label = str(fields.get("label")).strip().lower()
+        if label == "0":  # which may as well be a class
+            raise BadRow('an answer has the `label` 0. Remove it, and put "train": false on what must not be learnt')
+        return {"train": False} if is_learnt(fields) is False or label == "false" else {}
     # OpenAI's `weight` and ms-swift's `loss` concern only the assistant's messages.
     learnt = is_learnt({key: value for key, value in fields.items() if key not in ("weight", "loss")})
     if learnt and not train_on_prompt:
@@ -209,7 +247,7 @@ def _part(part: Any, role: str, train_on_prompt: bool) -> dict[str, Any]:
     if role == "assistant" and kind in (*_THOUGHTS, "tool_call"):
         if mask:
             raise BadRow(f"a {kind} part is marked as not to be learnt. Mark its whole message, or remove the part")
-        return {"call": value} if kind == "tool_call" else {"thought": as_text(value, "the thought")}
+        return {"call": value} if kind == "tool_call" else {"thought": _thought(value)}
     if medium := re.search("video|audio", " ".join([kind, *fields])):
         raise unread_medium(medium[0], "a content part")
     raise BadRow(f"a content part is {excerpt(part)}. Only text, image, reasoning and tool_call parts can be read")

@@ -47,7 +47,9 @@ class Selection:
         """(place, example) for each good row, under a progress bar."""
         rows = self.rows() if self.rows else self._unsplit_rows()
         with progress_bar(rows, f"Preparing {self.label} data", self.total(), leave=False, unit=" rows") as shown:
-            yield from self.parsed(shown)
+            for place, example in self.parsed(shown):
+                self.warn(place, getattr(example, "warnings", ()))
+                yield place, example
 
     def edit(self, edit_row: Any) -> None:
         """Pass each row's value through the function `edit_row`, from now on."""

@@ -140,13 +140,19 @@ class ChatRenderer:
                 raise BadRow(
                     "the chat template rewrites an answer, so it cannot be found. Pass another --chat_template"
                 )
-        if answers:
-            text = self._with_last_answer_as_generated(text, marked, tools, answers[-1], pieces, warnings)
+        prompt = ""  # of the last answer
+        if answers and answers[-1] and self.template.has_prompt:
+            with contextlib.suppress(BadRow):
+                prompt = self.template.apply(marked[: answers[-1]], tools, add_generation_prompt=True)
+        if prompt:
+            text = self._with_last_answer_as_generated(text, prompt, marked, tools, answers[-1], pieces, warnings)
 
         marks = _Marks(text, pieces)
         spans, references = [], []
         for index in answers:
             start, first, last, limit = self._bounds(text, marks, messages, index)
+            if index == answers[-1] and prompt and text.startswith(prompt):
+                start = min(start, len(prompt))  # the answer may repeat the prompt's words, after an empty thought
             end, added = self._end(text, last, limit, marked, tools, index)
             references.append(self._reference(messages[index], text[start:first], text[first:end]))
             if added:
@@ -210,18 +216,22 @@ class ChatRenderer:
             raise BadRow(f"the row has tool calls, and the chat template does not show them all. {OTHER_TEMPLATE}")
 
     def _with_last_answer_as_generated(
-        self, text: str, messages: list[Any], tools: Any, index: int, pieces: list[_Piece], warnings: list[str]
+        self,
+        text: str,
+        prompt: str,
+        messages: list[Any],
+        tools: Any,
+        index: int,
+        pieces: list[_Piece],
+        warnings: list[str],
     ) -> str:
         """Make the last answer follow the very prompt that inference uses, and keep its thought where that can be.
 
         Many templates render a finished answer as history: without its thought, or after a shorter prompt.
         """
-        template, prompt = self.template, ""
-        if template.has_prompt and index:
-            with contextlib.suppress(BadRow):
-                prompt = template.apply(messages[:index], tools, add_generation_prompt=True)
+        template = self.template
         thoughts = [piece.marked for piece in pieces if (piece.message, piece.kind) == (index, "thought")]
-        if not prompt or (text.startswith(prompt) and all(one[-_MARK_LENGTH:] in text for one in thoughts)):
+        if text.startswith(prompt) and all(one[-_MARK_LENGTH:] in text for one in thoughts):
             return text
         if index < len(messages) - 1:
             text = template.apply(messages[: index + 1], tools)

@@ -154,6 +154,8 @@ class ChatTemplate:
                 words = self._word.findall(header, landmark.start())
                 shared = words[: shared_start(words, self._word.findall(text, position))]
                 ends.append(position + len("".join(shared)))
+        if after_role == "assistant" and text.strip() and not ends and not any(end in text for end in self.stops):
+            return 0  # the template runs two messages of the assistant together
         opened = re.search(OPEN_THOUGHT, text)
         return max(ends, default=opened.start() if opened else len(text))
 
