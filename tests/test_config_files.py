@@ -46,6 +46,12 @@ def test_json_numbers_anchors_and_nested_values(tmp_path):
     assert (args.output_dir, args.seed, args.lr_scheduler_kwargs, args.tokenizer) == ("o", 10, {"steps": 10}, None)
 
 
+@pytest.mark.parametrize("text", ["add_tokens: [007, 1.10, 2024-01-02]", '{"add_tokens": ["007", 1.10, "2024-01-02"]}'])
+def test_the_items_of_a_list_stay_text(tmp_path, text):
+    typed = parse(tmp_path, "{}", "--output_dir", "o", "--add_tokens", "007", "1.10", "2024-01-02")
+    assert parse(tmp_path, text, "--output_dir", "o") == typed
+
+
 BROKEN = {
     "dashes": ("weight_decay: 0.1\nweight-decay: 0.2", "weight_decay twice"),
     "nested twice": ("lr_scheduler_kwargs: {a: 1, a: 2}", "a twice"),

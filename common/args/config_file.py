@@ -1,7 +1,7 @@
 """Reads --config. A flag's value stays text, so that it means what it would on the command line."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import yaml
@@ -14,17 +14,20 @@ _TAG = "tag:yaml.org,2002:"
 _TEXT_TAGS = {_TAG + name for name in ("str", "int", "float", "bool", "timestamp", "value")}
 
 
-def read_config(path: str) -> dict[str, Any]:
-    """Each key, with underscores for dashes, and its value: text, None, a list or a dict."""
+def read_config(path: str, text_lists: Collection[str] = ()) -> dict[str, Any]:
+    """Each key, with underscores for dashes, and its value: text, None, a list or a dict.
+
+    The items of a list stay text too, under the keys `text_lists`.
+    """
     try:
         with open(path, "rb") as file:
             content = file.read(_MOST_BYTES + 1)
         if len(content) > _MOST_BYTES:
             raise ValueError("it is over 1 MB")
         try:
-            values = _from_json(content, path)
+            values = _from_json(content, path, text_lists)
         except (json.JSONDecodeError, UnicodeDecodeError):
-            values = _from_yaml(content, path)
+            values = _from_yaml(content, path, text_lists)
     except RecursionError:
         raise UsageError(f"--config {path} is nested too deeply.") from None
     except (OSError, ValueError, LookupError, yaml.YAMLError) as error:
@@ -36,7 +39,7 @@ def read_config(path: str) -> dict[str, Any]:
     return dict(zip(keys, values.values(), strict=True))
 
 
-def _from_json(content: bytes, path: str) -> Any:
+def _from_json(content: bytes, path: str, text_lists: Collection[str]) -> Any:
     def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         _require_unique((key for key, _ in pairs), path)
         return dict(pairs)
@@ -45,10 +48,11 @@ def _from_json(content: bytes, path: str) -> Any:
     if not isinstance(values, dict):
         return values
     texts = json.loads(content, parse_int=str, parse_float=str, parse_constant=str)
-    return {key: value if isinstance(value, list | dict) else texts[key] for key, value in values.items()}
+    typed = {key for key, value in values.items() if isinstance(value, list | dict)}
+    return texts | {key: values[key] for key in typed if key.replace("-", "_") not in text_lists}
 
 
-def _from_yaml(content: bytes, path: str) -> Any:
+def _from_yaml(content: bytes, path: str, text_lists: Collection[str]) -> Any:
     loader = _Loader(content)
     root = loader.get_single_node()
     if not isinstance(root, yaml.MappingNode):
@@ -56,6 +60,9 @@ def _from_yaml(content: bytes, path: str) -> Any:
     _check_nodes(root, path)
     loader.flatten_mapping(root)
     root.value = [(_as_text(key), _as_text(value)) for key, value in root.value]
+    for key, value in root.value:
+        if isinstance(value, yaml.SequenceNode) and str(key.value).replace("-", "_") in text_lists:
+            value.value = list(map(_as_text, value.value))
     return loader.construct_document(root)
 
 

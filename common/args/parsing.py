@@ -65,7 +65,10 @@ def parse_args(cls: type[_T], argv: list[str] | None = None, environment: dict[s
     fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     hints = typing.get_type_hints(cls)
     config, given = _read_command(cls, fields, hints, sys.argv[1:] if argv is None else argv)
-    in_file = read_config(config) if config else {}
+    text_lists = [
+        name for name, field in fields.items() if field.metadata.get("several") or field.metadata.get("words")
+    ]
+    in_file = read_config(config, text_lists) if config else {}
     overridden = {name: in_file.pop(name) for name in in_file.keys() & given}
     configured, typed = _by_field(fields, hints, config, in_file, given)
 
