@@ -150,3 +150,55 @@ def test_a_model_that_was_being_moved_in_is_not_lost(job, finished, tmp_path, mo
 def test_files_get_the_users_usual_permissions(finished, tmp_path):
     put(tmp_path, "usual")
     assert {os.stat(finished / name).st_mode for name in contents(finished)} == {os.stat(tmp_path / "usual").st_mode}
+
+
+def test_a_checkpoint_that_is_rotated_away_leaves_the_users_files(job, finished, tmp_path):
+    out = shutil.copytree(finished, tmp_path / "out")
+    put(out, "checkpoint-1/model.gguf")
+    run("train_lisa", **job | {"max_steps": 3}, save_total_limit=1, output_dir=out)
+    assert [path.name for path in out.glob("checkpoint-*")] == ["checkpoint-3"]
+    assert contents(out / "set-aside-1-checkpoint-1") == {"model.gguf": b"mine"}
+
+
+def test_a_checkpoint_that_was_moved_and_linked_is_still_the_runs_own(job, finished, tmp_path):
+    out = shutil.copytree(finished, tmp_path / "out")
+    (out / "checkpoint-2").rename(tmp_path / "other disk")
+    (out / "checkpoint-2").symlink_to(tmp_path / "other disk")
+    before = contents(tmp_path / "other disk")
+    run("train_lisa", **job | {"max_steps": 3}, save_total_limit=1, output_dir=out)
+    assert [line["step"] for line in metrics(out, "eval_loss")] == [0, 2, 3]
+    assert contents(tmp_path / "other disk") == before
+
+
+def test_another_run_in_the_folder_ema_is_left_alone(job, finished, tmp_path):
+    other = shutil.copytree(finished, tmp_path / "ema")
+    before = contents(other)
+    run("train_lisa", **job | {"ema_decay": None}, overwrite_output_dir=True, output_dir=tmp_path)
+    assert contents(other) == before and (tmp_path / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "special_tokens_map.json"])
+def test_files_that_would_override_the_new_model_are_set_aside(job, tmp_path, name):
+    put(tmp_path, name)
+    run("train_lisa", **job, output_dir=tmp_path)
+    assert not (tmp_path / name).exists() and (tmp_path / f"set-aside-1-{name}").read_text() == "mine"
+
+
+def test_a_trainers_checkpoint_is_named_as_such(job, tmp_path, refusal):
+    put(tmp_path, "checkpoint-5/trainer_state.json")
+    resuming = job | {"resume_from_checkpoint": tmp_path / "checkpoint-5"}
+    assert "Trainer wrote" in refusal("train_lisa", **resuming, output_dir=tmp_path / "out")
+
+
+def test_lora_does_not_replace_an_adapter_that_it_did_not_write(flags, tmp_path, refusal):
+    put(tmp_path, "adapter/adapter_model.safetensors")
+    assert "adapter_model" in refusal("train_lisa", **flags, method="lora", output_dir=tmp_path)
+    assert contents(tmp_path) == {"adapter/adapter_model.safetensors": b"mine"}
+
+
+def test_a_run_is_extended_by_editing_its_own_config(finished, tmp_path):
+    out = shutil.copytree(finished, tmp_path / "out")
+    config = out / "run_config.yaml"
+    config.write_text(yaml.safe_dump(yaml.safe_load(config.read_text()) | {"max_steps": 3}))
+    run("train_lisa", config=config, resume_from_checkpoint="auto", output_dir=out)
+    assert json.loads((out / "summary.json").read_text())["steps"] == 3

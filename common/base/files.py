@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import xxhash
 from safetensors import SafetensorError
 
 from .errors import RunError
@@ -61,6 +62,14 @@ def move_files(scratch: Path, folder: Path) -> None:
 
 def files_in(folder: Path) -> list[Path]:
     return [path for path in sorted(folder.rglob("*")) if path.is_file()]
+
+
+def file_checksum(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 22):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:

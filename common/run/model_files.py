@@ -9,17 +9,25 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-import xxhash
-
-from common.base.files import SCRATCH_PREFIX, files_in, matching, move_files, set_aside, settle, write_atomically
+from common.base.files import (
+    SCRATCH_PREFIX,
+    file_checksum,
+    files_in,
+    matching,
+    move_files,
+    set_aside,
+    settle,
+    write_atomically,
+)
 
 RECORD = ".written.json"
 WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
 PATTERNS = ["config.json", "README.md", *WEIGHTS, "generation_config.json", "*processor_config.json", "tokenizer.json"]
 PATTERNS += ["tokenizer.model", "tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"]
 PATTERNS += ["training.png"]
+# Other tools leave these, and `from_pretrained` would let them override the new model and tokenizer.
+_OVERRIDING = ["adapter_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json"]
 _WHOLE, _MOVING = ".whole-model", ".moving-model"
-_SAMPLE = 1 << 24  # bytes at each end of a file that its checksum covers
 
 
 def install_model(scratch: Path, folder: Path, overwrite: bool) -> None:
@@ -35,11 +43,12 @@ def finish_install(folder: Path) -> None:
     whole, moving = folder / _WHOLE, folder / _MOVING
     if whole.exists():
         remove_model(folder)
-        for path in matching(folder, WEIGHTS):  # left in place, these would be loaded instead of the new ones
+        # Left in place, these would be loaded instead of the new ones.
+        for path in matching(folder, WEIGHTS + _OVERRIDING):
             print(f"warning: no run wrote {path} as it is, so it is kept as {set_aside(path).name}", flush=True)
         for path in files_in(whole):
             path.rename(path.with_name(_free_place(path, folder / path.relative_to(whole)).name))
-        _record(folder, {path.relative_to(whole).as_posix(): _checksum(path) for path in files_in(whole)})
+        _record(folder, {path.relative_to(whole).as_posix(): file_checksum(path) for path in files_in(whole)})
         whole.rename(moving)
     if moving.exists():
         move_files(moving, folder)
@@ -50,7 +59,7 @@ def add_file(folder: Path, name: str, content: bytes) -> None:
     scratch = folder / (SCRATCH_PREFIX + name)
     scratch.write_bytes(content)
     target = _free_place(scratch, folder / name)
-    _record(folder, _recorded(folder) | {target.name: _checksum(scratch)})
+    _record(folder, _recorded(folder) | {target.name: file_checksum(scratch)})
     scratch.replace(target)
 
 
@@ -59,7 +68,7 @@ def remove_model(folder: Path) -> None:
     recorded = _recorded(folder)
     for name in sorted(recorded, key=lambda name: name != "config.json"):
         path = folder / name
-        if path.is_file() and _checksum(path) == recorded[name]:
+        if path.is_file() and file_checksum(path) == recorded[name]:
             path.unlink()
     if recorded:
         _record(folder, {})
@@ -67,16 +76,21 @@ def remove_model(folder: Path) -> None:
 
 def remove_model_folder(folder: Path) -> None:
     """The same, and then the folder itself unless the user has files in it."""
-    if (folder / RECORD).exists():
+    if is_part_of_run(folder) and (folder / RECORD).exists():
         remove_model(folder)
         (folder / RECORD).unlink()
         with contextlib.suppress(OSError):
             folder.rmdir()
 
 
+def is_part_of_run(subfolder: Path) -> bool:
+    """False if it is the --output_dir of another run."""
+    return subfolder.is_dir() and not (subfolder / "run_config.yaml").exists()
+
+
 def adopt(folder: Path, paths: Iterable[Path]) -> None:
     """Count `paths` as written by a run, so that the next model replaces them."""
-    found = {path.relative_to(folder).as_posix(): _checksum(path) for path in paths if path.is_file()}
+    found = {path.relative_to(folder).as_posix(): file_checksum(path) for path in paths if path.is_file()}
     _record(folder, _recorded(folder) | found)
 
 
@@ -114,11 +128,3 @@ def _recorded(folder: Path) -> dict[str, str]:
 
 def _record(folder: Path, checksums: dict[str, str]) -> None:
     write_atomically(folder / RECORD, json.dumps(checksums, indent=2) + "\n")
-
-
-def _checksum(path: Path) -> str:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = file.read(_SAMPLE)
-        file.seek(max(len(start), size - _SAMPLE))
-        return f"{size}-{xxhash.xxh3_64_hexdigest(start + file.read())}"

@@ -75,6 +75,7 @@ def require_free(folder: Path, args: TrainingArguments) -> None:
     """For a run that does not continue the one in `folder`."""
     models = [path for place in _model_folders(folder) for path in matching(place, model_files.PATTERNS)]
     found = [*checkpoint_folders(folder), *matching(folder, [_CONFIG, *_LOGS]), *models]
+    found += matching(folder, ["adapter/adapter_*"]) if getattr(args, "method", None) == "lora" else []
     if not found:
         return
     if args.eval_only and (_holds_run(folder) or matching(folder, model_files.WEIGHTS)):
@@ -82,7 +83,8 @@ def require_free(folder: Path, args: TrainingArguments) -> None:
     if args.overwrite_output_dir or _restarts(folder, args, found):
         _require_sources_outside(folder, args, found)
     elif _holds_run(folder) or matching(folder, ["checkpoint-*", "*.safetensors"]):
-        resume = "--resume_from_checkpoint auto to continue it, " if checkpoint_folders(folder) else ""
+        can_resume = matching(folder, ["checkpoint-*/checkpoint.json"])
+        resume = "--resume_from_checkpoint auto to continue it, " if can_resume else ""
         raise UsageError(
             f"--output_dir {folder} already holds a run or a model ({found[0].name}). "
             f"Pass {resume}--overwrite_output_dir to replace it, or choose another folder."
@@ -131,11 +133,14 @@ def _has_same_flags(folder: Path, args: TrainingArguments) -> bool:
     return defaults | saved_flags(folder) | {"output_dir": args.output_dir} == run_config(args)
 
 
-def finished_fingerprint(folder: Path, args: TrainingArguments) -> str | None:
+def finished_fingerprint(folder: Path, args: TrainingArguments, steps: int) -> str | None:
     """The fingerprint of the complete run with these very flags that `folder` holds, if it holds one."""
     if _has_same_flags(folder, args) and matching(folder, model_files.WEIGHTS) and (folder / "config.json").exists():
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            return json.loads((folder / "summary.json").read_bytes()).get("fingerprint")
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            summary = json.loads((folder / "summary.json").read_bytes())
+            # The saved flags prove nothing if the user has raised the length in that very file.
+            if summary["steps"] == steps or args.early_stopping_patience:
+                return summary["fingerprint"]
     return None
 
 
@@ -179,7 +184,7 @@ def _remove_run(folder: Path, args: TrainingArguments) -> None:
 
 
 def _model_folders(folder: Path) -> list[Path]:
-    return [folder, folder / "ema"] if (folder / "ema").is_dir() else [folder]
+    return [folder, folder / "ema"] if model_files.is_part_of_run(folder / "ema") else [folder]
 
 
 def script_name(args: TrainingArguments) -> str:

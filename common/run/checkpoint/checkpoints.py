@@ -14,7 +14,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from common.args import TrainingArguments
 from common.base import RunError, UsageError
 from common.base.distributed import on_main
-from common.base.files import remove_path, set_aside, staging, sync_path
+from common.base.files import set_aside, staging, sync_path
 from common.data.splits import Splits
 from common.ema import Ema
 from common.freezing import Weights
@@ -76,7 +76,8 @@ class Checkpoints:
         require_fitted(args)
         self._settings = resume.run_settings(args, data, self._accelerator.num_processes) | (fixed or {})
         self._template_date = data.template_date
-        if args.resume_from_checkpoint == "auto" and on_main(lambda: resume.is_finished(args, self._settings)):
+        is_auto = args.resume_from_checkpoint == "auto"
+        if is_auto and on_main(lambda: resume.is_finished(args, self._settings, total_steps)):
             self._accelerator.print(f"{self._folder} holds this run, finished. There is nothing to do.")
             raise SystemExit(0)
         self._latest, self._manifest = on_main(lambda: resume.find_checkpoint(args))
@@ -205,7 +206,7 @@ class Checkpoints:
         needed = {f"checkpoint-{manifest.best_step(path)}" for path in newest if self._args.load_best_model_at_end}
         for path in own:
             if path not in newest and path.name not in needed:
-                remove_path(path)
+                manifest.remove_checkpoint(path)
 
     def _last_good(self) -> str:
         if self._latest is None:

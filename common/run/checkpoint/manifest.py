@@ -10,7 +10,7 @@ import xxhash
 
 from common.args import TrainingArguments
 from common.base import UsageError
-from common.base.files import files_in, settle, sync_path, write_atomically
+from common.base.files import file_checksum, files_in, remove_path, set_aside, settle, sync_path, write_atomically
 
 _FORMAT_VERSION = 1
 _NAME = "checkpoint.json"
@@ -24,7 +24,8 @@ class DamagedCheckpoint(UsageError):
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:
     """Seal a checkpoint whose other files are all written."""
     settle(folder)
-    content = content | {"files": {path.relative_to(folder).as_posix(): _checksum(path) for path in files_in(folder)}}
+    checksums = {path.relative_to(folder).as_posix(): file_checksum(path) for path in files_in(folder)}
+    content = content | {"files": checksums}
     sealed = {"format_version": _FORMAT_VERSION, **content, "checksum": content_checksum(content)}
     write_atomically(folder / _NAME, json.dumps(sealed))
     sync_path(folder)
@@ -32,6 +33,11 @@ def write_manifest(folder: Path, content: dict[str, Any]) -> None:
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     """The manifest of a checkpoint that has been checked to be whole, and safe to load."""
+    if (folder / "trainer_state.json").exists() and not (folder / _NAME).exists():
+        raise UsageError(
+            f"transformers' Trainer wrote {folder}, and these scripts cannot resume it. To go on from its weights, "
+            "give it as --model_name_or_path, with another --output_dir."
+        )
     damaged = f"The checkpoint {folder} is damaged:"
     try:
         content = json.loads((folder / _NAME).read_bytes())
@@ -46,7 +52,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if checksum != content_checksum(content):
         raise DamagedCheckpoint(f"{damaged} {_NAME} has changed.")
     for name, expected in content["files"].items():
-        if not (folder / name).is_file() or _checksum(folder / name) != expected:
+        if not (folder / name).is_file() or file_checksum(folder / name) != expected:
             raise DamagedCheckpoint(f"{damaged} {name} is missing, cut short or changed.")
     # Accelerate unpickles registered objects without restriction, so let only plain data through.
     for path in folder.glob("custom_checkpoint_*.pkl"):
@@ -104,12 +110,16 @@ def best_step(folder: Path) -> int | None:
     return history["best"]["best"][0] if "best" in history else None
 
 
-def _checksum(path: Path) -> str:
-    digest = xxhash.xxh3_64()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 22):
-            digest.update(chunk)
-    return digest.hexdigest()
+def remove_checkpoint(folder: Path) -> None:
+    """Remove what was written with it. What the user has put there since, such as a converted model, is kept."""
+    written = {_NAME, *json.loads((folder / _NAME).read_bytes())["files"]}
+    if folder.is_symlink() or all(path.relative_to(folder).as_posix() in written for path in files_in(folder)):
+        return remove_path(folder)
+    kept = set_aside(folder)
+    for path in files_in(kept):
+        if path.relative_to(kept).as_posix() in written:
+            path.unlink()
+    print(f"warning: {folder} held files that no run wrote. They are kept in {kept.name}", flush=True)
 
 
 def content_checksum(content: dict[str, Any]) -> str:

@@ -24,16 +24,21 @@ def run_settings(args: TrainingArguments, data: Splits, processes: int) -> dict[
     }
 
 
-def is_finished(args: TrainingArguments, settings: dict[str, Any]) -> bool:
+def is_finished(args: TrainingArguments, settings: dict[str, Any], steps: int) -> bool:
     """Whether --output_dir holds this very run, complete."""
     folder = Path(args.output_dir)
     known = output_dir.saved_flags(folder)  # a flag that is newer than the run is not in its fingerprint
     then = {name: value for name, value in settings.items() if not name.startswith("--") or name[2:] in known}
-    return output_dir.finished_fingerprint(folder, args) == manifest.content_checksum(then)
+    return output_dir.finished_fingerprint(folder, args, steps) == manifest.content_checksum(then)
 
 
 def is_own(checkpoint: Path, args: TrainingArguments) -> bool:
-    return checkpoint.resolve().parent == Path(args.output_dir).resolve()
+    return Path(args.output_dir).resolve() in _homes(checkpoint)
+
+
+def _homes(checkpoint: Path) -> list[Path]:
+    """The folder that lists a checkpoint, and the one that holds it. They differ if it is a link."""
+    return [checkpoint.parent.resolve(), checkpoint.resolve().parent]
 
 
 def find_checkpoint(args: TrainingArguments) -> tuple[Path | None, dict[str, Any]]:
@@ -83,7 +88,7 @@ def best_checkpoint(resumed: Path | None, done: int, best_step: int | None) -> P
     """Where the best checkpoint so far lies, for a run that keeps it."""
     if resumed is None or best_step is None:
         return None
-    best = resumed if best_step == done else resumed.resolve().with_name(f"checkpoint-{best_step}")
-    if not best.is_dir():
-        raise UsageError(f"--load_best_model_at_end needs {best}, the best checkpoint so far. Put it back.")
-    return best
+    places = [resumed] if best_step == done else [home / f"checkpoint-{best_step}" for home in _homes(resumed)]
+    for place in filter(Path.is_dir, places):
+        return place
+    raise UsageError(f"--load_best_model_at_end needs {places[0]}, the best checkpoint so far. Put it back.")

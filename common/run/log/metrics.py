@@ -315,7 +315,7 @@ def _journal_so_far(checkpoint: Path, name: str, done: int, total: int) -> str:
 
     A run's last evaluation comes after its last checkpoint. If the run is extended, that line is kept.
     """
-    saved, live = (checkpoint / name).read_text(encoding="utf-8"), checkpoint.resolve().parent / name
+    saved, live = (checkpoint / name).read_text(encoding="utf-8"), checkpoint.absolute().parent / name
     written = live.read_text(encoding="utf-8", errors="replace") if live.is_file() else ""
     if done == total or not written.startswith(saved):
         return saved
