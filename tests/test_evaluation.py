@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -74,7 +75,7 @@ def test_retrieval_scores_are_those_of_the_whole_matrix_which_is_never_built(bia
         scores = evaluation.score_retrieval(
             lambda batch: (images, texts, image_ids, caption_ids),
             lambda *rows: train_vlm_layerdecay.contrastive_loss(model, *rows),
-            SimpleNamespace(model=model, reshard=lambda: None),
+            SimpleNamespace(model=model, reshard=lambda: None, unquantised=nullcontext),
             *([], None, None),
         )
     assert largest.elements <= 256 * 1100
