@@ -52,6 +52,10 @@ def test_the_items_of_a_list_stay_text(tmp_path, text):
     assert parse(tmp_path, text, "--output_dir", "o") == typed
 
 
+def test_a_whole_number_may_be_saved_as_a_float(tmp_path):
+    assert parse(tmp_path, '{"max_steps": 1000.0}', "--output_dir", "o").max_steps == 1000
+
+
 BROKEN = {
     "dashes": ("weight_decay: 0.1\nweight-decay: 0.2", "weight_decay twice"),
     "nested twice": ("lr_scheduler_kwargs: {a: 1, a: 2}", "a twice"),

@@ -27,6 +27,7 @@ def no_weights(monkeypatch):
         ({"learning_rate": "nan"}, "--learning_rate takes a number"),
         ({"max_steps": 0}, "--max_steps must be at least 1"),
         ({"max_steps": 2.5}, "whole number"),
+        ({"max_steps": "1.000"}, "whole number"),
         ({"ema_decay": 1}, "--ema_decay must be below 1"),
         ({"sampler": "random"}, "uniform, shuffle"),
         ({"freeze_embeddings": "maybe"}, "true or false"),

@@ -92,7 +92,7 @@ def _float_if_exponent(value: Any) -> Any:
 
 def _number(value: Any, kind: type, field: dataclasses.Field) -> float:
     try:
-        number = kind(str(value))
+        number = kind(str(value).removesuffix(".0") if kind is int else str(value))  # not 1.000, which may be 1000
         if kind is float and not math.isfinite(number):
             raise ValueError
     except ValueError:
