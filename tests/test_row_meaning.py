@@ -56,6 +56,7 @@ def test_masks_in_less_usual_places_are_honoured(parse):
         ({"messages": chat([{"type": "video_url", "value": "a.mp4"}], "a")}, "has video"),
         ({"messages": [{"role": "user", "content": "q", "images": ["a.png"]}, *chat("", "a")[1:]]}, "has an image"),
         (with_first_answer(tool_calls=[{"name": "tide", "port": "Northpier"}]), "`port`, and no `arguments`"),
+        (with_first_answer(tool_calls=[{"name": "", "arguments": {}}]), "a tool call has no name"),
         (with_first_answer(function_calls=[CALL]), "`function_calls` would be lost"),
         (with_first_answer(tool_responses=[{"response": "High"}]), "`tool_responses` would be lost"),
         (with_first_answer(channel="analysis"), "a thought is a message of its own"),

@@ -256,7 +256,7 @@ def _part(part: Any, role: str, train_on_prompt: bool) -> dict[str, Any]:
 def _tool_call(call: Any) -> dict[str, Any]:
     call = as_structure(call, "a tool call")
     function = as_structure(call.get("function", call), "a tool call") if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"].strip():
         raise BadRow(f"a tool call has no name: {excerpt(call)}. Give it `name` and `arguments`")
     fields = _fields(function)
     unknown = fields.keys() - {"name", "id", "call_id", "type", "index", *_ARGUMENTS}
