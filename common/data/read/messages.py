@@ -89,9 +89,9 @@ def require_no_marked_medium(messages: list[dict[str, Any]], cells: dict[str, An
     """A marker such as <video> may be HTML. It is not, if one of the row's other `cells` names such a file."""
     for name, cell in cells.items():
         items = cell if isinstance(cell, list) else [cell]
-        if any(isinstance(item, str) and _MEDIA_FILE.fullmatch(item) for item in items):
-            for marker in filter(None, (_MEDIUM_MARKER.search(message_text(message)) for message in messages)):
-                raise unread_medium("video" if marker[1] == "video" else "audio", f"`{name}`")
+        names_a_file = any(isinstance(item, str) and _MEDIA_FILE.fullmatch(item) for item in items)
+        if names_a_file and (marker := _MEDIUM_MARKER.search("\n".join(map(message_text, messages)))):
+            raise unread_medium("video" if marker[1] == "video" else "audio", f"`{name}`")
 
 
 def role_of(message: dict[str, Any]) -> str | None:

@@ -89,6 +89,7 @@ def best_checkpoint(resumed: Path | None, done: int, best_step: int | None) -> P
     if resumed is None or best_step is None:
         return None
     places = [resumed] if best_step == done else [home / f"checkpoint-{best_step}" for home in _homes(resumed)]
-    for place in filter(Path.is_dir, places):
-        return place
+    for place in places:
+        if place.is_dir():
+            return place
     raise UsageError(f"--load_best_model_at_end needs {places[0]}, the best checkpoint so far. Put it back.")
