@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from .errors import RunError
 
 SCRATCH_PREFIX = ".partial-"  # prefix of whatever is being written or deleted
+RUN_CONFIG = "run_config.yaml"  # every --output_dir has one
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -28,6 +28,7 @@ from accelerate.utils import ProjectConfiguration, parse_flag_from_env
 from common.args import TrainingArguments
 from common.base.devices import named_device, private_memory_watched
 from common.base.errors import RunError, UsageError, is_out_of_memory
+from common.base.files import RUN_CONFIG
 
 from .console import tolerant_console
 from .threads import use_cores
@@ -130,7 +131,7 @@ def resume_command(args: TrainingArguments, accelerator: Accelerator) -> str:
         launcher += f" --master_addr {shlex.quote(os.environ['MASTER_ADDR'])} --master_port {os.environ['MASTER_PORT']}"
     if parse_flag_from_env("ACCELERATE_USE_CPU"):
         launcher = f"ACCELERATE_USE_CPU=true {launcher}"
-    script, config = inspect.getfile(type(args)), str(Path(args.output_dir, "run_config.yaml"))
+    script, config = inspect.getfile(type(args)), str(Path(args.output_dir, RUN_CONFIG))
     if config.startswith("-"):  # or it would be read as a flag
         config = os.path.join(os.curdir, config)
     return f"{launcher} {shlex.join([script, '--config', config, '--resume_from_checkpoint', 'auto'])}"

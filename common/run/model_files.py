@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from common.base.files import (
+    RUN_CONFIG,
     SCRATCH_PREFIX,
     file_checksum,
     files_in,
@@ -85,7 +86,7 @@ def remove_model_folder(folder: Path) -> None:
 
 def is_part_of_run(subfolder: Path) -> bool:
     """False if it is the --output_dir of another run."""
-    return subfolder.is_dir() and not (subfolder / "run_config.yaml").exists()
+    return subfolder.is_dir() and not (subfolder / RUN_CONFIG).exists()
 
 
 def adopt(folder: Path, paths: Iterable[Path]) -> None:

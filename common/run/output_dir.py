@@ -16,11 +16,11 @@ import yaml
 from common.args import TrainingArguments
 from common.args.parsing import as_values
 from common.base import RunError, UsageError
-from common.base.files import SCRATCH_PREFIX, matching, remove_path, set_aside, write_atomically
+from common.base.files import RUN_CONFIG, SCRATCH_PREFIX, matching, remove_path, set_aside, write_atomically
 
 from . import model_files
 
-_LOCK, _CONFIG = ".lock", "run_config.yaml"
+_LOCK = ".lock"
 _LOGS = ["summary.json", "metrics.jsonl", "layer_norms.jsonl", "param_groups.json"]
 _LOGS += ["generations/step-*.jsonl", "generations/ema_step-*.jsonl"]
 
@@ -74,7 +74,7 @@ def _step_of(checkpoint: Path) -> int:
 def require_free(folder: Path, args: TrainingArguments) -> None:
     """For a run that does not continue the one in `folder`."""
     models = [path for place in _model_folders(folder) for path in matching(place, model_files.PATTERNS)]
-    found = [*checkpoint_folders(folder), *matching(folder, [_CONFIG, *_LOGS]), *models]
+    found = [*checkpoint_folders(folder), *matching(folder, [RUN_CONFIG, *_LOGS]), *models]
     found += matching(folder, ["adapter/adapter_*"]) if getattr(args, "method", None) == "lora" else []
     if not found:
         return
@@ -99,7 +99,7 @@ def _restarts(folder: Path, args: TrainingArguments, found: list[Path]) -> bool:
     if args.resume_from_checkpoint != "auto" or (folder / "summary.json").exists():
         return False
     if not _holds_run(folder):
-        return found == [folder / _CONFIG] and _has_same_flags(folder, args)
+        return found == [folder / RUN_CONFIG] and _has_same_flags(folder, args)
     return not matching(folder, ["config.json", *model_files.WEIGHTS]) or _has_same_flags(folder, args)
 
 
@@ -117,12 +117,12 @@ def _require_sources_outside(folder: Path, args: TrainingArguments, found: list[
 
 def _holds_run(folder: Path) -> bool:
     """Whether a run wrote here. A config alone proves nothing, since users copy it."""
-    return (folder / _CONFIG).exists() and bool(matching(folder, [model_files.RECORD, "param_groups.json"]))
+    return (folder / RUN_CONFIG).exists() and bool(matching(folder, [model_files.RECORD, "param_groups.json"]))
 
 
 def saved_flags(folder: Path) -> dict[str, Any]:
     with contextlib.suppress(OSError, ValueError, TypeError, yaml.YAMLError):
-        return dict(yaml.safe_load((folder / _CONFIG).read_bytes()))
+        return dict(yaml.safe_load((folder / RUN_CONFIG).read_bytes()))
     return {}
 
 
@@ -146,7 +146,7 @@ def finished_fingerprint(folder: Path, args: TrainingArguments, steps: int) -> s
 
 def claim_folder(folder: Path, args: TrainingArguments, continues_from: Path | None, done: int) -> None:
     """Make `folder` this run's. A model in it stays until the new one is whole."""
-    is_ours = _holds_run(folder) or (continues_from is not None and (folder / _CONFIG).exists())
+    is_ours = _holds_run(folder) or (continues_from is not None and (folder / RUN_CONFIG).exists())
     has_record = (folder / model_files.RECORD).exists()
     for place in reversed(_model_folders(folder)):  # the folder's own record goes last
         for path in place.glob(f"{SCRATCH_PREFIX}*"):
@@ -169,13 +169,13 @@ def claim_folder(folder: Path, args: TrainingArguments, continues_from: Path | N
         for path in checkpoint_folders(folder):
             if _step_of(path) > done:
                 set_aside(path)
-    write_atomically(folder / _CONFIG, yaml.safe_dump(run_config(args), sort_keys=False, allow_unicode=True))
+    write_atomically(folder / RUN_CONFIG, yaml.safe_dump(run_config(args), sort_keys=False, allow_unicode=True))
 
 
 def _remove_run(folder: Path, args: TrainingArguments) -> None:
     """Remove the checkpoints and logs. Other files in `generations/` and `runs/` are the user's."""
     scripts = {script_name(args), "train_lisa", "train_random_linear", "train_vlm_layerdecay"}
-    events = [f"runs/{script}/**/events.out.tfevents.*" for script in scripts if (folder / _CONFIG).exists()]
+    events = [f"runs/{script}/**/events.out.tfevents.*" for script in scripts if (folder / RUN_CONFIG).exists()]
     for path in [*matching(folder, [*_LOGS, *events]), *checkpoint_folders(folder)]:
         remove_path(path)
         if path.parent != folder:

@@ -10,6 +10,7 @@ from typing import Any
 from common.args.flags import TrainingArguments
 from common.args.parsing import as_values
 from common.base.errors import UsageError
+from common.base.files import RUN_CONFIG
 
 from .readers import is_data_file
 
@@ -34,7 +35,7 @@ def _belongs_to_a_run(args: TrainingArguments, root: Path, path: Path) -> bool:
     own = [Path(folder).expanduser().resolve() for folder in (args.output_dir, args.cache_dir) if folder]
 
     def is_run_folder(folder: Path) -> bool:
-        return folder.resolve() in own or (folder / "run_config.yaml").exists()
+        return folder.resolve() in own or (folder / RUN_CONFIG).exists()
 
     inner = path.relative_to(root)
     if any(is_run_folder(root / folder) for folder in inner.parents if folder.parts):

@@ -9,6 +9,7 @@ import yaml
 
 from common.args import TrainingArguments
 from common.base import UsageError
+from common.base.files import RUN_CONFIG
 from common.run.output_dir import checkpoint_folders
 
 MODEL_SETTING = "the model (--model_name_or_path)"
@@ -24,7 +25,7 @@ def recall_base_model(args: TrainingArguments) -> None:
     if args.resume_from_checkpoint == "auto":
         checkpoints = checkpoint_folders(folder)
         with contextlib.suppress(*_UNREADABLE):  # a finished run need not have a checkpoint
-            flags = yaml.safe_load((folder / "run_config.yaml").read_bytes())
+            flags = yaml.safe_load((folder / RUN_CONFIG).read_bytes())
             model, revision = flags["model_name_or_path"], flags["model_revision"]
     for checkpoint in reversed(checkpoints):
         with contextlib.suppress(*_UNREADABLE):

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from common.args import RotationArguments, TrainingArguments, UsageError, VisionArguments
 from common.args.parsing import as_values, changed_flags
+from common.base.files import RUN_CONFIG
 from common.data import count_steps, load_processor, load_text_data, load_vision_data
 from common.freezing import Rotation
 from common.freezing.policy import StoragePolicy
@@ -140,7 +141,7 @@ def _earlier_seed(args: TrainingArguments) -> int | None:
     if re.fullmatch(r"ema|checkpoint-\d+", folder.name):
         folder = folder.parent
     with contextlib.suppress(OSError, yaml.YAMLError, KeyError, TypeError):
-        return yaml.safe_load((folder / "run_config.yaml").read_bytes())["seed"]
+        return yaml.safe_load((folder / RUN_CONFIG).read_bytes())["seed"]
     return None
 
 
