@@ -88,6 +88,15 @@ def test_all_that_needs_a_change_is_reported_at_once(tmp_path):
     assert all(advice in line for advice, line in zip([*expected, "Did you mean --seed?"], lines, strict=True))
 
 
+@pytest.mark.parametrize(
+    ("command", "is_told"),
+    [("--do_eval", True), ("--do_eval --do_train", False), ("--do_eval --eval_only", False), ("--do_eval 0", False)],
+)
+def test_do_eval_alone_is_told_that_the_run_trains(command, is_told, capsys):
+    parsed(f"{REQUIRED} {command}")
+    assert ("use --eval_only" in capsys.readouterr().err) == is_told
+
+
 def test_no_word_is_lost_after_another_tools_flag(capsys):
     with pytest.raises(UsageError, match="'b' belongs to no flag"):
         parsed(f"{REQUIRED} --run_name x --eval_dataset a b")

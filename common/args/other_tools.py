@@ -146,7 +146,11 @@ class Translation:
         parts = [f"read {', '.join(self._renamed)}"] if self._renamed else []
         parts += [f"passed over {', '.join(self._passed_over)}, as empty or not needed"] if self._passed_over else []
         defaults = ". What you leave unset has this script's default, not another tool's" if self._renamed else ""
-        return f"notice: {'; '.join(parts)}{defaults}" if parts else ""
+        # Without do_train, transformers' example scripts only score. Other tools train all the same.
+        switched_on = {name for name, value in self._every.items() if _word(value) == "true"}
+        is_ambiguous = "do_eval" in switched_on and switched_on.isdisjoint(["do_train", "eval_only"])
+        trains = ". This run trains: to score a model and train nothing, use --eval_only" if is_ambiguous else ""
+        return f"notice: {'; '.join(parts)}{defaults}{trains}" if parts else ""
 
     def _ours(self, name: str, value: Any, dashes: str) -> list[tuple[str, Any]]:
         meaning, word = _MEANINGS.get(name), _word(value)
