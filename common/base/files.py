@@ -15,6 +15,7 @@ from .errors import RunError
 
 SCRATCH_PREFIX = ".partial-"  # prefix of whatever is being written or deleted
 RUN_CONFIG = "run_config.yaml"  # every --output_dir has one
+MANIFEST = "checkpoint.json"  # every checkpoint has one
 
 
 def write_atomically(path: Path, text: str) -> None:

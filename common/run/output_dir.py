@@ -16,7 +16,7 @@ import yaml
 from common.args import TrainingArguments
 from common.args.parsing import as_values
 from common.base import RunError, UsageError
-from common.base.files import RUN_CONFIG, SCRATCH_PREFIX, matching, remove_path, set_aside, write_atomically
+from common.base.files import MANIFEST, RUN_CONFIG, SCRATCH_PREFIX, matching, remove_path, set_aside, write_atomically
 
 from . import model_files
 
@@ -83,7 +83,7 @@ def require_free(folder: Path, args: TrainingArguments) -> None:
     if args.overwrite_output_dir or _restarts(folder, args, found):
         _require_sources_outside(folder, args, found)
     elif _holds_run(folder) or matching(folder, ["checkpoint-*", "*.safetensors"]):
-        can_resume = matching(folder, ["checkpoint-*/checkpoint.json"])
+        can_resume = matching(folder, [f"checkpoint-*/{MANIFEST}"])
         resume = "--resume_from_checkpoint auto to continue it, " if can_resume else ""
         raise UsageError(
             f"--output_dir {folder} already holds a run or a model ({found[0].name}). "

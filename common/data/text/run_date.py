@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from common.args.flags import TrainingArguments
-from common.base.files import RUN_CONFIG
+from common.base.files import MANIFEST, RUN_CONFIG
 
 
 def template_date(args: TrainingArguments, owner: Any) -> str | None:
@@ -40,7 +40,7 @@ def _records_of_the_run(args: TrainingArguments) -> list[Path]:
         return []
     if args.resume_from_checkpoint == "auto":
         folder = Path(args.output_dir)
-        manifests = [path for path in folder.glob("checkpoint-*/checkpoint.json") if path.parent.name[11:].isdigit()]
+        manifests = [path for path in folder.glob(f"checkpoint-*/{MANIFEST}") if path.parent.name[11:].isdigit()]
         return [*sorted(manifests), folder / RUN_CONFIG]
     checkpoint = Path(args.resume_from_checkpoint)
-    return [checkpoint / "checkpoint.json", checkpoint.parent / RUN_CONFIG]
+    return [checkpoint / MANIFEST, checkpoint.parent / RUN_CONFIG]

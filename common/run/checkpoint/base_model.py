@@ -9,7 +9,7 @@ import yaml
 
 from common.args import TrainingArguments
 from common.base import UsageError
-from common.base.files import RUN_CONFIG
+from common.base.files import MANIFEST, RUN_CONFIG
 from common.run.output_dir import checkpoint_folders
 
 MODEL_SETTING = "the model (--model_name_or_path)"
@@ -29,7 +29,7 @@ def recall_base_model(args: TrainingArguments) -> None:
             model, revision = flags["model_name_or_path"], flags["model_revision"]
     for checkpoint in reversed(checkpoints):
         with contextlib.suppress(*_UNREADABLE):
-            manifest = json.loads((checkpoint / "checkpoint.json").read_bytes())
+            manifest = json.loads((checkpoint / MANIFEST).read_bytes())
             model, revision = manifest["settings"][MODEL_SETTING], manifest.get("model_revision")
             args.resumed_model_class = manifest["model_class"]
             _recall_storage(args, manifest["settings"].get("--frozen_dtype"))

@@ -10,10 +10,18 @@ import xxhash
 
 from common.args import TrainingArguments
 from common.base import UsageError
-from common.base.files import file_checksum, files_in, remove_path, set_aside, settle, sync_path, write_atomically
+from common.base.files import (
+    MANIFEST,
+    file_checksum,
+    files_in,
+    remove_path,
+    set_aside,
+    settle,
+    sync_path,
+    write_atomically,
+)
 
 _FORMAT_VERSION = 1
-_NAME = "checkpoint.json"
 TRAINING_ROWS = "the training rows (--dataset, its flags, --tokenizer, --chat_template)"  # a key of the settings
 
 
@@ -27,30 +35,30 @@ def write_manifest(folder: Path, content: dict[str, Any]) -> None:
     checksums = {path.relative_to(folder).as_posix(): file_checksum(path) for path in files_in(folder)}
     content = content | {"files": checksums}
     sealed = {"format_version": _FORMAT_VERSION, **content, "checksum": content_checksum(content)}
-    write_atomically(folder / _NAME, json.dumps(sealed))
+    write_atomically(folder / MANIFEST, json.dumps(sealed))
     sync_path(folder)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     """The manifest of a checkpoint that has been checked to be whole, and safe to load."""
-    if (folder / "trainer_state.json").exists() and not (folder / _NAME).exists():
+    if (folder / "trainer_state.json").exists() and not (folder / MANIFEST).exists():
         raise UsageError(
             f"transformers' Trainer wrote {folder}, and these scripts cannot resume it. To go on from its weights, "
             "give it as --model_name_or_path, with another --output_dir."
         )
     damaged = f"The checkpoint {folder} is damaged:"
     try:
-        content = json.loads((folder / _NAME).read_bytes())
+        content = json.loads((folder / MANIFEST).read_bytes())
         version, checksum = int(content.pop("format_version")), content.pop("checksum", None)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise DamagedCheckpoint(f"{damaged} {_NAME} is missing or unreadable.") from error
+        raise DamagedCheckpoint(f"{damaged} {MANIFEST} is missing or unreadable.") from error
     if version > _FORMAT_VERSION:
         raise UsageError(
             f"The checkpoint {folder} has format version {version}, and this code reads up to version "
             f"{_FORMAT_VERSION}. Update the code to resume it."
         )
     if checksum != content_checksum(content):
-        raise DamagedCheckpoint(f"{damaged} {_NAME} has changed.")
+        raise DamagedCheckpoint(f"{damaged} {MANIFEST} has changed.")
     for name, expected in content["files"].items():
         if not (folder / name).is_file() or file_checksum(folder / name) != expected:
             raise DamagedCheckpoint(f"{damaged} {name} is missing, cut short or changed.")
@@ -99,20 +107,20 @@ def changed_settings(saved: dict[str, Any], current: dict[str, Any], args: Train
 def is_from_run(folder: Path, settings: dict[str, Any], args: TrainingArguments) -> bool:
     """Whether a run with these `settings` wrote the checkpoint. Its other files are not read."""
     try:
-        return not changed_settings(json.loads((folder / _NAME).read_bytes())["settings"], settings, args)
+        return not changed_settings(json.loads((folder / MANIFEST).read_bytes())["settings"], settings, args)
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
 
 def best_step(folder: Path) -> int | None:
     """The step of the best model so far, when the checkpoint was written."""
-    history = json.loads((folder / _NAME).read_bytes()).get("history", {})
+    history = json.loads((folder / MANIFEST).read_bytes()).get("history", {})
     return history["best"]["best"][0] if "best" in history else None
 
 
 def remove_checkpoint(folder: Path) -> None:
     """Remove what was written with it. What the user has put there since, such as a converted model, is kept."""
-    written = {_NAME, *json.loads((folder / _NAME).read_bytes())["files"]}
+    written = {MANIFEST, *json.loads((folder / MANIFEST).read_bytes())["files"]}
     if folder.is_symlink() or all(path.relative_to(folder).as_posix() in written for path in files_in(folder)):
         return remove_path(folder)
     kept = set_aside(folder)

@@ -16,6 +16,7 @@ from accelerate.utils import convert_file_size_to_int
 
 from common.args import TrainingArguments, UsageError, VisionArguments
 from common.base.distributed import on_main
+from common.base.files import MANIFEST
 from common.data.batches import global_batch
 from common.freezing.policy import FLOAT_DTYPES, StoragePolicy
 from common.model.recompute import recomputable_parts
@@ -296,7 +297,7 @@ def _chosen_before(args: TrainingArguments) -> _Flags | None:
         return None
     for checkpoint in reversed(checkpoint_folders(Path(args.output_dir)) if wanted == "auto" else [Path(wanted)]):
         with contextlib.suppress(OSError, ValueError, AttributeError):
-            return json.loads((checkpoint / "checkpoint.json").read_bytes()).get("chosen") or {}
+            return json.loads((checkpoint / MANIFEST).read_bytes()).get("chosen") or {}
     return None
 
 
