@@ -5,15 +5,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from common.args import TrainingArguments
 from common.base import UsageError
-from common.base.files import MANIFEST, RUN_CONFIG
-from common.run.output_dir import checkpoint_folders
+from common.base.files import MANIFEST
+from common.run.output_dir import checkpoint_folders, saved_flags
 
 MODEL_SETTING = "the model (--model_name_or_path)"
-_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError)
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 
 
 def recall_base_model(args: TrainingArguments) -> None:
@@ -24,9 +22,8 @@ def recall_base_model(args: TrainingArguments) -> None:
     model = revision = None
     if args.resume_from_checkpoint == "auto":
         checkpoints = checkpoint_folders(folder)
-        with contextlib.suppress(*_UNREADABLE):  # a finished run need not have a checkpoint
-            flags = yaml.safe_load((folder / RUN_CONFIG).read_bytes())
-            model, revision = flags["model_name_or_path"], flags["model_revision"]
+        flags = saved_flags(folder)  # a finished run need not have a checkpoint
+        model, revision = flags.get("model_name_or_path"), flags.get("model_revision")
     for checkpoint in reversed(checkpoints):
         with contextlib.suppress(*_UNREADABLE):
             manifest = json.loads((checkpoint / MANIFEST).read_bytes())

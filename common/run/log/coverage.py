@@ -6,19 +6,18 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import yaml
 from accelerate import PartialState
 from torch import nn
 from transformers import PreTrainedModel
 
 from common.args import RotationArguments, TrainingArguments, UsageError, VisionArguments
 from common.args.parsing import as_values, changed_flags
-from common.base.files import RUN_CONFIG
 from common.data import count_steps, load_processor, load_text_data, load_vision_data
 from common.freezing import Rotation
 from common.freezing.policy import StoragePolicy
 from common.model import load_tokenizer
 from common.model.lora import describe_adapters
+from common.run.output_dir import saved_flags
 
 from .report import short_count
 
@@ -140,9 +139,7 @@ def _earlier_seed(args: TrainingArguments) -> int | None:
     folder = Path(args.model_name_or_path).resolve()
     if re.fullmatch(r"ema|checkpoint-\d+", folder.name):
         folder = folder.parent
-    with contextlib.suppress(OSError, yaml.YAMLError, KeyError, TypeError):
-        return yaml.safe_load((folder / RUN_CONFIG).read_bytes())["seed"]
-    return None
+    return saved_flags(folder).get("seed")
 
 
 def warn_if_nothing_freezes(rotation: Rotation, args: RotationArguments, own_flags: list[str]) -> None:
