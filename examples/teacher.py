@@ -49,7 +49,6 @@ class Teacher:
             model_name_or_path=args.teacher,
             model_revision=args.teacher_revision,
             mixed_precision=args.mixed_precision,
-            max_length=data.longest_row,
             max_instant_params="0",
             eval_only=True,
             **given,
@@ -57,8 +56,14 @@ class Teacher:
         self._args.given = frozenset(given)
         if self._args.source(flag="teacher").load(AutoTokenizer).get_vocab() != tokenizer.get_vocab():
             raise UsageError(f"--teacher {args.teacher} has another vocabulary. Give one with the student's tokenizer.")
-        # Models with one tokenizer may pad their heads to different sizes.
-        self._vocabulary = min(vocabulary, load_config(self._args).get_text_config().vocab_size)
+        config = load_config(self._args).get_text_config()
+        if 0 < (positions := getattr(config, "max_position_embeddings", None) or 0) < data.longest_row:
+            raise UsageError(
+                f"--teacher {args.teacher} has {positions:,} positions, and the longest row {data.longest_row:,} "
+                f"tokens. Give another teacher, or cut the rows with --max_length {positions}."
+            )
+        self._args.max_length = data.longest_row
+        self._vocabulary = min(vocabulary, config.vocab_size)  # one tokenizer may go with heads of several sizes
         if args.top_k > self._vocabulary:
             raise UsageError(f"--top_k {args.top_k} is more than the {self._vocabulary:,} tokens. Give 0 to keep all.")
         self._data, self._kept = data, args.top_k or self._vocabulary

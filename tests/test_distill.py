@@ -117,3 +117,12 @@ def test_a_teacher_with_another_vocabulary_is_refused(distill, tmp_path, refusal
         part.save_pretrained(tmp_path / "other")
     flags = distill | {"teacher": tmp_path / "other", "output_dir": tmp_path / "out"}
     assert "has another vocabulary" in refusal(SCRIPT, **flags)
+
+
+def test_a_teacher_with_too_few_positions_is_named(distill, tmp_path, refusal):
+    teacher = tiny_model("llama")
+    teacher.config.max_position_embeddings = 8
+    for part in (teacher, tiny_tokenizer()):
+        part.save_pretrained(tmp_path / "short")
+    flags = distill | {"teacher": tmp_path / "short", "output_dir": tmp_path / "out"}
+    assert f"--teacher {tmp_path / 'short'} has 8 positions" in refusal(SCRIPT, **flags)
