@@ -16,10 +16,8 @@ from tiny_models import arithmetic_rows
 ROOT = Path(__file__).parent.parent
 TRAIN_ROWS, EVAL_ROWS = arithmetic_rows(21, seed=0), arithmetic_rows(5, seed=1)
 
-# A server that has the imports done starts each process in a fraction of a second.
 _processes = multiprocessing.get_context("forkserver")
-_LIBRARIES = ["datasets", "pytest", "torch.distributed.checkpoint", "torch.utils.tensorboard"]
-_processes.set_forkserver_preload(["train_lisa", "train_random_linear", "train_vlm_layerdecay", *_LIBRARIES])
+_processes.set_forkserver_preload(["tests.preloaded"])
 
 
 def words(flags):

@@ -1,5 +1,6 @@
 """Real processes, joined over gloo, against one process at the same global batch."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -54,6 +55,12 @@ def case(request, flags, vision_flags, model_folder):
     return script, base | STEADY | more
 
 
+@pytest.fixture(scope="module")
+def run_once(tmp_path_factory):
+    """Replicas and shards are compared with the same run."""
+    return functools.cache(lambda script, **flags: run(script, **flags, output_dir=tmp_path_factory.mktemp("one")))
+
+
 def assert_close_runs(first, second):
     assert_same_weights(first, second, tolerance=2e-5)
     assert_same_weights(first / "ema", second / "ema", tolerance=2e-5)
@@ -68,9 +75,9 @@ def assert_close_runs(first, second):
 
 @pytest.mark.parametrize("fsdp", [False, True])
 @pytest.mark.parametrize("case", CASES, indirect=True)
-def test_two_ranks_equal_one_process(case, tmp_path, fsdp):
+def test_two_ranks_equal_one_process(case, run_once, tmp_path, fsdp):
     script, flags = case
-    one = run(script, **flags, output_dir=tmp_path / "one")
+    one = run_once(script, **flags)
     two = run_ranks(script, **flags | HALF, fsdp=fsdp, output_dir=tmp_path / "two")
     assert_close_runs(one, two)
     assert summary(two)["num_processes"] == 2

@@ -9,7 +9,7 @@ import pickle
 import sys
 from pathlib import Path
 
-_IMPORTED_ONCE = ["train_lisa", "train_random_linear", "train_vlm_layerdecay", "emulator", "peft", "datasets"]
+_IMPORTED_ONCE = ["preloaded", "emulator"]
 
 
 def _call(folder):
