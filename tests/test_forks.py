@@ -5,10 +5,21 @@ import re
 
 import pytest
 import torch
-from runs import ROOT, TRAIN_ROWS, assert_same_run, assert_same_weights, metrics, run, run_ranks, saved_weights, summary
+from runs import (
+    EVAL_ROWS,
+    ROOT,
+    TRAIN_ROWS,
+    assert_same_run,
+    assert_same_weights,
+    metrics,
+    run,
+    run_ranks,
+    saved_weights,
+    summary,
+)
 from tiny_models import padded_batch, tiny_model, write_rows
 from tiny_tokenizers import tiny_tokenizer
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 EDITS = {
     title: (script, edit)
@@ -124,6 +135,16 @@ def test_weighted_tokens(run_fork, flags, tmp_path):
     weights = rewards[:, None] * 0.99 ** torch.arange(1, labels.shape[1] + 1)
     expected = (losses * weights)[labels != -100].mean()
     assert metrics(out)[0]["loss"] == pytest.approx(expected.item(), abs=1e-5)
+
+
+def test_accuracy(run_fork, flags, tmp_path):
+    out = run_fork("accuracy", flags | {"learning_rate": 1e-2, "max_steps": 4}, most_lines=20, shards=False)
+    inputs = padded_batch(EVAL_ROWS)
+    guesses = AutoModelForCausalLM.from_pretrained(out)(**inputs).logits[:, :-1].argmax(dim=-1)
+    labels = inputs["labels"][:, 1:]
+    expected = (guesses == labels)[labels != -100].float().mean().item()
+    assert expected > 0
+    assert [summary(folder)["eval_accuracy"] for folder in (out, tmp_path / "two")] == pytest.approx([expected] * 2)
 
 
 def test_classifier(run_fork, flags, tmp_path):
