@@ -161,3 +161,9 @@ def test_an_ascii_log_does_not_end_a_run(flags, tmp_path):
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)) as log:
         run("train_lisa", **flags | {"max_steps": 1}, output_dir=tmp_path)
     assert rb"\u27e6" in log.buffer.getvalue()
+
+
+def test_a_flag_without_its_value_is_named(capsys):
+    with pytest.raises(SystemExit) as stop:
+        train_lisa.main([*REQUIRED, "--seed"])
+    assert stop.value.code == 2 and "--seed: expected one argument" in capsys.readouterr().err

@@ -52,7 +52,7 @@ def parsed(command, script=train_lisa):
         ),
         (
             "--use_lisa 0 --adapter qlora --eval_strategy no --eval_steps 5 --warmup_ratio 0.1 --warmup_steps 7 "
-            "--validation_file a b --validation_file c --lora_r 8 --lora_alpha 16",
+            "--validation_file a --validation_file b --validation_file c --lora_r 8 --lora_alpha 16",
             "--method lora --frozen_dtype nf4 --warmup_steps 7 --eval_dataset a --eval_dataset b --eval_dataset c "
             "--lora_r 8 --lora_alpha 16",
             train_lisa,

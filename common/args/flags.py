@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, cast
 
 from common.base import UsageError
+from common.base.devices import best_precision
 from common.base.files import MANIFEST, MODEL_SETTING, checkpoint_folders, read_record, saved_flags
 from common.base.hub import Source
 
@@ -15,7 +16,6 @@ from .parsing import as_values, flag, refuse_unused
 # A resumed run compares the data and a local model by content, so the flags that locate them may change.
 _model = partial(flag, group="Model", may_change=True)
 _data = partial(flag, group="Data", may_change=True)
-_data_list = partial(_data, several=True)
 _length = partial(flag, group="Length", may_change=True)
 _optimizer = partial(flag, group="Optimizer")
 _memory = partial(flag, group="Memory", may_change=True)
@@ -64,7 +64,7 @@ class TrainingArguments:
     cache_dir: str | None = _model(None, "folder for downloads and prepared data (default: Hugging Face's)")
     attn_implementation: str | None = _model(None, "sdpa, eager, flash_attention_2, … (default: the model's)")
 
-    dataset: str | list[str] = _data_list(
+    dataset: str | list[str] = _data(
         "",
         "file, folder, glob, Hub id, or `demo` (required); repeat it to mix data sets",
         aliases=["dataset_path"],
@@ -73,10 +73,10 @@ class TrainingArguments:
     dataset_weights: list[float] | None = _data(
         None, "each --dataset's share of the rows, such as 3 1 (default: every row once an epoch)", above=0, words=True
     )
-    dataset_config: str | list[str] | None = _data_list(None, "configuration of a Hub data set")
-    dataset_split: str | list[str] | None = _data_list(None, "split of --dataset to train on (default: train)")
-    eval_dataset: str | list[str] | None = _data_list(None, "held-out data, given like --dataset")
-    eval_dataset_split: str | list[str] | None = _data_list(
+    dataset_config: str | list[str] | None = _data(None, "configuration of a Hub data set")
+    dataset_split: str | list[str] | None = _data(None, "split of --dataset to train on (default: train)")
+    eval_dataset: str | list[str] | None = _data(None, "held-out data, given like --dataset")
+    eval_dataset_split: str | list[str] | None = _data(
         None, "split to evaluate on, of --eval_dataset or else of --dataset"
     )
     eval_dataset_size: float | None = _data(
@@ -84,13 +84,11 @@ class TrainingArguments:
     )
     max_train_samples: int | None = _data(None, "train on the first N rows", at_least=1)
     max_eval_samples: int | None = _data(None, "evaluate on the first N rows", at_least=1)
-    prompt_column: str | list[str] | None = _data_list(
-        None, "column that holds the prompt (default: recognised by name)"
-    )
-    response_column: str | list[str] | None = _data_list(
+    prompt_column: str | list[str] | None = _data(None, "column that holds the prompt (default: recognised by name)")
+    response_column: str | list[str] | None = _data(
         None, "column that holds the response (default: recognised by name)"
     )
-    text_column: str | list[str] | None = _data_list(
+    text_column: str | list[str] | None = _data(
         None, "column that holds plain text or a caption (default: recognised by name)"
     )
     encoding: str | None = _data(None, "encoding of data files without a byte-order mark (default: recognised)")
@@ -206,7 +204,7 @@ class TrainingArguments:
     save_steps: int = _output(500, "steps between checkpoints, plus one at the end; 0: only on a signal", at_least=0)
     save_total_limit: int = _output(2, "checkpoints to keep; 0: all", aliases=["max_checkpoints"], at_least=0)
     report_to: str = _output(
-        "tensorboard", "Accelerate's trackers, separated by commas or spaces, or `none`", several=True, words=True
+        "tensorboard", "Accelerate's trackers, separated by commas or spaces, or `none`", words=True
     )
 
     def __post_init__(self) -> None:
@@ -234,7 +232,6 @@ class TrainingArguments:
         for name in ("model_name_or_path", "tokenizer", "cache_dir", "output_dir", "resume_from_checkpoint"):
             if getattr(self, name):
                 setattr(self, name, os.path.expanduser(getattr(self, name)))  # no shell does it for a config file
-        self.report_to = ",".join(as_values(self.report_to))
         self.model_revision = self.model_revision or self._resumed_revision()
         if self.max_length is None and self.run_version < 2:  # such a run always had a length
             self.max_length = self._resumed_setting("--max_length")
@@ -246,8 +243,6 @@ class TrainingArguments:
             launcher = _launcher_precision()  # `accelerate launch` says "no" also when it was told nothing
             precision = (self._resumed_setting("--mixed_precision") or "auto") if launcher == "no" else launcher
         if precision == "auto":
-            from common.base.devices import best_precision  # slow to import
-
             precision = best_precision(self.dry_run_device if self.dry_run else None)
         self.mixed_precision = precision
         if self.frozen_dtype is None:

@@ -5,18 +5,21 @@ the name. Any other text is advice for an error message, unless the value is fal
 A dict chooses among these by the value, with `*` for any other.
 """
 
+import contextlib
 import difflib
-import math
 import re
-from collections.abc import Callable, Collection
+from dataclasses import Field
 from typing import Any
 
 from common.base import UsageError
+
+from .values import boolean, convert
 
 _SWITCH = dict.fromkeys(["true", "yes", "on", "1", "1.0"], "true")
 _SWITCH |= dict.fromkeys(["false", "no", "off", "0", "0.0", "", "[]", "{}"], "false")
 _ADAM, _ADAM_8BIT = "--optim adamw", "--optim adamw_8bit"
 _UNSUPPORTED = "not supported"
+_UNKNOWN = "Unknown to this script. See --help."
 _ADAPTER = {"use_peft", "use_lora", "adapter"}
 _EVAL_STRATEGY = {"eval_strategy", "evaluation_strategy"}
 
@@ -114,101 +117,91 @@ _MEANINGS = {name: meaning for names, meaning in _TABLE.items() for name in name
 _CLOSE = 0.85  # a slip of a letter or two; a further guess would send the user to another setting
 
 
-class Translation:
-    """Rewrites keys as the script's own `spellings`, and collects what it did and what it could not do.
+def translate(
+    in_file: dict[str, Any], command: dict[str, Any], flags: dict[str, Field], config: str | None
+) -> tuple[dict[str, Any], dict[str, Any], str]:
+    """The values that the file `config` and the command line each give the fields, and a notice of what was done.
 
-    `read(spelling, value)` gives the field and the value that one of the script's flags sets, or raises `UsageError`.
-    `every` holds the settings of the config file and the command line together.
+    `flags` holds the field of each name that the script has. All problems are raised at once, so one edit mends them.
     """
-
-    def __init__(self, spellings: Collection[str], read: Callable[[str, Any], dict], every: dict[str, Any]) -> None:
-        self._spellings, self._read, self._every = spellings, read, every
-        self._renamed: list[str] = []
-        self._skipped: list[str] = []
-        self._problems: list[str] = []
-
-    def translate(self, given: dict[str, Any], dashes: str, place: str = "") -> dict[str, Any]:
-        """The values of `given` by field."""
-        values: dict[str, Any] = {}
+    configured: dict[str, Any] = {}
+    typed: dict[str, Any] = {}
+    renamed, skipped, problems = [], [], []
+    every = in_file | command
+    for given, values, dashes, place in [(in_file, configured, "", f" in {config}"), (command, typed, "--", "")]:
         overruled = _overruled(given)
         for name, value in given.items():
             try:
-                ours = [] if name in overruled else self._ours(name, value, dashes)
-                for field, new in (item for pair in ours for item in self._read(*pair).items()):
+                ours = [] if name in overruled else _ours(name, value, flags, every, dashes)
+                for field, new in (item for flag, text in ours for item in _setting(flag, text, flags[flag]).items()):
                     if values.setdefault(field, new) != new:
                         raise UsageError(f"--{field} is set to both {values[field]} and {new}. Keep one.")
-            except (_NoCounterpart, UsageError) as error:
-                is_named = isinstance(error, UsageError) and name in self._spellings
-                self._problems.append(str(error) if is_named else f"{dashes}{name}{place}: {error}")
+            except UsageError as error:
+                problems.append(str(error) if name in flags else f"{dashes}{name}{place}: {error}")
             else:
                 if not ours:
-                    self._skipped.append(name)
-                elif ours[0][0] != name or ours[0][1] is not value:
-                    self._renamed.append(f"{name} as " + " ".join(f"--{flag} {text}" for flag, text in ours))
-        return values
-
-    def raise_problems(self) -> None:
-        """All at once, so that one edit mends them."""
-        if len(self._problems) > 1:
-            raise UsageError("\n  ".join([f"{len(self._problems)} settings need a change:", *self._problems]))
-        if self._problems:
-            raise UsageError(self._problems[0])
-
-    def notice(self) -> str:
-        parts = [f"read {', '.join(self._renamed)}"] if self._renamed else []
-        parts += [f"skipped {', '.join(self._skipped)}, as empty or not needed"] if self._skipped else []
-        defaults = ". What you leave unset has this script's default, not another tool's" if self._renamed else ""
-        return f"notice: {'; '.join(parts)}{defaults}" if parts else ""
-
-    def _ours(self, name: str, value: Any, dashes: str) -> list[tuple[str, Any]]:
-        meaning, word = _MEANINGS.get(name), _word(value)
-        if name in self._spellings:  # a script's own flag wins wherever it takes the value
-            try:
-                self._read(name, value)
-                return [(name, value)]
-            except UsageError:
-                if value is not None and not (isinstance(meaning, dict) and word in meaning):
-                    raise
-        is_set = {key for key, other in self._every.items() if other is not None}
-        is_on = {key for key in is_set if _word(self._every[key]) != "false"}
-        if name in _ADAPTER and (value is None or word == "false"):  # then their tools train everything
-            has_lisa = any("lisa" in key for key in is_set) or self._every.get("method") == "lisa"
-            is_full = "method" in self._spellings and not (has_lisa or is_on & _ADAPTER)
-            return [("method", "full")] if is_full else []
-        if value is None or (word == "float32" and is_on & {"bf16", "fp16", "mixed_precision"}):
-            return []  # beside those, float32 is only the type of the weights
-        if name == "do_train" and word == "false" and "eval_only" in is_on:
-            return []
-        if name == "do_eval" and word == "true" and is_on.isdisjoint(["do_train", "eval_only"]):
-            raise _NoCounterpart("by itself it trains in some tools and not in others. Add --do_train or --eval_only")
-        if name in _EVAL_STRATEGY and word == "steps" and self._every.get("eval_steps") is None:
-            return self._ours("eval_steps", self._every.get("logging_steps") or "500", dashes)  # as Trainer does
-        if name in _CONVERTED:
-            return [pair for flag, own in _CONVERTED[name](value) for pair in self._ours(flag, own, dashes)]
-        if meaning is None:
-            raise _NoCounterpart(self._guess(name, dashes))
-        is_off = word == "false" and isinstance(meaning, str)
-        if isinstance(meaning, dict):
-            meaning = meaning.get(word, meaning.get("*", f"takes one of {', '.join(meaning)}"))
-        if not re.fullmatch(r"--\w+|(--\w+ \w+ ?)+", meaning):
-            if meaning and not is_off:
-                raise _NoCounterpart(meaning)
-            return []
-        pairs = re.findall(r"--(\w+) ?(\w*)", meaning)
-        if any(flag not in self._spellings for flag, _ in pairs):
-            raise _NoCounterpart(f"stands for {meaning}, which this script does not have")
-        if name in _ADAPTER and not (is_set & {"lora_r", "lora_rank"} and "lora_alpha" in is_set):
-            raise _NoCounterpart("give --lora_r and --lora_alpha too, since each tool has its own defaults")
-        flag, fixed = pairs[0]
-        return pairs if fixed else self._ours(flag, value, dashes)
-
-    def _guess(self, name: str, dashes: str) -> str:
-        nearest = difflib.get_close_matches(name, self._spellings, n=1, cutoff=_CLOSE)
-        return f"Unknown. Did you mean {dashes}{nearest[0]}?" if nearest else "Unknown to this script. See --help."
+                    skipped.append(name)
+                elif ours != [(name, value)]:
+                    renamed.append(f"{name} as " + " ".join(f"--{flag} {text}" for flag, text in ours))
+    if len(problems) > 1:
+        raise UsageError("\n  ".join([f"{len(problems)} settings need a change:", *problems]))
+    if problems:
+        raise UsageError(problems[0])
+    parts = [f"read {', '.join(renamed)}"] if renamed else []
+    parts += [f"skipped {', '.join(skipped)}, as empty or not needed"] if skipped else []
+    defaults = ". What you leave unset has this script's default, not another tool's" if renamed else ""
+    return configured, typed, f"notice: {'; '.join(parts)}{defaults}" if parts else ""
 
 
-class _NoCounterpart(Exception):
-    """Carries the advice."""
+def _setting(flag: str, value: Any, field: Field) -> dict[str, Any]:
+    """The field and the value that a flag, an alias or a shorthand sets. A false shorthand sets none."""
+    if stands_for := field.metadata.get("shorthands", {}).get(flag):
+        return {field.name: stands_for} if boolean(value, flag) else {}
+    return {field.name: convert(value, field)}
+
+
+def _ours(name: str, value: Any, flags: dict[str, Field], every: dict[str, Any], dashes: str) -> list[tuple[str, Any]]:
+    """One setting as the script's own flags, with their values. `every` holds the settings of both sources."""
+    meaning, word = _MEANINGS.get(name), _word(value)
+    if name in flags:  # a script's own flag wins wherever it takes the value
+        try:
+            _setting(name, value, flags[name])
+            return [(name, value)]
+        except UsageError:
+            if value is not None and not (isinstance(meaning, dict) and word in meaning):
+                raise
+    is_set = {key for key, other in every.items() if other is not None}
+    is_on = {key for key in is_set if _word(every[key]) != "false"}
+    if name in _ADAPTER and (value is None or word == "false"):  # then their tools train everything
+        has_lisa = any("lisa" in key for key in is_set) or every.get("method") == "lisa"
+        return [("method", "full")] if "method" in flags and not (has_lisa or is_on & _ADAPTER) else []
+    if value is None or (name == "do_train" and "eval_only" in is_on):
+        return []
+    if word == "float32" and is_on & {"bf16", "fp16", "mixed_precision"}:
+        return []  # beside those, float32 is only the type of the weights
+    if name == "do_eval" and word == "true" and is_on.isdisjoint(["do_train", "eval_only"]):
+        raise UsageError("by itself it trains in some tools and not in others. Add --do_train or --eval_only")
+    if name in _EVAL_STRATEGY and word == "steps" and "eval_steps" not in is_set:
+        return [("eval_steps", every.get("logging_steps") or "500")]  # as Trainer does
+    if name in _CONVERTED:
+        return _CONVERTED[name](value)
+    if meaning is None:
+        nearest = difflib.get_close_matches(name, flags, n=1, cutoff=_CLOSE)
+        raise UsageError(f"Unknown. Did you mean {dashes}{nearest[0]}?" if nearest else _UNKNOWN)
+    is_off = word == "false" and isinstance(meaning, str)
+    if isinstance(meaning, dict):
+        meaning = meaning.get(word, meaning.get("*", f"takes one of {', '.join(meaning)}"))
+    if not re.fullmatch(r"--\w+|(--\w+ \w+ ?)+", meaning):
+        if meaning and not is_off:
+            raise UsageError(meaning)
+        return []
+    pairs = re.findall(r"--(\w+) ?(\w*)", meaning)
+    if any(flag not in flags for flag, _ in pairs):
+        raise UsageError(f"stands for {meaning}, which this script does not have")
+    if name in _ADAPTER and not (is_set & {"lora_r", "lora_rank"} and "lora_alpha" in is_set):
+        raise UsageError("give --lora_r and --lora_alpha too, since each tool has its own defaults")
+    flag, fixed = pairs[0]
+    return pairs if fixed else _ours(flag, value, flags, every, dashes)
 
 
 def _overruled(given: dict[str, Any]) -> set[str]:
@@ -230,13 +223,10 @@ def _word(value: Any) -> str:
 
 
 def _percent(value: Any) -> list[tuple[str, Any]]:
-    try:
-        share = float(value) / 100
-    except (TypeError, ValueError):
-        share = math.nan
-    if not 0 <= share < 1:
-        raise _NoCounterpart("takes a number from 0 to below 100")
-    return [("eval_dataset_size", str(share))]
+    with contextlib.suppress(TypeError, ValueError):
+        if 0 <= float(value) < 100:
+            return [("eval_dataset_size", str(float(value) / 100))]
+    raise UsageError("takes a number from 0 to below 100")
 
 
 def _data_sets(entries: Any) -> list[tuple[str, Any]]:
@@ -245,7 +235,7 @@ def _data_sets(entries: Any) -> list[tuple[str, Any]]:
     for entry in entries if isinstance(entries, list) else [{}]:
         is_plain = isinstance(entry, dict) and isinstance(entry.get("type", ""), str)
         if not (is_plain and "path" in entry and entry.keys() <= {*names, "type"}):
-            raise _NoCounterpart("use --dataset for each, with --prompt_column and --response_column if need be")
+            raise UsageError("use --dataset for each, with --prompt_column and --response_column if need be")
     given = [key for key in names if any(entry.get(key) for entry in entries)]
     return [(names[key], [str(entry.get(key) or "none") for entry in entries]) for key in given]
 

@@ -9,15 +9,15 @@ import sys
 import typing
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, Literal, TypeVar
 
 from common.base import UsageError
 from common.base.console import say
 from common.base.files import RUN_CONFIG
 
 from .config_file import SHIPPED_CONFIGS, read_config
-from .other_tools import Translation, own_name
-from .values import BOOLEANS, boolean, convert, without_none
+from .other_tools import own_name, translate
+from .values import BOOLEANS, convert, is_repeatable, without_none
 
 _T = TypeVar("_T")
 _Fields = dict[str, dataclasses.Field]
@@ -37,7 +37,6 @@ def flag(
     below: float | None = None,
     may_change: bool = False,
     replaces: str | None = None,
-    several: bool = False,
     words: bool = False,
 ) -> Any:
     """Declare a dataclass field as a flag.
@@ -46,23 +45,11 @@ def flag(
     `otherwise` gives the value for when such a switch is false and nothing else sets the flag.
     `may_change` marks a flag that a resumed run may set differently.
     `replaces` names a key of the config file that is dropped when the command line changes this flag.
-    `several` lets a text flag be repeated: its value is then a list, and stays a text if it is given once.
-    `words` makes a list of numbers or texts follow its flag word by word, and not as JSON.
+    `words` makes a list follow its flag word by word, and not as JSON. A text flag joins its words with commas.
+    A flag of type `str | list[str]` may be repeated: its value is then a list.
     """
-    bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
-    metadata = {
-        "help": help,
-        "group": group,
-        "aliases": tuple(aliases),
-        "shorthands": shorthands or {},
-        "otherwise": otherwise,
-        "bounds": {words: limit for words, limit in bounds.items() if limit is not None},
-        "may_change": may_change,
-        "replaces": replaces,
-        "several": several,
-        "words": words,
-    }
-    return dataclasses.field(default=default, metadata=metadata)
+    aliases, shorthands = tuple(aliases), shorthands or {}
+    return dataclasses.field(default=default, metadata=dict(locals()))  # each argument, by its name
 
 
 def parse_args(cls: type[_T], argv: list[str] | None = None, environment: dict[str, str] | None = None) -> _T:
@@ -73,25 +60,27 @@ def parse_args(cls: type[_T], argv: list[str] | None = None, environment: dict[s
     fields, hints = {field.name: field for field in dataclasses.fields(cls)}, typing.get_type_hints(cls)  # type: ignore[arg-type]
     for name, field in fields.items():
         field.type = hints[name]  # it is text under `from __future__ import annotations`
-    config, command = _read_command(cls, fields, sys.argv[1:] if argv is None else argv)
+    flags = {
+        spelling: field
+        for name, field in fields.items()
+        for spelling in (name, *field.metadata.get("aliases", ()), *field.metadata.get("shorthands", ()))
+    }
+    config, command = _read_command(cls, flags, sys.argv[1:] if argv is None else argv)
     if config in SHIPPED_CONFIGS and not os.path.isfile(config):
         _tell(f"--config {config} is no file here, so the package's own is used: {SHIPPED_CONFIGS[config]}")
         config = SHIPPED_CONFIGS[config]
     in_file = read_config(config) if config else {}
     overridden = {name: in_file.pop(name) for name in in_file.keys() & command}
-    translation = Translation(_owners(fields), functools.partial(_setting, fields), in_file | command)
-    configured, typed = translation.translate(in_file, "", f" in {config}"), translation.translate(command, "--")
-    _tell(translation.notice())
-    translation.raise_problems()
+    configured, typed, notice = translate(in_file, command, flags, config)
+    _tell(notice)
     for name, value in typed.items():
         if without_none(hints[name]) is not str or (configured | overridden).get(name, value) != value:
             configured.pop(fields[name].metadata.get("replaces", ""), None)
-    for _, name, value in _switched_off(fields, command):
-        if configured.get(name) == value:
-            del configured[name]
-    for _, name, _ in _switched_off(fields, in_file | command):
-        otherwise = fields[name].metadata["otherwise"]
-        configured.setdefault(name, otherwise() if otherwise else fields[name].default)
+    switched_off = _switched_off(fields, in_file | command)
+    for shorthand, name, value in switched_off:
+        if name not in configured or (shorthand in command and configured[name] == value):
+            otherwise = fields[name].metadata["otherwise"]
+            configured[name] = otherwise() if otherwise else fields[name].default
     variables = {name: os.environ[key] for name, key in (environment or {}).items() if key in os.environ}
 
     def build(values: dict[str, Any]) -> Any:
@@ -104,20 +93,21 @@ def parse_args(cls: type[_T], argv: list[str] | None = None, environment: dict[s
         try:
             args = build(configured | typed)
         except _Unused as unused:  # drop what the command line leaves without effect, but not a mistake of the file
-            if unused.name not in configured.keys() - typed:
+            name, reason = unused.args
+            if name not in configured.keys() - typed:
                 raise
             try:
                 build(file_alone)
             except UsageError:
                 raise unused from None
-            _tell(f"warning: {unused.name} of {config} is left out, since it has no effect {unused.reason}.")
-            del configured[unused.name]
+            _tell(f"warning: {name} of {config} is left out, since it has no effect {reason}.")
+            del configured[name]
     if config and Path(config).name == RUN_CONFIG:
         for name in _only_recorded(args):
             configured.pop(name, None)
         args = build(configured | typed)
-    for shorthand, name, value in _switched_off(fields, command):
-        if getattr(args, name) == value:
+    for shorthand, name, value in switched_off:
+        if shorthand in command and getattr(args, name) == value:
             raise UsageError(f"--{shorthand} is false, yet the launcher or another flag implies it. Set --{name}.")
     if hasattr(cls, "given") and "given" not in fields:
         args.given = frozenset(configured | typed)
@@ -167,12 +157,8 @@ def as_values(value: str | list[str] | None) -> list[Any]:
 
 
 class _Unused(UsageError):
-    def __init__(self, name: str, reason: str) -> None:
-        super().__init__(f"--{name} has no effect {reason}. Remove it.")
-        self.name, self.reason = name, reason
-
-    def __reduce__(self) -> Any:  # an error may travel to other ranks
-        return UsageError, self.args
+    def __str__(self) -> str:
+        return "--{} has no effect {}. Remove it.".format(*self.args)
 
 
 def _tell(line: str) -> None:
@@ -180,16 +166,12 @@ def _tell(line: str) -> None:
         say(line, sys.stderr)
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See --help.")
-
-
-def _read_command(cls: type, fields: _Fields, words: list[str]) -> tuple[str | None, dict[str, Any]]:
+def _read_command(cls: type, flags: _Fields, words: list[str]) -> tuple[str | None, dict[str, Any]]:
     """The path of --config, and the value of each other flag, known or not."""
     words = [re.sub(r"^--([\w-]+)(?==|$)", lambda flag: "--" + flag[1].replace("-", "_"), word) for word in words]
-    parser, names = _build_parser(cls, fields), {word.partition("=")[0][2:] for word in words if word.startswith("--")}
-    for name in filter(str.isidentifier, names - {*_owners(fields), "config", "help"}):  # another tool's, or a slip
+    parser = _build_parser(cls)
+    names = {word.partition("=")[0][2:] for word in words if word.startswith("--")}
+    for name in filter(str.isidentifier, names - {*flags, "config", "help"}):  # another tool's, or a slip
         parser.add_argument(f"--{name}", action="append", nargs="*", help=argparse.SUPPRESS)
     namespace, strays = parser.parse_known_args(words)
     if strays:
@@ -198,14 +180,15 @@ def _read_command(cls: type, fields: _Fields, words: list[str]) -> tuple[str | N
     config, *further = dict.fromkeys(given.pop("config", None) or [None])
     if further:
         raise UsageError(f"--config is given twice, as {config} and {further[0]}. Keep one.")
-    for name, repeats in given.items():
-        if isinstance(repeats, list):
-            given[name] = _joined(repeats, fields[name]) if name in fields else _foreign(name, repeats, fields)
+    for name, values in given.items():
+        if name not in flags:
+            values = [" ".join(words) if words else True for words in values]
+        given[name] = _joined(name, values, flags.get(name) or flags.get(own_name(name)))
     return config, given
 
 
-def _build_parser(cls: type, fields: _Fields) -> argparse.ArgumentParser:
-    parser = _Parser(
+def _build_parser(cls: type) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
         usage="%(prog)s --model_name_or_path MODEL --dataset DATA --output_dir DIR [flags]",
         description=cls.__doc__,
         epilog="--flag-name equals --flag_name. A switch takes --x, --x true or --x false. "
@@ -213,17 +196,17 @@ def _build_parser(cls: type, fields: _Fields) -> argparse.ArgumentParser:
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-    titles = ["Config", "Method", *(field.metadata.get("group", "Method") for field in fields.values())]
-    groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(titles)}
-    groups["Config"].add_argument(
+    group_named = functools.cache(parser.add_argument_group)
+    group_named("Config").add_argument(
         "--config", action="append", metavar="FILE", help="YAML or JSON file of flags; the command line wins"
     )
-    for name, field in fields.items():
-        kind = without_none(field.type)
+    group_named("Method")  # the script's own flags come next
+    for field in dataclasses.fields(cls):
+        name, kind = field.name, without_none(field.type)
         text = field.metadata.get("help", "") + ("" if field.default in (None, "") else f" (default: {field.default})")
-        group = groups[field.metadata.get("group", "Method")]
+        group = group_named(field.metadata.get("group", "Method"))
         spellings = [f"--{spelling}" for spelling in (name, *field.metadata.get("aliases", ()))]
-        switch: dict[str, Any] = {"nargs": "?", "const": True, "metavar": "BOOL"}
+        switch: dict[str, Any] = {"nargs": "?", "const": True, "metavar": "BOOL", "action": "append"}
         metavar = {int: "N", float: "X", str: "TEXT"}.get(kind, "JSON")
         if typing.get_origin(kind) is Literal:
             metavar = "|".join(typing.get_args(kind))
@@ -236,45 +219,16 @@ def _build_parser(cls: type, fields: _Fields) -> argparse.ArgumentParser:
     return parser
 
 
-def _joined(values: list[str], field: dataclasses.Field) -> Any:
+def _joined(name: str, values: list[Any], field: dataclasses.Field | None) -> Any:
     """One value from all that the command line gives a flag. Lists and dicts add up."""
-    kind = without_none(field.type)
-    if len(values) == 1:
-        return values[0]
-    if field.metadata.get("several") or field.metadata.get("words"):
-        return values
-    if typing.get_origin(kind) is list:
-        return [item for value in values for item in convert(value, field) or []]
-    if typing.get_origin(kind) is dict:
-        return {key: item for value in values for key, item in (convert(value, field) or {}).items()}
-    return _last(field.name, values)
-
-
-def _foreign(name: str, repeats: list[list[str]], fields: _Fields) -> Any:
-    """The same for another tool's flag, from the words that follow it each time."""
-    words, own = [word for words in repeats for word in words], fields.get(own_name(name))
-    if own and own.metadata.get("several") and len(words) > 1:
-        return words
-    return _last(name, [" ".join(words) if words else True for words in repeats])
-
-
-def _last(name: str, values: list[Any]) -> Any:
+    if field and len(values) > 1:
+        kind = typing.get_origin(without_none(field.type))
+        if is_repeatable(field) or field.metadata.get("words"):
+            return values
+        if kind is list:
+            return [item for value in values for item in convert(value, field) or []]
+        if kind is dict:
+            return {key: item for value in values for key, item in (convert(value, field) or {}).items()}
     if len(set(values)) > 1:
         _tell(f"warning: --{name} is given {len(values)} times, and only the last value, {values[-1]}, is used.")
     return values[-1]
-
-
-def _owners(fields: _Fields) -> _Fields:
-    return {
-        spelling: field
-        for field in fields.values()
-        for spelling in (field.name, *field.metadata.get("aliases", ()), *field.metadata.get("shorthands", ()))
-    }
-
-
-def _setting(fields: _Fields, spelling: str, value: Any) -> dict[str, Any]:
-    """The field and the value that a flag, an alias or a shorthand sets. A false shorthand sets none."""
-    field = _owners(fields)[spelling]
-    if spelling in field.metadata.get("shorthands", ()):
-        return {field.name: field.metadata["shorthands"][spelling]} if boolean(value, spelling) else {}
-    return {field.name: convert(value, field)}
