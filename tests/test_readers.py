@@ -14,9 +14,8 @@ from data_files import chat, examples, pairs, selection, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from common.args import TrainingArguments
 from common.base import UsageError
-from common.data.read.columns import KNOWN_COLUMNS
-from common.data.read.readers import read_file
 from common.data.read.rows import MAX_MESSAGES, MAX_NESTING, MAX_ROW_CHARACTERS
 
 PAIRS = [("Où est le café?", "À côté, près d’ici"), ('Say "hi"', "one\ntwo"), ("Agent?", "007"), ("None?", "NA")]
@@ -94,6 +93,11 @@ def test_encodings_and_line_ends(tmp_path, name, encoding):
     "encoding, text",
     [
         ("cp1252", "Perché è così? Più città"),
+        (
+            "cp1252",
+            "La stazione è vicina al centro della città ma il treno è spesso in ritardo "
+            "perché la linea è vecchia e non si può fare di più",
+        ),
         ("cp1252", "It’s £5"),
         ("cp1250", "Příliš žluťoučký kůň úpěl ďábelské ódy"),
         ("cp1250", "Play something by Erdős or Bartók or Kodály or Petőfi and Szűcs in Pécs at seven"),
@@ -148,9 +152,9 @@ def test_a_stray_byte_in_utf8_spoils_only_its_row(tmp_path):
         ("table.json", table(ROWS), "one\ntwo"),
     ],
 )
-def test_a_resumed_run_of_version_0_1_reads_files_as_it_did(tmp_path, name, content, second):
-    rows = read_file(saved(tmp_path, name, content), {}, KNOWN_COLUMNS, None, old_rules=True)
-    assert list(rows)[1].value["response"] == second
+def test_a_resumed_run_of_version_0_1_reads_files_as_it_did(tmp_path, monkeypatch, name, content, second):
+    monkeypatch.setattr(TrainingArguments, "run_version", 1)
+    assert pairs(saved(tmp_path, name, content), skip_bad_rows=True)[1][1] == second
 
 
 SAVED_OTHERWISE = {

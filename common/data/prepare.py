@@ -95,10 +95,10 @@ def split_rows(selection: Selection, groups: np.ndarray, size: float | None) -> 
     held = distinct[_held_out_indices(len(distinct), size)]
     trains, is_held = ~np.isin(groups, groups[held]), np.isin(np.arange(len(groups)), held)
     if len(distinct) < len(groups):
-        selection.source.notes[
+        selection.source.request.note(
             f"{selection.source.name}: {len(distinct):,} of the {len(groups):,} rows are distinct. {len(held):,} of "
             f"these are held out, with their {len(groups) - trains.sum() - len(held):,} repeat(s)"
-        ] = None
+        )
     return selection.where(trains), replace(selection.where(is_held), label="evaluation")
 
 

@@ -1,12 +1,8 @@
 """Opens each --dataset and --eval_dataset with the flags that apply to it."""
 
-import codecs
 import itertools
 import re
-from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from common.args.flags import TrainingArguments
 from common.args.parsing import as_values, refuse_unused
@@ -14,14 +10,13 @@ from common.base.errors import UsageError
 
 from .columns import KNOWN_COLUMNS
 from .formats import RowParser
+from .request import Request
 from .rows import column_name
 from .selection import Selection
-from .sources import Opener, Source
+from .sources import Demo, Source, open_source
 
 
-def open_data(
-    args: TrainingArguments, demo: Callable[[], list[dict[str, Any]]], images: bool = False
-) -> tuple[list[Selection], list[Selection]]:
+def open_data(args: TrainingArguments, demo: Demo, images: bool = False) -> tuple[list[Selection], list[Selection]]:
     """All rows of each training set, and of each evaluation set that a flag names. `demo` gives the demo's rows."""
     try:
         "".encode(args.encoding or "utf-8")
@@ -29,49 +24,47 @@ def open_data(
         raise UsageError(f"--encoding {args.encoding} is not known. Try utf-8, cp1252 or gb18030.") from None
     flags = {"prompt": args.prompt_column, "response": args.response_column, "text": args.text_column}
     wanted = [(part, column_name(name)) for part, names in flags.items() for name in as_values(names)]
-    image_folder = getattr(args, "image_folder", None)
-    opener = Opener(
-        KNOWN_COLUMNS.union(name for _, name in wanted),
-        demo,
-        args.encoding and codecs.lookup(args.encoding).name,
-        Path(image_folder).expanduser() if image_folder else None,
-        args.cache_dir,
-        own_folders=[Path(one).expanduser().resolve() for one in (args.output_dir, args.cache_dir) if one],
-        eval_splits=as_values(args.eval_dataset_split),
-        old_rules=args.run_version < 2,
-    )
-    names = as_values(args.dataset)
-    configs = _for_each(args, "dataset_config", names or as_values(args.eval_dataset))  # --eval_only needs no --dataset
-    train = _open(args, opener, "dataset", names, configs)
-    held_out, has_split = [], [False] * len(train)
-    if args.eval_dataset or args.eval_dataset_split:
-        # A configuration belongs to the --dataset of the same name, unless no --dataset needs one.
-        spare = None if any(source.origin == "hub" for _, source in train) else configs[0]
-        eval_names = as_values(args.eval_dataset or args.dataset)
-        eval_configs = [configs[names.index(name)] if name in names else spare for name in eval_names]
-        is_apart = args.eval_dataset and names
-        held_out = _open(args, opener, "eval_dataset", eval_names, eval_configs if is_apart else configs)
-        if not args.eval_dataset:
-            splits = _for_each(args, "eval_dataset_split", names)
-            has_split = [bool(split) and source.has_splits for split, (_, source) in zip(splits, train, strict=True)]
-            held_out = list(itertools.compress(held_out, has_split))
-
-    sources = [source for _, source in train + held_out]
-    if not any(source.origin == "hub" for source in sources):
-        refuse_unused(args, ["dataset_config"], "on data that is not a Hub data set")
-    if not any(source.origin == "files" for source in sources):
-        refuse_unused(args, ["encoding"], "on data that is not in text files")
-    is_mixed = len(train) > 1 or len(held_out) > 1
-    if not is_mixed and (repeated := [part for part, names in flags.items() if len(as_values(names)) > 1]):
+    known = KNOWN_COLUMNS.union(name for _, name in wanted)
+    names, eval_names = as_values(args.dataset), as_values(args.eval_dataset)
+    is_mixed = len(names) > 1 or len(eval_names) > 1
+    if not is_mixed and (repeated := [part for part, values in flags.items() if len(as_values(values)) > 1]):
         raise UsageError(f"--{repeated[0]}_column is given several times, for a single --dataset. Keep one.")
-    chosen = _columns_of_each(wanted, sources) if is_mixed else [dict(wanted)] * len(sources)
-    selections = []
-    for (name, source), columns in zip(train + held_out, chosen, strict=True):
-        parser = RowParser(columns, images, args.train_on_prompt, old_rules=opener.old_rules)
-        selections.append(Selection(source, parser, args.skip_bad_rows, "training", name))
-    for selection, has_one in zip(selections, has_split, strict=False):
-        selection.holds_out = not (args.eval_dataset or args.eval_dataset_size == 0 or has_one)
-    return selections[: len(train)], [replace(one, label="evaluation") for one in selections[len(train) :]]
+
+    def select(flag: str, label: str, names: list[str], configs: list[str | None]) -> list[Selection]:
+        selections, splits = [], _for_each(args, f"{flag}_split", names)
+        for name, short_name, split, config in zip(names, _short_names(names), splits, configs, strict=False):
+            source = open_source(Request(args, flag, name, split, config, known), demo)
+            chosen = _columns_present(wanted, source) if is_mixed else dict(wanted)
+            parser = RowParser(chosen, images, args.train_on_prompt, old_rules=source.request.old_rules)
+            selections.append(Selection(source, parser, args.skip_bad_rows, label, short_name))
+        _refuse_unused_split(args, f"{flag}_split", [one.source for one in selections])
+        return selections
+
+    configs = _for_each(args, "dataset_config", names or eval_names)  # --eval_only needs no --dataset
+    train, held_out = select("dataset", "training", names, configs), []
+    for one in train:
+        one.holds_out = not eval_names and args.eval_dataset_size != 0
+    if eval_names and names:
+        # A configuration belongs to the --dataset of the same name, unless no --dataset needs one.
+        spare = None if any("config" in one.source.uses for one in train) else configs[0]
+        configs = [configs[names.index(name)] if name in names else spare for name in eval_names]
+    if eval_names:
+        held_out = select("eval_dataset", "evaluation", eval_names, configs)
+    elif args.eval_dataset_split:
+        for one, split in zip(train, select("eval_dataset", "evaluation", names, configs), strict=True):
+            if split.source.request.split and "split" in one.source.uses:
+                held_out.append(split)
+                one.holds_out = False
+
+    used = {flag for one in train + held_out for flag in one.source.uses}
+    if "config" not in used:
+        refuse_unused(args, ["dataset_config"], "on data that is not a Hub data set")
+    if "encoding" not in used:
+        refuse_unused(args, ["encoding"], "on data that is not in text files")
+    for part, name in wanted:
+        if not any(one.parser.chosen.get(part) == name for one in train + held_out):
+            raise UsageError(f"--{part}_column {name} applies to none of the data sets. Check it, or remove the flag.")
+    return train, held_out
 
 
 def _for_each(args: TrainingArguments, flag: str, names: list[str]) -> list[str | None]:
@@ -85,19 +78,11 @@ def _for_each(args: TrainingArguments, flag: str, names: list[str]) -> list[str 
     return [None if value == "none" else value for value in values] * (len(names) // len(values))
 
 
-def _open(
-    args: TrainingArguments, opener: Opener, flag: str, names: list[str], configs: list[str | None]
-) -> list[tuple[str, Source]]:
-    """Each data set, with a short name for its scores."""
-    splits = _for_each(args, f"{flag}_split", names)
-    sources = list(map(opener.open, itertools.repeat(flag), names, splits, configs))
-    unused = [
-        name for name, split, source in zip(names, splits, sources, strict=True) if split and not source.has_splits
-    ]
-    if unused and (len(unused) == len(names) or len(as_values(getattr(args, f"{flag}_split"))) > 1):
-        where = "the demo data" if unused[0] == "demo" else f"{unused[0]}, which has no splits"
-        refuse_unused(args, [f"{flag}_split"], f"on {where}")
-    return list(zip(_short_names(names), sources, strict=True))
+def _refuse_unused_split(args: TrainingArguments, flag: str, sources: list[Source]) -> None:
+    """A split that is given once needs to apply to only one of the data sets."""
+    unused = [source.name for source in sources if source.request.split and "split" not in source.uses]
+    if unused and (len(unused) == len(sources) or len(as_values(getattr(args, flag))) > 1):
+        refuse_unused(args, [flag], f"on {unused[0]}, which has no splits")
 
 
 def _short_names(names: list[str]) -> list[str]:
@@ -111,14 +96,8 @@ def _short_names(names: list[str]) -> list[str]:
     return short if len(set(short)) == len(short) else [f"{name}_{number}" for number, name in enumerate(last, 1)]
 
 
-def _columns_of_each(wanted: list[tuple[str, str]], sources: list[Source]) -> list[dict[str, str]]:
+def _columns_present(wanted: list[tuple[str, str]], source: Source) -> dict[str, str]:
     """In mixed data, a column that a flag names applies to the data sets that have it in their first rows."""
-    chosen = []
-    for source in sources:
-        rows = (row.value for row in itertools.islice(source.read(), 25 if wanted else 0))
-        present = {column_name(key) for row in rows if isinstance(row, dict) for key in row}
-        chosen.append({part: name for part, name in reversed(wanted) if name in present})
-    for part, name in wanted:
-        if not any(columns.get(part) == name for columns in chosen):
-            raise UsageError(f"--{part}_column {name} applies to none of the data sets. Check it, or remove the flag.")
-    return chosen
+    rows = (row.value for row in itertools.islice(source.read(), 25 if wanted else 0))
+    present = {column_name(key) for row in rows if isinstance(row, dict) for key in row}
+    return {part: name for part, name in reversed(wanted) if name in present}

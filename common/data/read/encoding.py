@@ -9,41 +9,40 @@ import chardet
 
 from common.base.errors import UsageError
 
+from .request import Request
+
+_ASCII = bytes(range(128))
+_LONG_ASCII = re.compile(rb"([\0-\x7f]{20})[\0-\x7f]+([\0-\x7f]{20})")
 _CLOSE = 0.9  # of the best guess's confidence. Closer guesses are often the right ones
 _ENOUGH = 5  # different accented bytes. With fewer, chardet often takes English or French for another language
 
 
-def find_encoding(start: bytes, path: Path, chosen: str | None, notes: dict[str, None], old_rules: bool) -> str:
+def find_encoding(start: bytes, path: Path, request: Request) -> str:
     """From a file's `start`. Two likely readings are refused: the wrong one would train on wrong letters unnoticed."""
     if (unicode_form := json.detect_encoding(start)) != "utf-8":  # by the byte-order mark or the zero bytes
         return unicode_form
-    if chosen or start.isascii() or _is_mostly_utf8(start):
-        return chosen or "utf-8"
-    # ASCII reads alike in every code page, and would drown the evidence. Version 0.1 judged by whole lines.
-    accented = b"".join(line for line in start.splitlines(keepends=True) if not line.isascii())
-    accented = accented if old_rules else b" ".join(word for word in accented.split() if not word.isascii())
+    if request.args.encoding:
+        return codecs.lookup(request.args.encoding).name
+    # A damaged byte would make chardet name a code page. Read as UTF-8, it spoils only its row, which is named.
+    as_utf8 = start.lstrip(_ASCII)[: 2**20].decode("utf-8", "replace")
+    if 2 * as_utf8.count("\ufffd") <= len(as_utf8) - len(as_utf8.encode("ascii", "ignore")):
+        return "utf-8"
+
+    if request.old_rules:
+        sample = b"".join(line for line in start.splitlines(keepends=True) if not line.isascii())
+    else:  # much ASCII around the accents makes any text look English, and none makes Italian look Russian
+        sample = _LONG_ASCII.sub(rb"\1 \2", start)
     era = chardet.EncodingEra.MODERN_WEB
-    guesses = chardet.detect_all(accented, True, encoding_era=era, prefer_superset=True, max_bytes=len(accented))
-    names = [codecs.lookup(guess["encoding"] or "utf-8").name for guess in guesses]
-    best, text = names[0], accented.decode(names[0], "replace")
-    close = sum(guess["confidence"] >= _CLOSE * guesses[0]["confidence"] for guess in guesses)
-    rivals = names[1:close][:3] + ["cp1252"] * (len(set(accented) - set(range(128))) < _ENOUGH)
-    for name in [] if old_rules else rivals:
-        for ours, other in zip(text.split(), accented.decode(name, "replace").split(), strict=False):
+    guesses = chardet.detect_all(sample, True, encoding_era=era, prefer_superset=True, max_bytes=len(sample))
+    likely = [guess["encoding"] for guess in guesses if guess["confidence"] >= _CLOSE * guesses[0]["confidence"]]
+    best, *rivals = (codecs.lookup(name or "utf-8").name for name in likely)
+    if len(set(sample) - set(_ASCII)) < _ENOUGH:
+        rivals.append("cp1252")
+    text = sample.decode(best, "replace")
+    for rival in [] if request.old_rules else rivals:
+        for ours, other in zip(text.split(), sample.decode(rival, "replace").split(), strict=False):
             if ours != other:
-                shown = f"{best} gives {_first_accent(ours)!r}, and {name} {_first_accent(other)!r}"
+                shown = f"{best} gives {ours[:80]!r}, and {rival} {other[:80]!r}"
                 raise UsageError(f"{path} is not UTF-8, and its encoding is unclear: {shown}. Pass --encoding.")
-    example = _first_accent(text)
-    notes[f"{path} is not UTF-8 and was read as {best}: {example!r}. If that is wrong, pass --encoding."] = None
+    request.note(f"{path} is not UTF-8 and was read as {best}: {text[:80]!r}. If that is wrong, pass --encoding.")
     return best
-
-
-def _is_mostly_utf8(content: bytes) -> bool:
-    """A damaged byte would make chardet name a code page. Read as UTF-8, it spoils only its row, which is named."""
-    first = len(content) - len(content.lstrip(bytes(range(128))))
-    text = content[first : first + 2**20].decode("utf-8", "replace")
-    return 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore"))
-
-
-def _first_accent(text: str) -> str:
-    return found[0].strip() if (found := re.search(r".{0,15}[^\x00-\x7f].{0,15}", text)) else ""

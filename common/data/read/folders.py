@@ -7,10 +7,12 @@ import re
 from pathlib import Path
 from typing import Any
 
+from common.args.parsing import as_values
 from common.base.errors import UsageError
 from common.base.files import RUN_CONFIG
 
 from .readers import is_data_file
+from .request import Request
 
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 _OTHER_SPLITS = ("testing", "testset", "devset", "valset", "devtest", "evaluation", "holdout", "heldout")  # since 0.2
@@ -19,7 +21,7 @@ _NOT_DATA = re.compile(
     re.IGNORECASE,
 )
 _WRITTEN_BY_A_RUN = re.compile(
-    r"checkpoint-\d+.*|ema|adapter|best|generations|runs|(metrics|layer_norms)\.jsonl|(merges|vocab)\.txt"
+    r"checkpoint-\d+.*|ema|adapter|best|generations|runs|lean_finetune|(metrics|layer_norms)\.jsonl|(merges|vocab)\.txt"
     r"|(\w*config|summary|plan|param_groups|.*\.index)\.json"
     r"|(tokenizer|vocab|added_tokens|special_tokens_map|chat_template)\.json"
 )
@@ -32,8 +34,9 @@ def _natural_order(path: Path) -> list[Any]:
     return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"([0-9]+)", str(path)))]
 
 
-def _is_output(path: Path, root: Path, own_folders: list[Path], old_rules: bool) -> bool:
-    """Whether this run or an earlier one wrote a file found under `root`. `own_folders` are its output and cache."""
+def _is_output(path: Path, root: Path, request: Request) -> bool:
+    """Whether this run or an earlier one wrote a file found under `root`."""
+    own_folders = [Path(one).resolve() for one in (request.args.output_dir, request.args.cache_dir) if one]
 
     def is_run_folder(folder: Path) -> bool:
         return folder.resolve() in own_folders or (folder / RUN_CONFIG).exists()
@@ -42,9 +45,9 @@ def _is_output(path: Path, root: Path, own_folders: list[Path], old_rules: bool)
     if any(is_run_folder(root / folder) for folder in inner.parents if folder.parts):
         return True
     # The data may also lie in the output folder itself, so there only the names can tell.
-    if is_run_folder(root) and (inner.parts[0] == "lean_finetune" or _WRITTEN_BY_A_RUN.fullmatch(inner.parts[0])):
+    if is_run_folder(root) and _WRITTEN_BY_A_RUN.fullmatch(inner.parts[0]):
         return True
-    return not old_rules and _is_score_or_plan(path)
+    return not request.old_rules and _is_score_or_plan(path)
 
 
 def _is_score_or_plan(path: Path) -> bool:
@@ -54,62 +57,55 @@ def _is_score_or_plan(path: Path) -> bool:
     return path.parent.name == "generations" and _GENERATIONS.fullmatch(path.name) is not None
 
 
-def glob_files(pattern: str, own_folders: list[Path], old_rules: bool) -> list[Path]:
+def glob_files(pattern: str, request: Request) -> list[Path]:
     # A folder on the way may have brackets in its name.
     matches = glob.glob(pattern, recursive=True) or glob.glob(pattern.replace("[", "[[]"), recursive=True)
     root = Path(*itertools.takewhile(lambda part: not re.search(r"[*?[]", part), Path(pattern).parts))
     files = (Path(match) for match in matches if os.path.isfile(match))
-    return sorted((path for path in files if not _is_output(path, root, own_folders, old_rules)), key=_natural_order)
+    return sorted((path for path in files if not _is_output(path, root, request)), key=_natural_order)
 
 
-def folder_files(flag: str, folder: Path, own_folders: list[Path], old_rules: bool) -> list[Path]:
+def folder_files(folder: Path, request: Request) -> list[Path]:
     files = []
     for path in sorted(folder.rglob("*"), key=_natural_order):
         hidden = any(part.startswith((".", "__MACOSX", "~$")) for part in path.relative_to(folder).parts)
         is_data = is_data_file(path) and path.is_file() and not hidden and not _NOT_DATA.fullmatch(path.name)
-        if is_data and not _is_output(path, folder, own_folders, old_rules):
+        if is_data and not _is_output(path, folder, request):
             files.append(path)
     if not files:
-        raise UsageError(f"--{flag} {folder} holds no .json, .jsonl, .csv, .tsv, .parquet or .txt file. Check it.")
-    return files
+        raise UsageError(f"{folder} holds no .json, .jsonl, .csv, .tsv, .parquet or .txt file. Check --{request.flag}.")
+    return _split_files(folder, files, request)
 
 
-def split_files(
-    flag: str,
-    folder: Path,
-    files: list[Path],
-    split: str | None,
-    eval_splits: list[str],
-    notes: dict[str, None],
-    old_rules: bool,
-) -> list[Path]:
+def _split_files(folder: Path, files: list[Path], request: Request) -> list[Path]:
     """The files of one split. A file belongs to the splits that are words of its path within the folder."""
+    flag, split = request.flag, request.split
     names = {path: path.relative_to(folder) for path in files}
     words = {path: f" {' '.join(_words(str(name)))} " for path, name in names.items()}
 
     def named(split: str) -> list[Path]:
         return [path for path in files if f" {' '.join(_words(split))} " in words[path]]
 
-    usual = EVAL_SPLITS if old_rules else EVAL_SPLITS + _OTHER_SPLITS
+    usual = EVAL_SPLITS if request.old_rules else EVAL_SPLITS + _OTHER_SPLITS
     held_out = {path for name in usual for path in named(name)} - set(named("train"))
     if split:
         chosen = named(split)
         if not chosen:
             raise UsageError(f"--{flag}_split {split}: no file in {folder} has that word in its name. Check it.")
     elif flag == "dataset":
-        others = held_out.union(*map(named, eval_splits))
+        others = held_out.union(*map(named, as_values(request.args.eval_dataset_split)))
         chosen = [path for path in files if path not in others] or files
     else:
         chosen = next(filter(None, map(named, usual)), files)
-    doubtful = [] if split or old_rules else _doubtful([names[path] for path in files if path in held_out], names)
-    if doubtful and (chosen != files or len(doubtful) < len(files)):
+    doubtful = _doubtful([names[path] for path in files if path in held_out], names)
+    if doubtful and not (split or request.old_rules) and (chosen != files or len(doubtful) < len(files)):
         raise UsageError(
             f"--{flag} {folder}: it is unclear from its name whether {doubtful[0]} is held out. If it is, rename it as "
             f"in test.jsonl, or move it into a folder `test`. If not, rename it, or give a glob: '{folder}/*'."
         )
     if left_out := sorted(str(names[path]) for path in set(files) - set(chosen)):
         shown = ", ".join(left_out[:5]) + (", …" if len(left_out) > 5 else "")
-        notes[f"{folder}: left out, as another split by name: {shown}. A glob takes every file."] = None
+        request.note(f"{folder}: left out, as another split by name: {shown}. A glob takes every file.")
     return chosen
 
 

@@ -27,7 +27,7 @@ from .messages import (
     require_no_marked_medium,
     unread_medium,
 )
-from .rows import MAX_MESSAGES, MAX_ROW_CHARACTERS, BadRow, Row, column_name
+from .rows import MAX_MESSAGES, MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Row, column_name
 
 ImageSource = Path | bytes  # a file, not yet known to exist, or the content of one
 
@@ -249,7 +249,7 @@ class RowParser:
             raise BadRow("the conversation has no message of the assistant. Add one")
         images = self._place_images(messages, _list_of_images(cells.get("images")), folder)
         if sum(len(message_text(message)) for message in messages) > MAX_ROW_CHARACTERS:
-            raise BadRow(f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it")
+            raise BadRow(TOO_LONG)
         if is_pair and not images and not any(message_text(message).strip() for message in messages[:-1]):
             raise BadRow("the prompt is empty. Fill it in")
         answers = []

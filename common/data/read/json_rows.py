@@ -7,11 +7,10 @@ from typing import Any, TextIO
 
 from common.base.errors import UsageError
 
-from .rows import MAX_NESTING, MAX_ROW_CHARACTERS, WRAPPERS, BadRow, column_name, with_shared_columns
+from .rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Row, limited_lines, wrapped_rows
 
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")  # files that were joined have byte-order marks in the middle
 _LAST_COMMA = re.compile(r",(?=[\s\]}]*\Z)")
-_TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it"
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels. Flatten it"
 
 
@@ -25,11 +24,11 @@ class _TypedNumber(float):
         return self._text
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | BadRow:
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     for key, item in pairs if len(value) < len(pairs) else ():
         if value[key] != item:
-            return BadRow(f"the key {key!r} has two values. Keep one")
+            raise BadRow(f"the key {key!r} has two values, of which one is {item!r:.60}. Keep one")
     return value
 
 
@@ -42,40 +41,41 @@ _DECODER = json.JSONDecoder(
 def parse_json(text: str) -> Any:
     """One JSON value, within the limits on a row."""
     if len(text) > MAX_ROW_CHARACTERS:
-        raise BadRow(_TOO_LONG)
+        raise BadRow(TOO_LONG)
     try:
         value = _DECODER.decode(text)
     except (ValueError, RecursionError) as error:
-        raise BadRow(_syntax_problem(error)) from None
-    is_flat = isinstance(value, dict) and text.count("{") + text.count("[") == 1
-    if not is_flat and isinstance(checked := _checked(value), BadRow):
-        raise checked
+        raise BadRow(_problem(error)) from None
+    if text.count("{") + text.count("[") > MAX_NESTING and _is_too_deep(value):
+        raise BadRow(_TOO_DEEP)
     return value
 
 
-def json_rows(file: TextIO, name: str) -> Iterator[tuple[str, Any]]:
-    """(place, value) for each row. The value is a `BadRow` where the rows after it can still be read."""
-    one_a_line = _is_json_lines(file)
+def json_rows(file: TextIO, name: str) -> Iterator[Row]:
+    """A row's value is a `BadRow` where the rows after it can still be read."""
+    filled = filter(None, map(str.strip, limited_lines(file)))
+    first, second = next(filled, ""), next(filled, "")
     file.seek(0)
-    return _line_rows(file) if one_a_line else _document_rows(file, name)
+    # The first row may be the broken one, unless that line opens a document.
+    telling = [first] if first.endswith(("[", ":", ",")) else [first, second]
+    if second and any(isinstance(_parse_line(line), dict | list) for line in telling):
+        return _line_rows(file, name)
+    return _document_rows(file, name)
 
 
-def _checked(value: Any) -> Any:
-    """The value, or a `BadRow` if it is nested too deeply or repeats a key."""
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        level = [item for item in level if isinstance(item, (dict, list, BadRow))]
-        if problem := next((item for item in level if isinstance(item, BadRow)), None):
-            return problem
+def _is_too_deep(value: Any) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_NESTING):
+        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
+        level = [child for child in children if isinstance(child, (dict, list))]
         if not level:
-            return value
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-    return BadRow(_TOO_DEEP)
+            return False
+    return True
 
 
-def _syntax_problem(error: Exception) -> str:
+def _problem(error: Exception) -> str:
     if not isinstance(error, json.JSONDecodeError):
-        return _TOO_DEEP if isinstance(error, RecursionError) else "a number has too many digits. Put it in quotes"
+        return _TOO_DEEP if isinstance(error, RecursionError) else str(error)
     near = error.doc[max(0, error.pos - 20) : error.pos + 20].strip()
     cause = "it ends too early" if error.pos == len(error.doc) else error.msg.removesuffix(" at")
     return f"not valid JSON ({cause}, near {near!r}). Correct it"
@@ -88,36 +88,22 @@ def _parse_line(line: str) -> Any:
         return problem
 
 
-def _is_json_lines(file: TextIO) -> bool:
-    lines = (line.strip() for line in iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""))
-    filled = (line for line in lines if line)
-    first, second = next(filled, ""), next(filled, "")
-    if not second:
-        return False
-    if len(first) >= MAX_ROW_CHARACTERS:  # a whole document on one line, unless a row starts on the next
-        return first[0] == "{" and not re.match(r'\{.{0,200}?"\s*:\s*\[', first)
-    if isinstance(_parse_line(first), dict | list):
-        return True
-    # The first row may be the broken one.
-    return not first.endswith(("[", ":", ",")) and isinstance(_parse_line(second), dict | list)
-
-
-def _line_rows(file: TextIO) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+def _line_rows(file: TextIO, name: str) -> Iterator[Row]:
+    for number, line in enumerate(limited_lines(file), 1):
         if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
-            yield f"line {number}", BadRow(_TOO_LONG)
+            yield Row(BadRow(TOO_LONG), f"{name}, line {number}")
             while line and not line.endswith("\n"):
                 line = file.readline(2**20)
         elif line.strip("\ufeff\x1a \t\n"):
-            yield f"line {number}", _parse_line(line)
+            yield Row(_parse_line(line), f"{name}, line {number}")
 
 
-def _document_rows(file: TextIO, name: str) -> Iterator[tuple[str, Any]]:
+def _document_rows(file: TextIO, name: str) -> Iterator[Row]:
     """The rows of a JSON value, or of several values that follow one another."""
     blocks = []
     while block := file.read(MAX_ROW_CHARACTERS):
         if len(block) == MAX_ROW_CHARACTERS and '"' not in block:  # so an endless text does not fill the memory
-            raise UsageError(f"{name}: {_TOO_LONG}.")
+            raise UsageError(f"{name}: {TOO_LONG}.")
         blocks.append(block)
     blocks[-1] = _LAST_COMMA.sub("", blocks[-1])
     text, end, previous, line = "".join(blocks), 0, 0, 1
@@ -126,23 +112,20 @@ def _document_rows(file: TextIO, name: str) -> Iterator[tuple[str, Any]]:
         line, previous = line + text.count("\n", previous, start), start
         try:
             value, end = _DECODER.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
+        except (ValueError, RecursionError, BadRow) as error:
             place = f"{name}, line {getattr(error, 'lineno', line)}"
-            raise UsageError(f"{place}: {_syntax_problem(error)}. Only JSON Lines can skip such a row.") from None
-        if (rows := _listed_rows(value)) is None:
-            yield f"line {line}", _checked(value)
-        else:
-            yield from ((f"row {number}", _checked(row)) for number, row in enumerate(rows, 1))
+            raise UsageError(f"{place}: {_problem(error)}. Only JSON Lines can skip such a row.") from None
+        listed = _listed_rows(value)
+        for number, row in enumerate([value] if listed is None else listed, 1):
+            place = f"{name}, line {line}" if listed is None else f"{name}, row {number}"
+            yield Row(BadRow(_TOO_DEEP) if _is_too_deep(row) else row, place)
 
 
 def _listed_rows(value: Any) -> list[Any] | None:
     """None if the value is itself one row."""
     if not isinstance(value, dict):
         return value if isinstance(value, list) else None
-    lists = [cell for key, cell in value.items() if column_name(key) in WRAPPERS and isinstance(cell, list)]
-    if lists := [rows for rows in lists if not rows or isinstance(rows[0], dict | BadRow)]:
-        return [with_shared_columns(value, row) for rows in lists for row in rows]
     # `DataFrame.to_json` writes {"column": {"0": cell, "1": cell}} by default.
     if value and all(isinstance(cells, dict) and cells and all(map(str.isdecimal, cells)) for cells in value.values()):
         return [{key: cells.get(index) for key, cells in value.items()} for index in next(iter(value.values()))]
-    return None
+    return wrapped_rows(value)

@@ -4,7 +4,7 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,6 +12,7 @@ from common.base.errors import UsageError
 
 from .encoding import find_encoding
 from .json_rows import json_rows, parse_json
+from .request import Request
 from .rows import MAX_ROW_CHARACTERS, BadRow, Row
 from .table_rows import TableLayout, find_layout, table_rows
 
@@ -38,10 +39,7 @@ def is_data_file(path: Path) -> bool:
     return _suffix(path) in {*_JSON_SUFFIXES, *_TABLE_SUFFIXES, *_TEXT_SUFFIXES, ".parquet", ".arrow"}
 
 
-def read_file(
-    path: Path, notes: dict[str, None], known: Collection[str], encoding: str | None, old_rules: bool
-) -> Iterator[Row]:
-    """The rows of a file. `known` column names find a table's header. `notes` gains lines for the summary."""
+def read_file(path: Path, request: Request) -> Iterator[Row]:
     try:
         with path.open("rb") as stored:
             packed = stored.peek(2)[:2] == b"\x1f\x8b"
@@ -54,19 +52,19 @@ def read_file(
             if start.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")):
                 yield from _arrow_file_rows(file, path, start)
             else:
-                encoding = find_encoding(file.read(_EXAMINED_BYTES), path, encoding, notes, old_rules)
+                encoding = find_encoding(file.read(_EXAMINED_BYTES), path, request)
                 file.seek(0)
                 # A stray byte spoils only its own row, which `formats` then names.
                 errors = "strict" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
                 with io.TextIOWrapper(file, encoding, errors) as text:
-                    yield from _text_file_rows(text, path, notes, known, old_rules)
+                    yield from _text_file_rows(text, path, request)
     except UnicodeError as error:
         raise UsageError(f"{path} is not valid {encoding}: {error}. Pass --encoding, or save it as UTF-8.") from None
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"{path} cannot be read: {error}. Check that it is complete and readable.") from None
 
 
-def read_arrow(batches: Iterable[Any], name: str, image_folder: Path) -> Iterator[Row]:
+def read_arrow(batches: Iterable[Any], name: str) -> Iterator[Row]:
     """The rows of Arrow tables or record batches. Images stay as they are stored: {"bytes": …, "path": …}."""
     number = 0
     for batch in batches:
@@ -74,7 +72,7 @@ def read_arrow(batches: Iterable[Any], name: str, image_folder: Path) -> Iterato
         for cells in batch.to_pylist():
             number += 1
             value = {key: None if cells[key] is None else read(cells[key]) for key, read in columns}
-            yield Row(value, f"{name}, row {number}", image_folder)
+            yield Row(value, f"{name}, row {number}")
 
 
 def _cell_reader(kind: Any) -> Callable[[Any], Any]:
@@ -121,37 +119,31 @@ def _arrow_file_rows(file: IO[bytes], path: Path, start: bytes) -> Iterator[Row]
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = pyarrow.ipc.open_stream(file)
-        yield from read_arrow(batches, str(path), path.parent)
+        yield from read_arrow(batches, str(path))
     except (pyarrow.ArrowException, OverflowError) as error:
         raise UsageError(f"{path} cannot be read as Parquet or Arrow: {error} Check that it is complete.") from None
 
 
-def _text_file_rows(
-    file: io.TextIOWrapper, path: Path, notes: dict[str, None], known: Collection[str], old_rules: bool
-) -> Iterator[Row]:
+def _text_file_rows(file: io.TextIOWrapper, path: Path, request: Request) -> Iterable[Row]:
     head, suffix = file.read(2**16), _suffix(path)
     file.seek(0)
     if not head.strip() and len(head) < 2**16:
-        return
+        return []
     if head.count("\0") > 4 + len(head) // 100:
         raise UsageError(f"{path} is not text. Give JSON, JSON Lines, CSV, TSV, Parquet or plain text.")
     # Excel and Flickr save tables as .txt, so that extension names no format. Version 0.1 trusted none.
-    by_content = old_rules or suffix not in (*_JSON_SUFFIXES, *_TABLE_SUFFIXES, ".md")
+    by_content = request.old_rules or suffix not in (*_JSON_SUFFIXES, *_TABLE_SUFFIXES, ".md")
     if by_content and _holds_json(head):
-        rows = json_rows(file, str(path))
-    elif suffix in _TABLE_SUFFIXES and _JSON_START.match(head):
+        return json_rows(file, str(path))
+    if suffix in _TABLE_SUFFIXES and _JSON_START.match(head):
         raise UsageError(f"{path} holds JSON, not a table. Name it .jsonl or .json.")
-    elif suffix in _TABLE_SUFFIXES or (by_content and suffix != ".md" and _is_header(find_layout(head, known))):
-        rows = table_rows(file, str(path), find_layout(head, known), known, notes)
-    elif suffix in _JSON_SUFFIXES:
-        rows = json_rows(file, str(path))
-    elif suffix in _TEXT_SUFFIXES or not suffix:
-        yield from _plain_text_rows(file, path)
-        return
-    else:
-        raise UsageError(f"{path} has an unknown extension. For plain text, name it .txt; for a table, .csv.")
-    for place, value in rows:
-        yield Row(value, f"{path}, {place}", path.parent)
+    if suffix in _TABLE_SUFFIXES or (by_content and suffix != ".md" and _is_header(find_layout(head, request.known))):
+        return table_rows(file, str(path), find_layout(head, request.known), request)
+    if suffix in _JSON_SUFFIXES:
+        return json_rows(file, str(path))
+    if suffix in _TEXT_SUFFIXES or not suffix:
+        return _plain_text_rows(file, path)
+    raise UsageError(f"{path} has an unknown extension. For plain text, name it .txt; for a table, .csv.")
 
 
 def _holds_json(head: str) -> bool:

@@ -1,15 +1,17 @@
 """A row of the user's data as it was read, and the limits on one."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from common.base.errors import UsageError
 
 MAX_ROW_CHARACTERS = 2**24
 MAX_NESTING = 64
 MAX_MESSAGES = 2000
-WRAPPERS = {"instances", "data", "rows", "records", "examples", "items"}  # keys under which an object lists rows
+TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it"
+_WRAPPERS = {"instances", "data", "rows", "records", "examples", "items"}  # keys under which an object lists rows
 SHARED = {"instruction", "definition", "prompt", "context", "system", "system_prompt", "tools"}  # apply to those rows
 
 
@@ -31,12 +33,23 @@ def column_name(name: object) -> str:
     return "_".join(str(name).replace("\ufeff", "").replace("-", " ").lower().split())
 
 
-def with_shared_columns(outer: dict[str, Any], row: Any) -> Any:
-    """A listed row, with the instruction and the like that the object around the list gives for all its rows."""
-    if not isinstance(row, dict):
-        return row
+def limited_lines(file: TextIO) -> Iterator[str]:
+    """A line over the limit on a row comes in pieces, so that it cannot fill the memory."""
+    return iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), "")
+
+
+def wrapped_rows(outer: dict[str, Any]) -> list[Any] | None:
+    """The rows that an object lists, if it does, each with the instruction and the like that it gives for all."""
+    lists = [cell for key, cell in outer.items() if isinstance(cell, list) and column_name(key) in _WRAPPERS]
+    lists = [rows for rows in lists if not rows or isinstance(rows[0], dict)]
+    if not lists:
+        return None
     shared = {column_name(key): cell for key, cell in outer.items() if column_name(key) in SHARED}
     if "definition" in shared:  # the instruction, in Super-NaturalInstructions
         shared.setdefault("instruction", shared.pop("definition"))
-    own = set(map(column_name, row)) if shared else ()
-    return {name: cell for name, cell in shared.items() if name not in own} | row
+
+    def completed(row: dict[str, Any]) -> dict[str, Any]:
+        own = set(map(column_name, row))
+        return {name: cell for name, cell in shared.items() if name not in own} | row
+
+    return [completed(row) if shared and isinstance(row, dict) else row for rows in lists for row in rows]

@@ -96,7 +96,7 @@ class Selection:
         elif _SKIPPED in counted:
             error = f"All the {label} rows were skipped as bad. The first: {self._firsts[_SKIPPED]}"
         return {
-            "report": [*lines, *list(self.source.notes)[:10], *self.notes, *counted.values()],
+            "report": [*lines, *list(self.source.request.notes)[:10], *self.notes, *counted.values()],
             "rows_read": self.rows_read,
             "left_out": self._counts[_SKIPPED] + self._counts[_DROPPED],
             "error_if_empty": error,

@@ -3,14 +3,14 @@
 import csv
 import itertools
 import re
-from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, TextIO
+from typing import TextIO
 
 from common.base.errors import UsageError
 
-from .rows import MAX_ROW_CHARACTERS, BadRow, column_name
+from .request import Request
+from .rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Row, column_name, limited_lines
 
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 30
@@ -48,33 +48,30 @@ def find_layout(head: str, known: Collection[str]) -> TableLayout:
     return layout
 
 
-def table_rows(
-    file: TextIO, name: str, layout: TableLayout, known: Collection[str], notes: dict[str, None]
-) -> Iterator[tuple[str, Any]]:
-    """(place, columns or a `BadRow`) for each row below the header."""
+def table_rows(file: TextIO, name: str, layout: TableLayout, request: Request) -> Iterator[Row]:
     if layout.header_line > 1:
-        notes[f"{name}: the header is on line {layout.header_line}; what is above it was left out."] = None
+        request.note(f"{name}: the header is on line {layout.header_line}; what is above it was left out.")
     if layout.padded:
-        notes[f"{name}: the space after each {layout.separator!r} was read as padding, not as text."] = None
+        request.note(f"{name}: the space after each {layout.separator!r} was read as padding, not as text.")
     names = [column_name(cell) for cell in layout.header]
     while names and not names[-1]:
         names.pop()
     if not names:
         return
     for column in names:
-        if column in known and names.count(column) > 1:
+        if column in request.known and names.count(column) > 1:
             raise UsageError(f"{name}, line {layout.header_line}: two columns are named {column!r}. Rename one.")
     # Caption lists and single columns are written without quoting, so the last cell is the rest of the line.
     is_caption_list = names[0].startswith("image") and column_name(layout.header[-1]) in ("caption", "comment")
     open_ended = len(layout.header) == 1 or is_caption_list
-    needed = max((index + 1 for index, column in enumerate(names) if column in known), default=0)
+    needed = max((index + 1 for index, column in enumerate(names) if column in request.known), default=0)
     for place, cells, raw in _records(file, name, layout):
         as_typed = raw.rstrip("\n").split(layout.separator, len(names) - 1 if open_ended else -1)
         as_typed = [cell.lstrip(" ") for cell in as_typed] if layout.padded else as_typed
         if cells is None and (open_ended or layout.separator == "\t") and len(as_typed) == len(names):
             cells = as_typed  # such files rarely quote, so a quotation mark is just text
         if cells is None:
-            yield place, BadRow("a quotation mark is not closed, or is not doubled inside a quoted cell. Correct it")
+            yield Row(BadRow("a quotation mark is not closed, or not doubled inside a quoted cell. Correct it"), place)
             continue
         if not any(cell.strip("\x1a\ufeff").strip() for cell in cells):
             continue
@@ -84,14 +81,14 @@ def table_rows(
             cells[0] = cells[0].rpartition("#")[0]
         if len(cells) < needed or any(cell.strip() for cell in cells[len(names) :]):
             problem = f"{len(cells)} cell(s) under {len(names)} columns ({', '.join(names)})"
-            yield place, BadRow(f"{problem}. Fill in each, with quotes around any that contains {layout.separator!r}")
+            yield Row(BadRow(f"{problem}. Fill in each, with quotes around any that holds {layout.separator!r}"), place)
             continue
         # Files that were joined repeat the header.
         as_names = [column_name(cell) for cell in cells[: len(names)]] if len(names) > 1 and len(raw) < 1000 else []
         if sorted(as_names) != sorted(names):
-            yield place, dict(zip(names, cells, strict=False))
+            yield Row(dict(zip(names, cells, strict=False)), place)
         elif as_names != names:
-            raise UsageError(f"{name}, {place}: the header recurs in another order. Give the parts as two files.")
+            raise UsageError(f"{place}: the header recurs in another order. Give the parts as two files.")
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -100,36 +97,20 @@ def _cells(line: str, separator: str) -> list[str]:
 
 def _records(file: TextIO, name: str, layout: TableLayout) -> Iterator[tuple[str, list[str] | None, str]]:
     """(place, cells, text). After broken quoting there are no cells, and reading goes on from the next line."""
-    unread: deque[str] = deque()
-    taken: list[str] = []
-    line, size = layout.header_line + 1, 0
-
-    def next_line() -> str:
-        nonlocal size
-        text = unread.popleft() if unread else file.readline(MAX_ROW_CHARACTERS + 1)
-        size += len(text)
-        if size > MAX_ROW_CHARACTERS:
-            raise UsageError(
-                f"{name}, line {line}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. "
-                "Split it, or close its quotation mark."
-            )
-        if text:
-            taken.append(text)
-        return text
-
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    for _ in range(layout.header_line):
-        file.readline(MAX_ROW_CHARACTERS)
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    lines: Iterator[str] = itertools.islice(limited_lines(file), layout.header_line, None)
+    number = layout.header_line + 1
     while True:
-        lines = iter(next_line, "")
+        lines, ahead = itertools.tee(lines)
+        reader = csv.reader(ahead, delimiter=layout.separator, skipinitialspace=layout.padded, strict=True)
         try:
-            for cells in csv.reader(lines, delimiter=layout.separator, skipinitialspace=layout.padded, strict=True):
-                yield f"line {line}", cells, "".join(taken)
-                line, size = line + len(taken), 0
-                taken.clear()
+            cells, count = next(reader), reader.line_num
+        except StopIteration:
             return
-        except csv.Error:
-            yield f"line {line}", None, taken[0]
-            unread.extendleft(reversed(taken[1:]))
-            line, size = line + 1, 0
-            taken.clear()
+        except csv.Error as error:  # the lines of a cell that is only too long must not pass for rows
+            cells, count = None, reader.line_num if "field limit" in str(error) else 1
+        taken = list(itertools.islice(lines, count))
+        if sum(map(len, taken)) > MAX_ROW_CHARACTERS:
+            raise UsageError(f"{name}, line {number}: {TOO_LONG}, or close its quotation mark.")
+        yield f"{name}, line {number}", cells, "".join(taken)
+        number += count
