@@ -147,20 +147,16 @@ def _trim_heap() -> None:
 def keep_heap() -> None:
     """Reuse freed memory, as CUDA's allocator does. Otherwise each step on a CPU faults its pages in anew."""
     with contextlib.suppress(*_NOT_GLIBC):
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
-        mallopt(_M_MXFAST, 0)  # small free chunks would keep large ones from merging
-        _reserve_huge_pages()
-
-
-def _reserve_huge_pages() -> None:
-    """Grow the heap once, by addresses that take no memory until used, and have them filled 2 MiB at a fault."""
-    libc, size = ctypes.CDLL(None), ctypes.c_size_t(psutil.virtual_memory().available // 4)
-    libc.malloc.restype = ctypes.c_void_p
-    if start := libc.malloc(size):
-        prefer_huge_pages(start, size.value)
-        libc.free(ctypes.c_void_p(start))
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        libc.mallopt(_M_MXFAST, 0)  # small free chunks would keep large ones from merging
+        # Grow the heap once, by addresses that take no memory until used, and have them filled 2 MiB at a fault.
+        size = psutil.virtual_memory().available // 4
+        libc.malloc.restype = ctypes.c_void_p
+        if start := libc.malloc(ctypes.c_size_t(size)):
+            prefer_huge_pages(start, size)
+            libc.free(ctypes.c_void_p(start))
 
 
 def prefer_huge_pages(start: int, size: int) -> None:

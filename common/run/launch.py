@@ -132,9 +132,7 @@ def resume_command(args: TrainingArguments, accelerator: Accelerator) -> str:
         launcher = f"ACCELERATE_USE_CPU=true {launcher}"
     module = getattr(sys.modules.get(type(args).__module__), "__spec__", None)
     script = ["-m", module.name] if module and "." in module.name else [inspect.getfile(type(args))]
-    config = str(Path(args.output_dir, RUN_CONFIG))
-    if config.startswith("-"):  # or it would be read as a flag
-        config = os.path.join(os.curdir, config)
+    config = os.path.join(os.curdir, args.output_dir, RUN_CONFIG)  # or a folder named -x would be read as a flag
     return f"{launcher} {shlex.join([*script, '--config', config, '--resume_from_checkpoint', 'auto'])}"
 
 

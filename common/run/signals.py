@@ -48,17 +48,13 @@ class StopSignal:
     def _watch(self, reader: socket.socket) -> None:
         with reader:
             while heard := reader.recv(1):
-                if heard[0] in STOP_SIGNALS:
-                    break
-            else:
-                return
-            if self._launcher is not None and "TORCHELASTIC_RUN_ID" not in os.environ:
-                _pause_until_exit(self._launcher)
-            if os.environ.get("RANK", "0") == "0":
-                with contextlib.suppress(OSError):
-                    os.write(1, b"\nStopping once this step is saved.\n")
-            while reader.recv(64):  # a closed reader would make each further signal print an error
-                pass
+                if heard[0] not in STOP_SIGNALS:
+                    continue
+                if self._launcher is not None and "TORCHELASTIC_RUN_ID" not in os.environ:
+                    _pause_until_exit(self._launcher)
+                if os.environ.get("RANK", "0") == "0":
+                    with contextlib.suppress(OSError):
+                        os.write(1, b"\nStopping once this step is saved.\n")
 
 
 def _pause_until_exit(launcher: int) -> None:
