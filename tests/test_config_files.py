@@ -54,6 +54,11 @@ def test_the_items_of_a_list_stay_text(tmp_path, text):
     assert parse(tmp_path, text, "--output_dir", "o") == typed
 
 
+def test_quoted_text_inside_a_value_stays_text(tmp_path):
+    args = parse(tmp_path, 'output_dir: o\nlr_scheduler_kwargs: {kind: "no", names: ["1", 1]}')
+    assert args.lr_scheduler_kwargs == {"kind": "no", "names": ["1", 1]}
+
+
 def test_a_precision_that_is_switched_off_is_not_chosen_for_a_gpu(tmp_path):
     assert parse(tmp_path, "{}", "--dry_run").mixed_precision == "bf16"
     assert parse(tmp_path, "bf16: false", "--dry_run").mixed_precision == "no"

@@ -230,6 +230,7 @@ BAD_ROWS = {
     "null.jsonl": ('{"prompt": "q", "response": NaN, "text": "t"}\n' + GOOD * 2, "line 1: .*null for 'response'"),
     "object.jsonl": (GOOD + '{"prompt": "q", "response": {"a": 1}}\n' + GOOD, "line 2: the response is .* not text"),
     "twice.jsonl": (GOOD + '{"prompt": "q", "prompt": "r", "response": "a"}\n' + GOOD, "line 2: .*two values"),
+    "twice.json": (f'[{GOOD},{{"prompt": "q", "prompt": "r", "response": "a"}},{GOOD}]', "row 2: .*two values"),
     "number.jsonl": (GOOD + "5\n" + GOOD, "line 2: the row is 5"),
     "surrogate.jsonl": (GOOD + GOOD.replace('"a"', r'"\ud83d"') + GOOD, "line 2: .*broken character"),
     "list.json": (f'[\n{GOOD},\n{{"prompt": "q"}},\n{GOOD}]', "row 2: the shape of the row is not known"),

@@ -8,6 +8,8 @@ import yaml
 
 from common.base import UsageError
 
+from .values import Unquoted
+
 # configs/ lies beside common/, both in the checkout and once installed.
 SHIPPED_CONFIGS = {
     name: str(path)
@@ -31,7 +33,7 @@ def read_config(path: str) -> dict[str, Any]:
 
 def _load(content: bytes) -> Any:
     try:  # PyYAML does not read all JSON: it refuses tabs, and splits escaped emoji
-        return json.loads(content, object_pairs_hook=_unique, parse_int=str, parse_float=str)
+        return json.loads(content, object_pairs_hook=_unique, parse_int=Unquoted, parse_float=Unquoted)
     except (json.JSONDecodeError, UnicodeDecodeError):
         if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(content, _Loader)) > 24:
             raise ValueError("it has over 24 aliases, and each can double its size.") from None
@@ -55,4 +57,4 @@ class _Loader(yaml.SafeLoader):
 
 
 for _kind in ("int", "float", "bool", "timestamp", "value"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda loader, node: node.value)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda loader, node: Unquoted(node.value))

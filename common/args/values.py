@@ -18,6 +18,10 @@ _shown = reprlib.repr  # a value, cut short for a message
 _COMPARISONS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 
 
+class Unquoted(str):
+    """What a config file's format would read as a number, a boolean or a date, as it was written."""
+
+
 def without_none(hint: Any) -> Any:
     if typing.get_origin(hint) in (typing.Union, types.UnionType):
         return next(option for option in typing.get_args(hint) if option is not type(None))
@@ -61,7 +65,7 @@ def convert(value: Any, field: dataclasses.Field) -> Any:
             return "no"  # YAML tools rewrite a bare `no` as false
         if value not in choices:
             raise UsageError(f"--{name} must be one of {', '.join(choices)}, not {_shown(value)}.")
-        return value
+        return str(value)
     if kind is str:
         return _text(value, name)
     return _container(value, kind, name)
@@ -70,7 +74,7 @@ def convert(value: Any, field: dataclasses.Field) -> Any:
 def _text(value: Any, name: str) -> str:
     if not isinstance(value, str) or re.search("[\0\ud800-\udc7f\udd00-\udfff]", value):  # no path can hold these
         raise UsageError(f"--{name} takes text, not {_shown(value)}.")
-    return value
+    return str(value)
 
 
 def _container(value: Any, kind: type, name: str) -> Any:
@@ -81,21 +85,27 @@ def _container(value: Any, kind: type, name: str) -> Any:
         raise UsageError(f"--{name} takes JSON: {error}.") from error
     if not isinstance(value, typing.get_origin(kind) or kind):
         raise UsageError(f"--{name} takes a {kind.__name__}, not {_shown(value)}.")
-    return value if kind == list[str] else _typed(value)
+    value = _typed(value)
+    return {key: _number_if_text(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
 def _typed(value: Any) -> Any:
-    """Within a list or a dict, text that spells a number or a boolean is one, as a config file's values are text."""
+    """Within a list or a dict, numbers are decimal and dates are text, as in the JSON of the command line."""
     if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
+        return {_typed(key): _typed(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_typed(item) for item in value]
-    if not isinstance(value, str):
+    if not isinstance(value, Unquoted):
         return value
     for number in (int, float):
         with contextlib.suppress(ValueError):
             return number(value)
-    return BOOLEANS.get(value.lower(), value)
+    return BOOLEANS.get(value.lower(), str(value))
+
+
+def _number_if_text(value: Any) -> Any:
+    """YAML reads 1e-5 as text, and some programs quote their numbers."""
+    return float(value) if isinstance(value, str) and re.fullmatch(r"[-+]?\d+\.?\d*([eE][-+]?\d+)?", value) else value
 
 
 def _number(value: Any, kind: type, field: dataclasses.Field) -> float:

@@ -1,5 +1,6 @@
 """Opens each --dataset and --eval_dataset with the flags that apply to it."""
 
+import functools
 import itertools
 import re
 from pathlib import Path
@@ -24,7 +25,17 @@ def open_data(args: TrainingArguments, demo: Demo, images: bool = False) -> tupl
         raise UsageError(f"--encoding {args.encoding} is not known. Try utf-8, cp1252 or gb18030.") from None
     flags = {"prompt": args.prompt_column, "response": args.response_column, "text": args.text_column}
     wanted = [(part, column_name(name)) for part, names in flags.items() for name in as_values(names)]
-    known = KNOWN_COLUMNS.union(name for _, name in wanted)
+    image_folder = getattr(args, "image_folder", None)
+    request = functools.partial(
+        Request,
+        known=KNOWN_COLUMNS.union(name for _, name in wanted),
+        encoding=args.encoding,
+        image_folder=Path(image_folder).expanduser() if image_folder else None,
+        cache_dir=args.cache_dir,
+        own_folders=[Path(one).resolve() for one in (args.output_dir, args.cache_dir) if one],
+        eval_splits=as_values(args.eval_dataset_split),
+        old_rules=args.run_version < 2,
+    )
     names, eval_names = as_values(args.dataset), as_values(args.eval_dataset)
     is_mixed = len(names) > 1 or len(eval_names) > 1
     if not is_mixed and (repeated := [part for part, values in flags.items() if len(as_values(values)) > 1]):
@@ -33,7 +44,7 @@ def open_data(args: TrainingArguments, demo: Demo, images: bool = False) -> tupl
     def select(flag: str, label: str, names: list[str], configs: list[str | None]) -> list[Selection]:
         selections, splits = [], _for_each(args, f"{flag}_split", names)
         for name, short_name, split, config in zip(names, _short_names(names), splits, configs, strict=False):
-            source = open_source(Request(args, flag, name, split, config, known), demo)
+            source = open_source(request(flag, name, split, config), demo)
             chosen = _columns_present(wanted, source) if is_mixed else dict(wanted)
             parser = RowParser(chosen, images, args.train_on_prompt, old_rules=source.request.old_rules)
             selections.append(Selection(source, parser, args.skip_bad_rows, label, short_name))

@@ -21,8 +21,8 @@ def find_encoding(start: bytes, path: Path, request: Request) -> str:
     """From a file's `start`. Two likely readings are refused: the wrong one would train on wrong letters unnoticed."""
     if (unicode_form := json.detect_encoding(start)) != "utf-8":  # by the byte-order mark or the zero bytes
         return unicode_form
-    if request.args.encoding:
-        return codecs.lookup(request.args.encoding).name
+    if request.encoding:
+        return codecs.lookup(request.encoding).name
     # A damaged byte would make chardet name a code page. Read as UTF-8, it spoils only its row, which is named.
     as_utf8 = start.lstrip(_ASCII)[: 2**20].decode("utf-8", "replace")
     if 2 * as_utf8.count("\ufffd") <= len(as_utf8) - len(as_utf8.encode("ascii", "ignore")):

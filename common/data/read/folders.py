@@ -7,7 +7,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-from common.args.parsing import as_values
 from common.base.errors import UsageError
 from common.base.files import RUN_CONFIG
 
@@ -36,10 +35,9 @@ def _natural_order(path: Path) -> list[Any]:
 
 def _is_output(path: Path, root: Path, request: Request) -> bool:
     """Whether this run or an earlier one wrote a file found under `root`."""
-    own_folders = [Path(one).resolve() for one in (request.args.output_dir, request.args.cache_dir) if one]
 
     def is_run_folder(folder: Path) -> bool:
-        return folder.resolve() in own_folders or (folder / RUN_CONFIG).exists()
+        return folder.resolve() in request.own_folders or (folder / RUN_CONFIG).exists()
 
     inner = path.relative_to(root)
     if any(is_run_folder(root / folder) for folder in inner.parents if folder.parts):
@@ -93,7 +91,7 @@ def _split_files(folder: Path, files: list[Path], request: Request) -> list[Path
         if not chosen:
             raise UsageError(f"--{flag}_split {split}: no file in {folder} has that word in its name. Check it.")
     elif flag == "dataset":
-        others = held_out.union(*map(named, as_values(request.args.eval_dataset_split)))
+        others = held_out.union(*map(named, request.eval_splits))
         chosen = [path for path in files if path not in others] or files
     else:
         chosen = next(filter(None, map(named, usual)), files)

@@ -24,11 +24,11 @@ class _TypedNumber(float):
         return self._text
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | BadRow:
     value = dict(pairs)
     for key, item in pairs if len(value) < len(pairs) else ():
         if value[key] != item:
-            raise BadRow(f"the key {key!r} has two values, of which one is {item!r:.60}. Keep one")
+            return BadRow(f"the key {key!r} has two values. Keep one")
     return value
 
 
@@ -46,8 +46,9 @@ def parse_json(text: str) -> Any:
         value = _DECODER.decode(text)
     except (ValueError, RecursionError) as error:
         raise BadRow(_problem(error)) from None
-    if text.count("{") + text.count("[") > MAX_NESTING and _is_too_deep(value):
-        raise BadRow(_TOO_DEEP)
+    is_flat = isinstance(value, dict) and text.count("{") + text.count("[") == 1
+    if not is_flat and isinstance(checked := _checked(value), BadRow):
+        raise checked
     return value
 
 
@@ -63,14 +64,17 @@ def json_rows(file: TextIO, name: str) -> Iterator[Row]:
     return _document_rows(file, name)
 
 
-def _is_too_deep(value: Any) -> bool:
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_NESTING):
-        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
-        level = [child for child in children if isinstance(child, (dict, list))]
+def _checked(value: Any) -> Any:
+    """The value, or a `BadRow` if it is nested too deeply or repeats a key."""
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        level = [item for item in level if isinstance(item, (dict, list, BadRow))]
+        if problem := next((item for item in level if isinstance(item, BadRow)), None):
+            return problem
         if not level:
-            return False
-    return True
+            return value
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    return BadRow(_TOO_DEEP)
 
 
 def _problem(error: Exception) -> str:
@@ -112,13 +116,13 @@ def _document_rows(file: TextIO, name: str) -> Iterator[Row]:
         line, previous = line + text.count("\n", previous, start), start
         try:
             value, end = _DECODER.raw_decode(text, start)
-        except (ValueError, RecursionError, BadRow) as error:
+        except (ValueError, RecursionError) as error:
             place = f"{name}, line {getattr(error, 'lineno', line)}"
             raise UsageError(f"{place}: {_problem(error)}. Only JSON Lines can skip such a row.") from None
         listed = _listed_rows(value)
         for number, row in enumerate([value] if listed is None else listed, 1):
             place = f"{name}, line {line}" if listed is None else f"{name}, row {number}"
-            yield Row(BadRow(_TOO_DEEP) if _is_too_deep(row) else row, place)
+            yield Row(_checked(row), place)
 
 
 def _listed_rows(value: Any) -> list[Any] | None:

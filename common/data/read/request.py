@@ -2,24 +2,23 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-
-from common.args.flags import TrainingArguments
+from pathlib import Path
 
 
 @dataclass
 class Request:
-    args: TrainingArguments
     flag: str  # dataset or eval_dataset
     name: str  # the flag's value
     split: str | None
     config: str | None
     known: Collection[str]  # the names of usable columns, which find a table's header
+    encoding: str | None
+    image_folder: Path | None
+    cache_dir: str | None
+    own_folders: list[Path]  # the run's output and cache
+    eval_splits: list[str]
+    old_rules: bool  # a resumed run of version 0.1 keeps the rows that it had
     notes: dict[str, None] = field(default_factory=dict)  # lines for the summary
-
-    @property
-    def old_rules(self) -> bool:
-        """A resumed run of version 0.1 keeps the rows that it had."""
-        return self.args.run_version < 2
 
     def note(self, line: str) -> None:
         self.notes[line] = None  # a file is read several times

@@ -41,7 +41,7 @@ def limited_lines(file: TextIO) -> Iterator[str]:
 def wrapped_rows(outer: dict[str, Any]) -> list[Any] | None:
     """The rows that an object lists, if it does, each with the instruction and the like that it gives for all."""
     lists = [cell for key, cell in outer.items() if isinstance(cell, list) and column_name(key) in _WRAPPERS]
-    lists = [rows for rows in lists if not rows or isinstance(rows[0], dict)]
+    lists = [rows for rows in lists if not rows or isinstance(rows[0], dict | BadRow)]
     if not lists:
         return None
     shared = {column_name(key): cell for key, cell in outer.items() if column_name(key) in SHARED}

@@ -62,7 +62,7 @@ def open_source(request: Request, demo: Demo) -> Source:
 
 
 def _files(request: Request, paths: list[Path], uses: set[str]) -> Source:
-    entries = [(path, _image_folder(request) or path.parent, 1.0) for path in paths]
+    entries = [(path, request.image_folder or path.parent, 1.0) for path in paths]
     if len(paths) == 1 and paths[0].stat().st_size < _MAX_META_BYTES:
         entries = _meta_entries(request, paths[0]) or entries
     if len(entries) > 1:
@@ -77,7 +77,7 @@ def _files(request: Request, paths: list[Path], uses: set[str]) -> Source:
             yield from itertools.islice(_tidy(read_file(path, request), request, folder, max(1, int(repeat))), share)
 
     signature = [[_file_signature(path), str(folder.absolute()), repeat] for path, folder, repeat in entries]
-    return Source(request, request.name, [signature, request.args.encoding], read, uses)
+    return Source(request, request.name, [signature, request.encoding], read, uses)
 
 
 def _meta_entries(request: Request, path: Path) -> list[tuple[Path, Path, float]]:
@@ -86,7 +86,7 @@ def _meta_entries(request: Request, path: Path) -> list[tuple[Path, Path, float]
     meta = first.value if first and isinstance(first.value, dict) else {}
     if not any(isinstance(entry, dict) and {"root", "annotation"} <= entry.keys() for entry in meta.values()):
         return []
-    entries, image_folder = [], _image_folder(request)
+    entries, image_folder = [], request.image_folder
     for name, entry in meta.items():
         if not isinstance(entry, dict) or not isinstance(entry.get("annotation"), str):
             raise UsageError(f"{path}: {name!r} has no `annotation`. Give the path of its file.")
@@ -117,7 +117,7 @@ def _hub(request: Request) -> Source:
 
     flag, name, split = request.flag, request.name, request.split
     try:
-        data = datasets.load_dataset(name, request.config, split=split, cache_dir=request.args.cache_dir)
+        data = datasets.load_dataset(name, request.config, split=split, cache_dir=request.cache_dir)
     except Exception as error:  # the library has no common base for these
         reason = " ".join(str(error).split())[:400].rstrip(".")
         raise UsageError(
@@ -129,7 +129,7 @@ def _hub(request: Request) -> Source:
 
 def _table(request: Request, data: Any, folder: Path, uses: set[str]) -> Source:
     """`data` is a table of `datasets`, or has one for each split."""
-    name, folder = request.name, _image_folder(request) or folder
+    name, folder = request.name, request.image_folder or folder
     if isinstance(data, dict):
         usual = list(data) if len(data) == 1 else ["train"] if request.flag == "dataset" else EVAL_SPLITS
         split = request.split or next((one for one in usual if one in data), None)
@@ -138,11 +138,6 @@ def _table(request: Request, data: Any, folder: Path, uses: set[str]) -> Source:
         name, data = f"{name} ({split})", data[split]
     signature, table = [name, data._fingerprint, str(folder.absolute())], data.with_format("arrow")
     return Source(request, name, signature, lambda: _tidy(read_arrow(table.iter(64), name), request, folder), uses)
-
-
-def _image_folder(request: Request) -> Path | None:
-    given = getattr(request.args, "image_folder", None)
-    return Path(given).expanduser() if given else None
 
 
 def _beside(meta: Path, name: str) -> Path:
