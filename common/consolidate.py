@@ -9,7 +9,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from common.base import UsageError
 from common.base.files import move_files, settle, staging
-from common.run.checkpoint.manifest import read_manifest
+from common.run.checkpoint.manifest import verified_manifest
 from common.run.checkpoint.state_files import StateFiles
 from common.run.export import merge_adapter, save_model
 from common.run.launch import exit_codes
@@ -21,7 +21,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--trust_remote_code", action="store_true", help="run the code that comes with the model")
     args = parser.parse_args(argv)
     with exit_codes():
-        manifest = read_manifest(args.checkpoint)
+        manifest = verified_manifest(args.checkpoint)
         if manifest["shards"] > 1:
             model = _empty_model(args.checkpoint, manifest["model_class"], args.trust_remote_code)
             files, scale = StateFiles(args.checkpoint), manifest["adapter_scale"]

@@ -16,8 +16,8 @@ from tiny_models import arithmetic_rows
 ROOT = Path(__file__).parent.parent
 TRAIN_ROWS, EVAL_ROWS = arithmetic_rows(21, seed=0), arithmetic_rows(5, seed=1)
 
-_processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["tests.preloaded"])
+processes = multiprocessing.get_context("forkserver")
+processes.set_forkserver_preload(["tests.preloaded"])
 
 
 def words(flags):
@@ -65,9 +65,7 @@ class Job:
                 "GLOO_SOCKET_IFNAME": "lo",
             }
             variables = {"ACCELERATE_USE_CPU": "true"} | (group if ranks > 1 else {}) | (environment or {})
-            self.processes.append(
-                _processes.Process(target=_run_as_rank, args=(script, flags, variables, log, prepare))
-            )
+            self.processes.append(processes.Process(target=_run_as_rank, args=(script, flags, variables, log, prepare)))
             self.processes[-1].start()
 
     def wait(self, seconds=120):

@@ -2,30 +2,17 @@
 
 import pickle
 import shutil
-import subprocess
-import sys
+import time
 from pathlib import Path
 
 import pytest
+from runs import processes
 
 from common.base import RunError, UsageError
 from common.data import cache
 from common.data.cache import cached_records
 
 RECORDS = [b"one", b"", b"three"]
-RANK = """
-import sys, time
-from common.data.cache import cached_records
-
-def build(append):
-    print("built")
-    append(b"one")
-    time.sleep(0.5)
-    append(b"two")
-    return {}
-
-assert list(cached_records(sys.argv[1], "key", build)) == [b"one", b"two"]
-"""
 
 
 def build(append):
@@ -40,11 +27,26 @@ def test_records_come_back_without_being_built_again(tmp_path):
     assert (list(records), records.info) == (RECORDS, {"note": 1})
 
 
+def read_as_a_rank(folder, together):
+    def build_slowly(append):
+        with (folder / "builds").open("a") as log:
+            log.write("built\n")
+        time.sleep(0.5)
+        return build(append)
+
+    together.wait(60)
+    assert list(cached_records(str(folder), "key", build_slowly)) == RECORDS
+
+
 def test_several_processes_build_once(tmp_path):
-    command, root = [sys.executable, "-c", RANK, tmp_path], Path(__file__).parents[1]
-    ranks = [subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, text=True) for _ in range(3)]
-    assert "".join(rank.communicate(timeout=120)[0] for rank in ranks) == "built\n"
-    assert [rank.returncode for rank in ranks] == [0, 0, 0]
+    together = processes.Barrier(3)
+    ranks = [processes.Process(target=read_as_a_rank, args=(tmp_path, together)) for _ in range(3)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(120)
+    assert [rank.exitcode for rank in ranks] == [0, 0, 0]
+    assert (tmp_path / "builds").read_text() == "built\n"
 
 
 def test_a_failed_or_damaged_build_is_done_again(tmp_path):

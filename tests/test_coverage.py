@@ -5,6 +5,7 @@ import json
 
 import pytest
 from runs import run, summary
+from tiny_tokenizers import CHATML
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from common.args import RotationArguments
@@ -55,6 +56,15 @@ def test_a_second_run_with_the_same_seed_is_warned_of(flags, tmp_path, capsys):
         capsys.readouterr()
         run("train_lisa", **flags | SHORT | {"model_name_or_path": base}, seed=seed, dry_run=True, output_dir=tmp_path)
         assert ("Give another --seed" in capsys.readouterr().out) == (seed == 42)
+
+
+def test_a_fork_that_leaves_the_end_token_frozen_is_warned(flags, tmp_path, capsys, monkeypatch):
+    flags = flags | SHORT | {"chat_template": CHATML, "freeze_embeddings": True}
+    run("train_lisa", **flags, output_dir=tmp_path / "script")
+    assert "never learn to stop" not in capsys.readouterr().out
+    monkeypatch.setattr("train_lisa.added_rows", lambda *_: {})
+    run("train_lisa", **flags, output_dir=tmp_path / "fork")
+    assert "warning: answers end with <|im_end|>" in capsys.readouterr().out
 
 
 def test_draws_are_made_only_when_needed():

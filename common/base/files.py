@@ -78,7 +78,7 @@ def step_of(checkpoint: Path) -> int:
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """A JSON object that a run wrote, such as a manifest. Empty if the file is missing or damaged."""
+    """A JSON object that a run wrote, such as its summary. Empty if the file is missing or damaged."""
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):
@@ -90,6 +90,11 @@ def saved_flags(folder: Path) -> dict[str, Any]:
     with contextlib.suppress(OSError, ValueError, TypeError, yaml.YAMLError):
         return read_record(folder / RUN_FLAGS) or dict(yaml.safe_load((folder / RUN_CONFIG).read_bytes()))
     return {}
+
+
+def saved_manifest(checkpoint: Path) -> dict[str, Any]:
+    """As it stands, or {} for a folder that has none. `verified_manifest` also checks it and the files."""
+    return read_record(checkpoint / MANIFEST)
 
 
 def files_in(folder: Path) -> list[Path]:

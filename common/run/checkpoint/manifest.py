@@ -10,7 +10,7 @@ import xxhash
 
 from common.args import TrainingArguments
 from common.base import UsageError
-from common.base.files import MANIFEST, checksums, file_checksum, read_record, settle, sync_path, write_atomically
+from common.base.files import MANIFEST, checksums, file_checksum, saved_manifest, settle, sync_path, write_atomically
 
 _FORMAT_VERSION = 1
 
@@ -28,7 +28,7 @@ def write_manifest(folder: Path, content: dict[str, Any]) -> None:
     sync_path(folder)
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def verified_manifest(folder: Path) -> dict[str, Any]:
     """The manifest of a checkpoint that has been checked to be whole, and safe to load."""
     if (folder / "trainer_state.json").exists() and not (folder / MANIFEST).exists():
         raise UsageError(
@@ -36,7 +36,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             "give it as --model_name_or_path, with another --output_dir."
         )
     damaged = f"The checkpoint {folder} is damaged:"
-    content = read_record(folder / MANIFEST)
+    content = saved_manifest(folder)
     version, checksum = content.pop("format_version", None), content.pop("checksum", None)
     if not isinstance(version, int):
         raise DamagedCheckpoint(f"{damaged} {MANIFEST} is missing or unreadable.")
