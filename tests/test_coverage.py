@@ -64,7 +64,7 @@ def test_a_fork_that_leaves_the_end_token_frozen_is_warned(flags, tmp_path, caps
     assert "never learn to stop" not in capsys.readouterr().out
     monkeypatch.setattr("train_lisa.added_rows", lambda *_: {})
     run("train_lisa", **flags, output_dir=tmp_path / "fork")
-    assert "warning: answers end with <|im_end|>" in capsys.readouterr().out
+    assert "Warning: answers end with <|im_end|>" in capsys.readouterr().out
 
 
 def test_draws_are_made_only_when_needed():

@@ -8,7 +8,7 @@ from typing import Any, Literal, cast
 
 from common.base import UsageError
 from common.base.devices import best_precision
-from common.base.files import MANIFEST, MODEL_SETTING, checkpoint_folders, read_record, saved_flags
+from common.base.files import MODEL_SETTING, checkpoint_folders, saved_flags, saved_manifest
 from common.base.hub import Source
 
 from .parsing import as_values, flag, refuse_unused
@@ -334,7 +334,7 @@ class TrainingArguments:
         if not wanted:
             return {}
         folders = checkpoint_folders(Path(self.output_dir)) if wanted == "auto" else [Path(wanted)]
-        return next(filter(None, (read_record(folder / MANIFEST) for folder in reversed(folders))), {})
+        return next(filter(None, map(saved_manifest, reversed(folders))), {})
 
     @property
     def run_version(self) -> int:

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from common.base.console import say
 from common.base.files import (
-    MANIFEST,
     RUN_CONFIG,
     SCRATCH_PREFIX,
     checksums,
@@ -21,6 +20,7 @@ from common.base.files import (
     matching,
     move_files,
     read_record,
+    saved_manifest,
     set_aside,
     settle,
     write_atomically,
@@ -101,7 +101,7 @@ def claim_model(folder: Path, keeps_edits: bool) -> None:
 
 def record_first_release(folder: Path, checkpoint: Path | None) -> None:
     """It kept no record. Its checkpoints show what its small files held, and its card ends in a known line."""
-    saved = read_record(checkpoint / MANIFEST).get("files", {}) if checkpoint else {}
+    saved = saved_manifest(checkpoint).get("files", {}) if checkpoint else {}
     record = {}
     for path in matching(folder, PATTERNS):
         name = path.relative_to(folder).as_posix()

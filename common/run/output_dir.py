@@ -31,6 +31,7 @@ from common.base.files import (
     read_record,
     remove_path,
     saved_flags,
+    saved_manifest,
     set_aside,
     step_of,
     write_atomically,
@@ -178,7 +179,7 @@ def claim_folder(folder: Path, args: TrainingArguments, continues_from: Path | N
 
 def remove_checkpoint(folder: Path) -> None:
     """What the user has added to it or edited, such as a converted model, is kept. So is another tool's checkpoint."""
-    checksums = read_record(folder / MANIFEST).get("files")
+    checksums = saved_manifest(folder).get("files")
     if not checksums:
         set_aside(folder)
         return

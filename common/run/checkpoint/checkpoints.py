@@ -15,7 +15,7 @@ from common.args import TrainingArguments
 from common.base import RunError
 from common.base.console import say
 from common.base.distributed import on_main
-from common.base.files import MANIFEST, checkpoint_folders, read_record, set_aside, staging, sync_path
+from common.base.files import checkpoint_folders, saved_manifest, set_aside, staging, sync_path
 from common.data import Splits, Step
 from common.ema import Ema
 from common.freezing import Weights
@@ -180,7 +180,7 @@ class Checkpoints:
         if self._log.best.step == self._weights.step:
             return export_model(self._weights, self._ema, self._processor, self._args)
         best = self._folder / f"checkpoint-{self._log.best.step}"
-        on_main(lambda: manifest.read_manifest(best))
+        on_main(lambda: manifest.verified_manifest(best))
         on_main(lambda: copy_export(best / _EXPORT, self._folder, self._weights, self._args))
 
     def _rescue(self, error: Exception) -> None:
@@ -228,7 +228,7 @@ class Checkpoints:
         sync_path(self._folder)
 
     def _rotate(self) -> None:
-        found = {path: read_record(path / MANIFEST) for path in checkpoint_folders(self._folder)}
+        found = {path: saved_manifest(path) for path in checkpoint_folders(self._folder)}
         own = [
             path
             for path, saved in found.items()

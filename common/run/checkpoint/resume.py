@@ -58,11 +58,11 @@ def find_checkpoint(args: TrainingArguments) -> tuple[Path | None, dict[str, Any
             )
         if not is_own(Path(wanted), args):
             output_dir.require_free(folder, args)
-        return Path(wanted), manifest.read_manifest(Path(wanted))
+        return Path(wanted), manifest.verified_manifest(Path(wanted))
     candidates = checkpoint_folders(folder) if wanted else []
     for candidate in reversed(candidates):
         try:
-            return candidate, manifest.read_manifest(candidate)
+            return candidate, manifest.verified_manifest(candidate)
         except manifest.DamagedCheckpoint as damage:
             if candidate == candidates[0]:
                 raise UsageError(f"{damage} There is no earlier one. To start again, remove the checkpoints.") from None

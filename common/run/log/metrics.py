@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import io
 import itertools
 import json
 import math
@@ -201,7 +202,8 @@ class RunLog:
                     journal = self._folder / "metrics.jsonl"
                     records = list(map(json.loads, journal.read_bytes().splitlines())) if journal.exists() else []
                     picture = run_picture(records, list(self._modules), self._history["turns"], summary["steps"])
-                    add_file(folder, PICTURE, picture)
+                    picture.save(png := io.BytesIO(), "PNG")
+                    add_file(folder, PICTURE, png.getvalue())
                 with self._optional("README.md"):
                     card = model_card(self._args, self._script, summary, averaged=folder != self._folder)
                     add_file(folder, "README.md", card.encode())

@@ -5,9 +5,12 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from accelerate import Accelerator
 
-from .pictures import turns_picture
+from .pictures import run_picture
+
+_BOARD_WIDTH = 330  # TensorBoard shrinks a wider picture, and its labels with it
 
 
 class Trackers:
@@ -34,7 +37,7 @@ class Trackers:
 
     def turns(self, step: int, modules: list[str], turns: list[list[Any]]) -> None:
         if self._board and turns:
-            picture = turns_picture(modules, turns, step)
+            picture = np.array(run_picture([], modules, turns, step, _BOARD_WIDTH))
             self._board.add_image("train/which_layers_trained_when", picture, step, dataformats="HWC")
 
     def answers(self, step: int, key: str, rows: list[dict[str, Any]]) -> None:
