@@ -9,6 +9,8 @@ from PIL import Image, ImageCms
 from common.base import UsageError
 from common.data.vision.images import decode_image
 
+pytestmark = pytest.mark.filterwarnings("ignore:::PIL")  # as images.py does, but pytest resets the filters
+
 GREYS = np.array([[0, 60, 120], [180, 240, 255]])
 COLOURS = np.array([[[255, 0, 0], [0, 255, 0], [0, 0, 255]], [[10, 90, 200], [128, 128, 128], [0, 0, 0]]], np.uint8)
 

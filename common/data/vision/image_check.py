@@ -3,7 +3,6 @@
 import collections
 import functools
 import os
-import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -33,9 +32,7 @@ def check_ahead(examples: Iterable[tuple[str, Example]], side: int | None = None
     """
     threads = min(os.cpu_count() or 1, _MOST_THREADS)
     ahead: collections.deque[_Row] = collections.deque()
-    # Threads undo each other's warning filters, so set them around all of the work.
-    with warnings.catch_warnings(), ThreadPoolExecutor(threads) as pool:
-        warnings.filterwarnings("ignore", module="PIL")
+    with ThreadPoolExecutor(threads) as pool:
 
         def start(image: ImageSource) -> Future[CheckedImage]:
             return pool.submit(_check, image, side)

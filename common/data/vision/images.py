@@ -17,6 +17,9 @@ _MAX_ASPECT = 1000  # processors scale the short side up, so a thinner strip wou
 _LARGE_PIXELS = 2**24
 _DECODING_LARGE = threading.Lock()  # so that memory does not grow with the number of cores
 
+# Pillow warns about sizes below our limit, and about damaged metadata, which viewers ignore.
+warnings.filterwarnings("ignore", module="PIL")
+
 
 def content_digest(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "big") >> 1
@@ -31,25 +34,20 @@ def decode_image(source: str | bytes, side: int | None = None) -> tuple[Image.Im
     label = f"The image {source}" if isinstance(source, str) else "The embedded image"
     if isinstance(source, str) and not os.path.isfile(source):
         raise BadRow(f"{label} does not exist. Paths start from the data file's folder, or from --image_folder.")
-    too_large = BadRow(
-        f"{label} has more than {_MAX_PIXELS:,} pixels, or a side over {_MAX_ASPECT:,} times the other. Resize it."
-    )
     try:
-        # Pillow warns about sizes below our limit, and about damaged metadata, which viewers ignore.
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            with Image.open(source if isinstance(source, str) else io.BytesIO(source)) as image:
-                if image.width * image.height <= _MAX_PIXELS and max(image.size) <= _MAX_ASPECT * min(image.size):
-                    return _load(image, side)
+        with Image.open(source if isinstance(source, str) else io.BytesIO(source)) as image:
+            if image.width * image.height > _MAX_PIXELS or max(image.size) > _MAX_ASPECT * min(image.size):
+                raise Image.DecompressionBombError
+            return _load(image, side)
     except Image.DecompressionBombError:
-        raise too_large from None
+        limits = f"more than {_MAX_PIXELS:,} pixels, or a side over {_MAX_ASPECT:,} times the other"
+        raise BadRow(f"{label} has {limits}. Resize it.") from None
     except UnidentifiedImageError:
         raise BadRow(f"{label} is in no format that Pillow reads. Save it as PNG or JPEG.") from None
     except MemoryError:
         raise
     except Exception as error:  # the decoders raise many kinds
         raise BadRow(f"{label} cannot be decoded ({error}). Replace it.") from error
-    raise too_large
 
 
 def _load(image: Image.Image, side: int | None) -> tuple[Image.Image, int]:
