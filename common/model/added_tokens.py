@@ -1,7 +1,5 @@
 """Tokens that the model has yet to learn: those of --add_tokens, and a chat template's end token."""
 
-import contextlib
-import copy
 import functools
 import os
 from collections.abc import Collection
@@ -17,7 +15,7 @@ from common.base.hub import Source
 from common.data.demo import demo_conversations
 from common.data.read.data_sets import open_data
 from common.data.read.formats import PlainText
-from common.data.text.template import ChatTemplate, set_chat_template
+from common.data.text.template import usable_template
 
 
 def read_tokenizer(source: Source, tokens: Collection[str], template: str | None) -> tuple[Any, dict[int, list[int]]]:
@@ -34,7 +32,7 @@ def read_tokenizer(source: Source, tokens: Collection[str], template: str | None
     new = [token for token in tokens if token not in tokenizer.get_added_vocab()]
     # Decoding drops special tokens by default, so only those that open or end a turn become special.
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in new])
-    if chat := _chat_template(tokenizer, template):
+    if chat := usable_template(tokenizer, template):
         tokenizer.add_tokens([token for token in new if token in chat.turn_tokens], special_tokens=True)
     # Other special tokens in a row's text are read as text. This is saved, for later runs from the export.
     tokenizer.init_kwargs["kept_in_rows"] = sorted({*tokens, *tokenizer.init_kwargs.get("kept_in_rows", ())})
@@ -120,7 +118,7 @@ def _new_stops(model: Source, source: Source, tokens: tuple[str, ...], template:
     except UsageError:  # --dry_run needs only a config, and a run reports this when it loads its tokenizer
         return {}
     tokenizer.chat_template = source.json("chat_template.json").get("chat_template") or tokenizer.chat_template
-    chat = _chat_template(tokenizer, template)
+    chat = usable_template(tokenizer, template)
     if chat is None or not chat.end_token:
         return {}
     config = model.json("config.json")
@@ -129,7 +127,7 @@ def _new_stops(model: Source, source: Source, tokens: tuple[str, ...], template:
     known = {id_ for stop in stops for id_ in (stop if isinstance(stop, list) else [stop])}
     if not tokenizer.chat_template or known == {None}:  # a base may list the stops of its chat version, as Gemma's do
         known = {tokenizer.eos_token_id}
-    ids = {token: tokenizer.convert_tokens_to_ids(token) for token in [chat.end_token, *chat.stops]}
+    ids = {token: tokenizer.convert_tokens_to_ids(token) for token in chat.stops}
     return {} if ids[chat.end_token] in known else {id_: token for token, id_ in ids.items() if id_ not in known}
 
 
@@ -145,14 +143,3 @@ def _is_plain_text(args: TrainingArguments, stops: Collection[str]) -> bool:
     return bool(first) and all(
         isinstance(row, PlainText) and not any(stop in row.text for stop in stops) for row in first
     )
-
-
-def _chat_template(tokenizer: Any, template: str | None) -> ChatTemplate | None:
-    """`template`, or else the tokenizer's own, which it keeps. Loading the data reports one that is unusable."""
-    owner = copy.copy(tokenizer)
-    with contextlib.suppress(UsageError):
-        if template:
-            set_chat_template(owner, template)
-        if owner.chat_template:
-            return ChatTemplate(owner)
-    return None

@@ -12,12 +12,17 @@ from typing import Any
 
 from tokenizers import AddedToken, normalizers
 
-from .template import THOUGHT_END, THOUGHT_START, any_of
-
+THOUGHT_START = r"<(?:\w+:)?(?:think|thinking|thought|reasoning)>|\[THINK\]|<\|START_THINKING\|>"
+THOUGHT_END = r"</(?:\w+:)?(?:think|thinking|thought|reasoning)>|\[/THINK\]|<\|END_THINKING\|>"
 FILLER = "zq7filler7qz"  # letters and digits pass unchanged through a template's filters
 _AS_TEXT = "hold control tokens, which are read as plain text (--split_special_tokens false keeps them as tokens)"
 AS_TOKENS = "hold control tokens, which are kept as tokens (--split_special_tokens reads them as plain text)"
 _STRUCK_OUT = re.compile(r"<s>[^\n\[<]*</s>")  # HTML
+
+
+def any_of(texts: Collection[str]) -> str:
+    """A pattern that matches the longest of `texts`, apart from an empty one."""
+    return "|".join(re.escape(text) for text in sorted(texts, key=lambda text: (-len(text), text)) if text) or "(?!)"
 
 
 class ControlTokens:

@@ -1,13 +1,11 @@
 """Turns each kind of example into rows of tokens, applies the limit on their length, and pads batches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 import xxhash
-from torch.nn.utils.rnn import pad_sequence
 
 from common.args.flags import TrainingArguments
 from common.base.errors import UsageError
@@ -20,14 +18,14 @@ from common.data.read.messages import message_text
 from common.data.read.rows import BadRow
 from common.data.read.selection import Selection
 
-from .chat import ChatRenderer, run_renderer
-from .control_tokens import ControlTokens
+from .chat import ChatRenderer, Rendered
+from .control_tokens import FILLER, ControlTokens
 from .tokens import (
-    Encoded,
     TokenRow,
     encode_chats,
     encode_pairs,
     in_batches,
+    padded,
     target_tensors,
     text_blocks,
     tokenizer_signature,
@@ -42,9 +40,7 @@ class NeedsTemplate(Exception):
 
 
 class TextEncoder(Encoder):
-    def __init__(
-        self, args: TrainingArguments, tokenizer: Any, model: Any, keep_columns: dict[str, Any], has_chats: bool
-    ) -> None:
+    def __init__(self, args: TrainingArguments, tokenizer: Any, model: Any, keep_columns: dict[str, Any]) -> None:
         config = getattr(model, "config", None)
         super().__init__(length_limit(args.max_length, config))
         self._tokenizer, self._block_length, self._keep_columns = tokenizer, block_length(args, config), keep_columns
@@ -53,9 +49,7 @@ class TextEncoder(Encoder):
         pad_ids = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
         self._pad_id = next(one for one in pad_ids if one is not None and one < self._vocabulary)
         self._control = ControlTokens(tokenizer, [tokenizer.eos_token or ""])
-        self._renderer = run_renderer(args, tokenizer) if has_chats and tokenizer.chat_template else None
-        if self._renderer:
-            self.template_date, self.end_token = self._renderer.template.date, self._renderer.template.end_token
+        self.renderer: ChatRenderer | None = None
 
     def key(self, selection: Selection) -> Any:
         is_chat = isinstance(selection.first, Conversation)
@@ -65,13 +59,11 @@ class TextEncoder(Encoder):
 
     def records(self, selection: Selection, info: dict[str, Any]) -> Iterator[Record]:
         kind, tokenizer = type(selection.first), self._tokenizer
-        examples = self._of_kind(selection, kind)
         if kind is PlainText:
-            texts = (replace(one, text=self._untemplated(selection, place, [one.text])[0]) for place, one in examples)
-            rows = text_blocks(tokenizer, texts, self._block_length)
+            rows = text_blocks(tokenizer, self._converted(selection, self._document), self._block_length)
             info["block_length"] = self._block_length
         else:
-            rows = (self._given_rows if kind is Tokens else self._conversation_rows)(selection, examples)
+            rows = self._converted(selection, self._given_row) if kind is Tokens else self._conversation_rows(selection)
         absent = info["absent_tokens"] = {token: tokenizer.convert_tokens_to_ids(token) for token in self._added_tokens}
         for row in rows:
             if (largest := int(row.ids.max())) >= self._vocabulary:
@@ -87,32 +79,32 @@ class TextEncoder(Encoder):
         return TokenRow.unpack(records[position])
 
     def batch(self, rows: list[TokenRow]) -> dict[str, Any]:
-        return self._padded([row.ids for row in rows], "right") | target_tensors(rows)
+        return padded([row.ids for row in rows], self._pad_id, "right") | target_tensors(rows)
 
     def columns(self, rows: list[TokenRow]) -> dict[str, list[Any]]:
         return {name: [row.extra["columns"][name] for row in rows] for name in self._keep_columns}
 
     def prompts(self, rows: list[TokenRow]) -> tuple[dict[str, Any], list[str]]:
-        return self._padded([row.ids[: row.prompt_length] for row in rows], "left"), [row.reference for row in rows]
+        inputs = padded([row.ids[: row.prompt_length] for row in rows], self._pad_id, "left")
+        return inputs, [row.reference for row in rows]
 
     def example(self, row: TokenRow) -> str:
         return row.shown(self._tokenizer)
 
-    def _padded(self, rows: list[np.ndarray], side: str) -> dict[str, Any]:
-        ids = [torch.from_numpy(row.astype(np.int64)) for row in rows]
-        return {
-            "input_ids": pad_sequence(ids, batch_first=True, padding_value=self._pad_id, padding_side=side),
-            "attention_mask": pad_sequence(list(map(torch.ones_like, ids)), batch_first=True, padding_side=side),
-        }
-
-    def _of_kind(self, selection: Selection, kind: type) -> Iterator[tuple[str, Any]]:
+    def _converted(self, selection: Selection, convert: Callable[..., Iterator[Any]]) -> Iterator[Any]:
+        """What `convert` makes of each example. It may raise `BadRow`."""
+        kind = type(selection.first)
         for place, example in selection.examples():
-            if not isinstance(example, kind):
-                selection.reject(place, f"the row {_KINDS[type(example)]}, and the first {_KINDS[kind]}. Keep one kind")
-            elif self._keep_columns and is_cut(example):
-                raise UsageError(f"{place}: this script needs columns of each row, which data in blocks cannot keep.")
-            else:
-                yield place, example
+            try:
+                if not isinstance(example, kind):
+                    raise BadRow(f"the row {_KINDS[type(example)]}, and the first {_KINDS[kind]}. Keep one kind")
+                if self._keep_columns and is_cut(example):
+                    raise UsageError(
+                        f"{place}: this script needs columns of each row, which data in blocks cannot keep."
+                    )
+                yield from convert(selection, place, example)
+            except BadRow as problem:
+                selection.reject(place, problem)
 
     def _untemplated(self, selection: Selection, place: str, texts: list[str]) -> list[str]:
         """The texts of a row that gets no template. Their control tokens are text, unless the row is rendered."""
@@ -125,44 +117,36 @@ class TextEncoder(Encoder):
         selection.warn(place, warnings)
         return texts
 
-    def _pair(self, selection: Selection, place: str, example: Conversation) -> tuple[str, str]:
-        if not example.is_pair:
+    def _document(self, selection: Selection, place: str, example: PlainText) -> Iterator[PlainText]:
+        yield replace(example, text=self._untemplated(selection, place, [example.text])[0])
+
+    def _rendered(self, selection: Selection, place: str, example: Conversation) -> Iterator[tuple[str, Any, Rendered]]:
+        if renderer := self.renderer:
+            parts = self._cut_to_fit(example, renderer) if example.is_stream else [example]
+            rows = [one for part in parts for one in renderer.rows(part)]
+            selection.notes |= renderer.notes
+        elif example.is_pair:
+            prompt, answer = self._untemplated(selection, place, list(map(message_text, example.messages)))
+            if selection.parser.old_rules or not self._control.opens_answer(prompt):
+                prompt += "\n"
+            rows = [Rendered(prompt + answer, [(len(prompt), len(prompt + answer))], [answer.replace(FILLER, "")])]
+        else:
             raise NeedsTemplate
-        prompt, answer = self._untemplated(selection, place, list(map(message_text, example.messages)))
-        is_rendered = not selection.parser.old_rules and self._control.opens_answer(prompt)
-        return prompt if is_rendered else prompt + "\n", answer
+        for rendered in rows:
+            selection.warn(place, rendered.warnings)
+            yield place, example, rendered
 
-    def _conversation_rows(self, selection: Selection, examples: Iterator[Any]) -> Iterator[TokenRow]:
-        renderer, length, train_on_prompt = self._renderer, self.limit.tokens, selection.parser.train_on_prompt
-
-        def sized() -> Iterator[tuple[int, Any]]:
-            for place, example in examples:
-                if renderer is None:
-                    pair = self._pair(selection, place, example)
-                    yield sum(map(len, pair)), (place, example, pair)
-                    continue
-                try:
-                    parts = self._cut_to_fit(example, renderer) if example.is_stream else [example]
-                    rendered = [one for part in parts for one in renderer.rows(part)]
-                except BadRow as problem:
-                    selection.reject(place, problem)
-                    continue
-                selection.notes |= renderer.notes
-                for one in rendered:
-                    selection.warn(place, one.warnings)
-                    yield len(one.text), (place, example, one)
-
-        encode: Any = encode_chats if renderer else encode_pairs
-        for batch in in_batches(sized()):
-            results: list[Encoded] = encode(self._tokenizer, [item for _, _, item in batch], length)
+    def _conversation_rows(self, selection: Selection) -> Iterator[TokenRow]:
+        length, train_on_prompt = self.limit.tokens, selection.parser.train_on_prompt
+        encode = encode_chats if self.renderer else encode_pairs
+        for batch in in_batches(self._converted(selection, self._rendered), lambda item: item[2].text):
+            results = encode(self._tokenizer, [rendered for _, _, rendered in batch], length)
             for (place, example, _), encoded in zip(batch, results, strict=True):
                 if not (example.answers and encoded.ranges):
                     selection.drop(place, "it has no answer to learn")
                     continue
                 end = len(encoded.ids) if train_on_prompt else encoded.ranges[-1][1]
-                row = encoded.row(length, train_on_prompt)
-                if row and example.weight != 1:
-                    row.extra["weights"] = example.weight
+                row = encoded.row(length, train_on_prompt, example.weight)
                 yield from self._finished(selection, place, example, row, end)
 
     def _cut_to_fit(self, stream: Conversation, renderer: ChatRenderer) -> list[Conversation]:
@@ -179,29 +163,24 @@ class TextEncoder(Encoder):
         ]
         return [part for half in halves for part in self._cut_to_fit(half, renderer)]
 
-    def _given_rows(self, selection: Selection, examples: Iterator[tuple[str, Tokens]]) -> Iterator[TokenRow]:
-        for place, example in examples:
-            try:
-                lists = self._checked_lists(example)
-            except BadRow as problem:
-                selection.reject(place, problem)
-                continue
-            targets = np.flatnonzero(lists["labels"] != -100)
-            if not targets.any():  # nothing predicts the first token
-                selection.drop(place, "it has no label to learn")
-                continue
-            # The last run of targets is the answer, which evaluation generates.
-            start = targets[np.diff(targets, prepend=-2) > 1][-1]
-            reference = self._tokenizer.decode(lists["labels"][start : targets[-1] + 1], skip_special_tokens=True)
-            cut = {name: values[: self.limit.tokens] for name, values in lists.items()}
-            ids, is_target = cut["input_ids"], cut["labels"] != -100
-            row = TokenRow(ids, is_target, min(int(start), len(ids)), reference if start else "")
-            if (ids != cut["labels"])[is_target].any():
-                row.extra["labels"] = cut["labels"].tolist()
-            if "weights" in cut:
-                row.extra["weights"] = cut["weights"].tolist()
-            kept = row if is_target[1:].any() else None
-            yield from self._finished(selection, place, example, kept, int(targets[-1]) + 1)
+    def _given_row(self, selection: Selection, place: str, example: Tokens) -> Iterator[TokenRow]:
+        lists = self._checked_lists(example)
+        targets = np.flatnonzero(lists["labels"] != -100)
+        if not targets.any():  # nothing predicts the first token
+            selection.drop(place, "it has no label to learn")
+            return
+        # The last run of targets is the answer, which evaluation generates.
+        start = targets[np.diff(targets, prepend=-2) > 1][-1]
+        reference = self._tokenizer.decode(lists["labels"][start : targets[-1] + 1], skip_special_tokens=True)
+        cut = {name: values[: self.limit.tokens] for name, values in lists.items()}
+        ids, is_target = cut["input_ids"], cut["labels"] != -100
+        row = TokenRow(ids, is_target, min(int(start), len(ids)), reference if start else "")
+        if (ids != cut["labels"])[is_target].any():
+            row.extra["labels"] = cut["labels"].tolist()
+        if "weights" in cut:
+            row.extra["weights"] = cut["weights"].tolist()
+        kept = row if is_target[1:].any() else None
+        yield from self._finished(selection, place, example, kept, int(targets[-1]) + 1)
 
     def _checked_lists(self, example: Tokens) -> dict[str, np.ndarray]:
         """The row's `input_ids`, `labels` and any `weights`, without the padding that its `attention_mask` shows."""

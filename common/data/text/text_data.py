@@ -19,8 +19,8 @@ from common.data.read.rows import BadRow
 from common.data.read.selection import Selection
 from common.data.splits import Splits
 
+from .chat import use_template
 from .encoder import COLUMN_TYPES, NeedsTemplate, TextEncoder
-from .template import DEFAULT_TEMPLATE_NOTE, set_chat_template
 
 
 def load_text_data(
@@ -48,14 +48,12 @@ def load_text_data(
         refuse_unused(args, ["train_on_prompt", "chat_template", "eval_generate"], "on plain text")
     if kinds == {Tokens}:
         refuse_unused(args, ["train_on_prompt", "split_special_tokens"], "on rows that are already tokens")
-    if args.chat_template:
-        set_chat_template(tokenizer, args.chat_template)
-    encoder = TextEncoder(args, tokenizer, model, keep_columns, has_chats=Conversation in kinds)
-    with contextlib.suppress(NeedsTemplate):
-        return prepare_splits(args, encoder, train_sets, eval_sets)
-    set_chat_template(tokenizer, "default")
-    encoder = TextEncoder(args, tokenizer, model, keep_columns, has_chats=True)
-    encoder.report.append(DEFAULT_TEMPLATE_NOTE.format("tokenizer"))
+    encoder = TextEncoder(args, tokenizer, model, keep_columns)
+    has_template = args.chat_template or (Conversation in kinds and tokenizer.chat_template)
+    if not has_template:
+        with contextlib.suppress(NeedsTemplate):
+            return prepare_splits(args, encoder, train_sets, eval_sets)
+    encoder.renderer = use_template(encoder, args, tokenizer)
     return prepare_splits(args, encoder, train_sets, eval_sets)
 
 

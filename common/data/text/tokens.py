@@ -5,12 +5,13 @@ import itertools
 import json
 import re
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from common.base.errors import UsageError
 from common.data.read.formats import PlainText
@@ -24,6 +25,7 @@ _EXTRA = b"\xff"  # no UTF-8 text has this byte
 _PIECE = 2**14  # characters of plain text in one call of the tokenizer, whose memory grows with it
 _PIECES_AT_ONCE = 2**18
 _CHARACTERS_A_TOKEN = 32  # far more than any tokenizer averages
+_PER_TOKEN = ("token_type_ids", "mm_token_type_ids", "cross_attention_mask")  # of a processor's further inputs
 _LAST_WORD_BREAK = re.compile(r".*[^\W\d_](?= [^\W\d_])|.*\w(?=\s)|.*\S(?=\s)|.*\w(?=\W)", re.DOTALL)
 
 
@@ -70,7 +72,7 @@ class Encoded:
     answers: list[str]
     masked: list[tuple[int, int]] = field(default_factory=list)
 
-    def row(self, max_length: int, train_on_prompt: bool) -> TokenRow | None:
+    def row(self, max_length: int, train_on_prompt: bool, weight: float = 1.0) -> TokenRow | None:
         """None if no target is left."""
         ids = np.array(self.ids[:max_length])
         is_target = np.full(len(ids), train_on_prompt)
@@ -81,7 +83,19 @@ class Encoded:
         if not self.ranges or not is_target[1:].any():  # nothing predicts the first token
             return None
         last = max((index for index, (start, _) in enumerate(self.ranges) if start < len(ids)), default=0)
-        return TokenRow(ids, is_target, min(self.ranges[last][0], len(ids)), self.answers[last])
+        extra = {} if weight == 1 else {"weights": weight}
+        return TokenRow(ids, is_target, min(self.ranges[last][0], len(ids)), self.answers[last], extra)
+
+
+def padded(rows: list[np.ndarray], pad_id: int, side: str, **inputs: Any) -> dict[str, Any]:
+    """A model's inputs for rows of ids. Of a processor's `inputs`, those for each token are cut and padded alike."""
+    ids = [torch.from_numpy(row.astype(np.int64)) for row in rows]
+    lines = {key: inputs[key] for key in inputs.keys() & _PER_TOKEN}
+    for key, values in (lines | {"input_ids": ids, "attention_mask": map(torch.ones_like, ids)}).items():
+        cut = [line[: len(row)] for line, row in zip(values, rows, strict=True)]
+        padding = pad_id if key == "input_ids" else 0
+        inputs[key] = pad_sequence(cut, batch_first=True, padding_value=padding, padding_side=side)
+    return inputs
 
 
 def target_tensors(rows: list[TokenRow]) -> dict[str, torch.Tensor]:
@@ -109,9 +123,8 @@ def encode_chats(tokenizer: Any, rendered: list[Rendered], max_length: int | Non
     texts = [_needed_part(tokenizer, one.text, max_length) if max_length else one.text for one in rendered]
     if not tokenizer.is_fast:
         return [_encode_without_offsets(tokenizer, one, text) for one, text in zip(rendered, texts, strict=True)]
-    encoded = tokenizer_for(tokenizer, texts)(
-        texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-    )
+    reader = tokenizer_for(tokenizer, texts)
+    encoded = reader(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     results = []
     for one, ids, offsets in zip(rendered, encoded["input_ids"], encoded["offset_mapping"], strict=True):
         starts, ends = np.array(offsets).reshape(-1, 2).T
@@ -135,16 +148,17 @@ def _encode_without_offsets(tokenizer: Any, rendered: Rendered, text: str) -> En
     return Encoded(ids, ranges, rendered.answers, masked)
 
 
-def encode_pairs(tokenizer: Any, pairs: list[tuple[str, str]], max_length: int) -> list[Encoded]:
+def encode_pairs(tokenizer: Any, pairs: list[Rendered], max_length: int) -> list[Encoded]:
     """Without a template: the prompt, the response, and EOS."""
     eos = _eos_id(tokenizer)
-    prompts = _encode(tokenizer, [_needed_part(tokenizer, text, max_length) for text, _ in pairs], True)
-    responses = _encode(tokenizer, [_needed_part(tokenizer, text, max_length) for _, text in pairs], False)
+    texts = [[_needed_part(tokenizer, text, max_length) for text in one.halves()] for one in pairs]
+    prompts = _encode(tokenizer, [prompt for prompt, _ in texts], True)
+    responses = _encode(tokenizer, [response for _, response in texts], False)
     results = []
-    for (_, answer), prompt, response in zip(pairs, prompts, responses, strict=True):
+    for pair, prompt, response in zip(pairs, prompts, responses, strict=True):
         prompt = _one_bos(tokenizer, prompt[:-1] if prompt[-1:] == [eos] else prompt)
         ids = prompt + response + [eos] * (response[-1:] != [eos])
-        results.append(Encoded(ids, [(len(prompt), len(ids))], [answer.replace(FILLER, "")]))
+        results.append(Encoded(ids, [(len(prompt), len(ids))], pair.answers))
     return results
 
 
@@ -161,12 +175,12 @@ def text_blocks(tokenizer: Any, texts: Iterable[PlainText], length: int) -> Iter
         yield TokenRow(np.array(pending), np.ones(len(pending), bool))
 
 
-def in_batches(sized: Iterable[tuple[int, Any]]) -> Iterator[list[Any]]:
-    """Group items, given with their characters, into calls of the tokenizer."""
+def in_batches(items: Iterable[Any], text_of: Callable[[Any], str]) -> Iterator[list[Any]]:
+    """Group items into calls of the tokenizer."""
     batch, total = [], 0
-    for size, item in sized:
+    for item in items:
         batch.append(item)
-        total += size + 256
+        total += len(text_of(item)) + 256
         if total >= _PIECES_AT_ONCE:
             yield batch
             batch, total = [], 0
@@ -212,7 +226,7 @@ def _one_bos(tokenizer: Any, ids: list[int]) -> list[int]:
 
 def _document_tokens(tokenizer: Any, texts: Iterable[PlainText]) -> Iterator[list[int]]:
     eos, (anchor,), opening = _eos_id(tokenizer), _encode(tokenizer, ["a"], False), _opening(tokenizer)
-    for batch in in_batches((len(piece[0]), piece) for piece in _pieces(texts)):
+    for batch in in_batches(_pieces(texts), lambda piece: piece[0]):
         # A word in front keeps the tokenizer from treating the middle of a document as its start.
         encoded = _encode(tokenizer, [text if first else "a" + text for text, first, _ in batch], False)
         for (text, first, last), ids in zip(batch, encoded, strict=True):

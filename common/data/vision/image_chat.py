@@ -1,15 +1,12 @@
 """Turns conversations with images into a model's inputs and targets."""
 
 import copy
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
-from torch.nn.utils.rnn import pad_sequence
 
 from common.args.flags import VisionArguments
 from common.args.parsing import refuse_unused
@@ -19,26 +16,17 @@ from common.data.read.formats import Caption, Conversation, Example, PlainText, 
 from common.data.read.messages import has_masked_part, message_text
 from common.data.read.rows import BadRow
 from common.data.read.selection import Selection
-from common.data.text.chat import Rendered, run_renderer
+from common.data.text.chat import Rendered, use_template
 from common.data.text.control_tokens import FILLER, ControlTokens, tokenizer_for
-from common.data.text.template import DEFAULT_TEMPLATE_NOTE, set_chat_template
-from common.data.text.tokens import Encoded, TokenRow, character_limit, encode_chats, target_tensors
+from common.data.text.tokens import Encoded, TokenRow, character_limit, encode_chats, padded, target_tensors
 
 from .encoder import DecodedRow, ImageEncoder, ImageRow
 from .image_check import CheckedImage
 from .images import content_digest
 
 _CAPTION_PROMPT = "Describe the image."
-_PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "cross_attention_mask")
+_AS_BATCH = {"padding": True, "padding_side": "right", "return_attention_mask": True, "return_tensors": "pt"}
 _SEAM = 2  # tokens beside an image that may change when the processor puts text there
-_MISPLACED = "an image stands in an answer, or after the last one. Move it to a question"
-
-
-@dataclass(slots=True)
-class _Processed:
-    inputs: dict[str, Any]  # uncut; any padding is on the right
-    rows: list[Encoded]
-    image_ends: list[int]  # tokens up to the end of each row's last image
 
 
 class ChatEncoder(ImageEncoder):
@@ -57,17 +45,7 @@ class ChatEncoder(ImageEncoder):
         self._set_up_template(args)
 
     def _set_up_template(self, args: VisionArguments) -> None:
-        """Give the processor the template in use, so that it is saved with the model."""
-        processor = self.processor
-        template = args.chat_template or (None if processor.chat_template else "default")
-        if template:
-            set_chat_template(processor, template)
-        if template == "default":  # the tokenizer need not know the processor's marker
-            processor.chat_template = f"{{% set image_token = {json.dumps(self.marker)} %}}{processor.chat_template}"
-        if template and not args.chat_template:
-            self.report.append(DEFAULT_TEMPLATE_NOTE.format("processor"))
-        self._renderer = run_renderer(args, processor)
-        self.template_date, self.end_token = self._renderer.template.date, self._renderer.template.end_token
+        self._renderer = use_template(self, args, self.processor)
 
     def rows(self, example: Example, images: list[CheckedImage], selection: Selection, place: str) -> list[ImageRow]:
         if isinstance(example, PlainText):
@@ -81,16 +59,19 @@ class ChatEncoder(ImageEncoder):
             if not conversation.answers:
                 selection.drop(place, "it has no answer to learn")
                 continue
+            counts = _image_counts(conversation)
+            if any(counts[index] for index in conversation.answers) or any(counts[conversation.answers[-1] :]):
+                raise BadRow("an image stands in an answer, or after the last one. Move it to a question")
             for rendered in self.render(conversation, selection):
                 selection.warn(place, rendered.warnings)
                 shown = images[: rendered.text.count(self.marker)]
                 sizes = [image.size for image in shown]
                 if (tokens := self._most_tokens(rendered, sizes)) > self.limit.tokens:
-                    processed = self.process([rendered], [[Image.new("RGB", size) for size in sizes]])
-                    if not self._cut(processed):
+                    inputs = self.inputs([rendered], [[Image.new("RGB", size) for size in sizes]])
+                    if not self._row(rendered, inputs, 0):
                         selection.drop(place, f"its prompt fills {self.limit}")
                         continue
-                    selection.truncated += len(processed.rows[0].ids) > self.limit.tokens
+                    selection.truncated += inputs["input_ids"].shape[1] > self.limit.tokens
                 identity = content_digest(f"[{rendered.identity()}, {[image.digest for image in shown]}]".encode())
                 stored = replace(rendered, weight=conversation.weight).stored()
                 rows.append(ImageRow(identity, stored, shown, min(tokens, self.limit.tokens)))
@@ -107,8 +88,6 @@ class ChatEncoder(ImageEncoder):
             )
         limit = character_limit(self.limit.tokens)
         for row in rows:
-            if any(self.marker in row.text[start:end] for start, end in [*row.spans, (row.spans[-1][1], None)]):
-                raise BadRow(_MISPLACED)
             if row.text.find(self.marker, limit - len(self.marker)) < 0:  # spare the tokenizer a huge row
                 row.text = row.text[:limit]
         return list(map(self._without_leading_spaces, rows))
@@ -129,79 +108,62 @@ class ChatEncoder(ImageEncoder):
         """Processing every image twice would be slow, and the tokens that one takes depend only on its size."""
         for size in sizes:
             if size not in self._tokens_by_size:
-                alone = self.process([Rendered(self.marker, [], [""])], [[Image.new("RGB", size)]])
-                self._tokens_by_size[size] = len(alone.rows[0].ids)
+                alone = self.inputs([Rendered(self.marker, [], [])], [[Image.new("RGB", size)]])
+                self._tokens_by_size[size] = alone["input_ids"].shape[1]
         text = self.tokenizer(rendered.text, verbose=False)["input_ids"]
         return len(text) + 4 + sum(self._tokens_by_size[size] + 2 * _SEAM for size in sizes)
 
-    def process(self, rendered: list[Rendered], images: list[list[Image.Image]]) -> _Processed:
+    def inputs(self, rendered: list[Rendered], images: list[list[Image.Image]]) -> Mapping[str, Any]:
+        """The model's inputs, uncut, and padded on the right."""
         bos, texts = self.tokenizer.bos_token, [one.text for one in rendered]
         processor = copy.copy(self.processor)
         processor.tokenizer = tokenizer_for(self.tokenizer, texts)
         try:
-            inputs = processor(
+            return processor(
                 text=texts,
                 images=images if any(images) else None,
-                add_special_tokens=not (bos and rendered[0].text.startswith(bos)),  # as `apply_chat_template` decides
-                padding=True,
-                padding_side="right",
-                return_attention_mask=True,
-                return_tensors="pt",
+                add_special_tokens=not (bos and texts[0].startswith(bos)),  # as `apply_chat_template` decides
                 verbose=False,
+                **_AS_BATCH,
             )
         except ValueError as error:
             raise BadRow(f"the processor refuses the row: {error}") from error
-        marker_id = self.tokenizer.convert_tokens_to_ids(self.marker)
-        processed = _Processed(dict(inputs), [], [])
-        for index, plain in enumerate(encode_chats(self.tokenizer, rendered)):
-            ids = inputs["input_ids"][index][inputs["attention_mask"][index].bool()].tolist()
-            markers = [position for position, token in enumerate(plain.ids) if token == marker_id]
-            ranges, masked = (_moved(one, plain.ids, markers, ids) for one in (plain.ranges, plain.masked))
-            processed.rows.append(Encoded(ids, ranges, plain.answers, masked))
-            processed.image_ends.append(len(ids) - len(plain.ids) + markers[-1] + 1 if markers else 0)
-        return processed
 
-    def _cut(self, processed: _Processed) -> list[TokenRow]:
-        """The rows within --max_length that have a target. Raises `BadRow` rather than cut an image."""
-        rows = []
-        for encoded, image_end in zip(processed.rows, processed.image_ends, strict=True):
-            row = encoded.row(self.limit.tokens, self._train_on_prompt)
-            if image_end > (row.prompt_length if row else self.limit.tokens):
-                raise BadRow(
-                    f"the row needs {len(encoded.ids):,} tokens, and {self.limit} would cut off an image or its "
-                    "answer. Allow more, or lower --image_size"
-                )
-            if row:
-                row.is_target &= ~np.isin(row.ids, self._image_ids)  # with --train_on_prompt
-                rows.append(row)
-        return rows
+    def _row(self, rendered: Rendered, inputs: Mapping[str, Any], line: int) -> TokenRow | None:
+        """A line of `inputs` cut to length, or None without a target. Raises `BadRow` rather than cut an image."""
+        ids = inputs["input_ids"][line][inputs["attention_mask"][line].bool()].tolist()
+        (plain,) = encode_chats(self.tokenizer, [rendered])
+        marker_id = self.tokenizer.convert_tokens_to_ids(self.marker)
+        markers = [position for position, token in enumerate(plain.ids) if token == marker_id]
+        ranges, masked = (_moved(one, plain.ids, markers, ids) for one in (plain.ranges, plain.masked))
+        row = Encoded(ids, ranges, plain.answers, masked).row(self.limit.tokens, self._train_on_prompt, rendered.weight)
+        image_end = len(ids) - len(plain.ids) + markers[-1] + 1 if markers else 0
+        if image_end > (row.prompt_length if row else self.limit.tokens):
+            raise BadRow(
+                f"the row needs {len(ids):,} tokens, and {self.limit} would cut off an image or its answer. "
+                "Allow more, or lower --image_size"
+            )
+        if row:
+            row.is_target &= ~np.isin(row.ids, self._image_ids)  # with --train_on_prompt
+        return row
 
     def batch(self, decoded: list[DecodedRow]) -> dict[str, Any]:
-        processed = self._process_decoded(decoded)
-        rows = self._cut(processed)
-        for row, (text, _) in zip(rows, decoded, strict=True):
-            if (weight := Rendered(*text).weight) != 1:
-                row.extra["weights"] = weight
-        return self._padded(processed, [len(row.ids) for row in rows], "right") | target_tensors(rows)
+        inputs, rows = self._processed(decoded)
+        return padded([row.ids for row in rows], self.tokenizer.pad_token_id, "right", **inputs) | target_tensors(rows)
 
     def prompts(self, decoded: list[DecodedRow]) -> tuple[dict[str, Any], list[str]]:
-        processed = self._process_decoded(decoded)
-        rows = self._cut(processed)
-        return self._padded(processed, [row.prompt_length for row in rows], "left"), [row.reference for row in rows]
+        inputs, rows = self._processed(decoded)
+        inputs = padded([row.ids[: row.prompt_length] for row in rows], self.tokenizer.pad_token_id, "left", **inputs)
+        return inputs, [row.reference for row in rows]
 
-    def example(self, row: DecodedRow) -> str:
-        return self._cut(self._process_decoded([row]))[0].shown(self.tokenizer)
+    def example(self, decoded: DecodedRow) -> str:
+        _, (row,) = self._processed([decoded])
+        return row.shown(self.tokenizer)
 
-    def _process_decoded(self, rows: list[DecodedRow]) -> _Processed:
-        return self.process([Rendered(*text) for text, _ in rows], [images for _, images in rows])
-
-    def _padded(self, processed: _Processed, lengths: list[int], side: str) -> dict[str, Any]:
-        inputs = dict(processed.inputs)
-        for key in inputs.keys() & _PER_TOKEN:
-            rows = [row[:length] for row, length in zip(inputs[key], lengths, strict=True)]
-            padding = self.tokenizer.pad_token_id if key == "input_ids" else 0
-            inputs[key] = pad_sequence(rows, batch_first=True, padding_value=padding, padding_side=side)
-        return inputs
+    def _processed(self, decoded: list[DecodedRow]) -> tuple[Mapping[str, Any], list[Any]]:
+        rendered = [Rendered(*text) for text, _ in decoded]
+        inputs = self.inputs(rendered, [images for _, images in decoded])
+        return inputs, [self._row(one, inputs, line) for line, one in enumerate(rendered)]
 
 
 class PaliGemmaEncoder(ChatEncoder):
@@ -220,14 +182,11 @@ class PaliGemmaEncoder(ChatEncoder):
             raise BadRow("the row has tools, which PaliGemma has no way to show. Remove them")
         if any(map(has_masked_part, conversation.messages)):
             raise BadRow("a part of an answer is masked, and PaliGemma learns an answer whole. Remove that part")
-        limit = character_limit(self.limit.tokens)
         if any("reasoning_content" in one for one in conversation.messages) and not selection.parser.old_rules:
             raise BadRow("the row has a thought, for which PaliGemma has no place. Write it into the answer")
         texts = [message_text(message).strip() for message in conversation.messages]
         texts, warnings = self._control.escaped(texts, self._splits_tokens is not False)
-        counts = [sum(part["type"] == "image" for part in message["content"]) for message in conversation.messages]
-        if any(counts[index] for index in conversation.answers) or any(counts[conversation.answers[-1] :]):
-            raise BadRow(_MISPLACED)
+        counts, limit = _image_counts(conversation), character_limit(self.limit.tokens)
         rows = []
         for index in conversation.answers:
             count, question = sum(counts[:index]), "\n".join(filter(None, texts[:index]))[:limit]
@@ -237,27 +196,20 @@ class PaliGemmaEncoder(ChatEncoder):
             rows.append(Rendered(text, [(len(prefix), len(text))], [reference], warnings=warnings))
         return rows
 
-    def process(self, rendered: list[Rendered], images: list[list[Image.Image]]) -> _Processed:
-        length = self.processor.image_seq_length
-        processed = _Processed({}, [], [length * len(shown) for shown in images])
-        types = []
-        for one in rendered:
-            start = one.spans[0][0] if one.spans else len(one.text)
-            texts = [one.text[:start].replace(self.marker, self.marker * length), one.text[start:]]
-            tokenizer = tokenizer_for(self.tokenizer, texts)
-            prefix, answer = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-            processed.rows.append(Encoded(prefix + answer, [(len(prefix), len(prefix + answer))], one.answers))
-            types.append(torch.tensor([0] * len(prefix) + [1] * len(answer)))
-        ids = [torch.tensor(row.ids) for row in processed.rows]
-        processed.inputs = {
-            "input_ids": ids,
-            "attention_mask": list(map(torch.ones_like, ids)),
-            "token_type_ids": types,
-        }
-        if any(images):
-            flat = [image for shown in images for image in shown]
-            processed.inputs["pixel_values"] = self.processor.image_processor(flat, return_tensors="pt")["pixel_values"]
-        return processed
+    def inputs(self, rendered: list[Rendered], images: list[list[Image.Image]]) -> Mapping[str, Any]:
+        prefixes, answers = map(list, zip(*(one.halves() for one in rendered), strict=True))
+        prefixes = [prefix.replace(self.marker, self.marker * self.processor.image_seq_length) for prefix in prefixes]
+        tokenizer = tokenizer_for(self.tokenizer, prefixes + answers)
+        inputs = tokenizer(
+            prefixes, answers, add_special_tokens=False, return_token_type_ids=True, verbose=False, **_AS_BATCH
+        )
+        if flat := [image for shown in images for image in shown]:
+            inputs["pixel_values"] = self.processor.image_processor(flat, return_tensors="pt")["pixel_values"]
+        return inputs
+
+
+def _image_counts(conversation: Conversation) -> list[int]:
+    return [sum(part["type"] == "image" for part in message["content"]) for message in conversation.messages]
 
 
 def _described(example: Caption) -> Iterator[Conversation]:
