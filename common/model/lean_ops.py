@@ -5,10 +5,12 @@ A module is changed only if its own code, run on a probe, gives the same result.
 
 import functools
 import inspect
+import sys
 from collections import Counter
 from collections.abc import Callable
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -21,11 +23,12 @@ _FUSED_NORM_DEVICES = ("cuda",)  # on a CPU, torch's norm keeps two to four time
 def use_lean_ops(block: nn.Module) -> None:
     for module in block.modules():
         kind: Any = type(module)
-        if _is_rms_norm(kind) and getattr(module, "weight", None) is not None:
+        activation = type(getattr(module, "act_fn", None)).__name__
+        if getattr(module, "weight", None) is not None and _passes(_is_rms_norm, kind):
             module.forward = MethodType(_rms_norm, module)
-        elif _is_gated(kind) and type(getattr(module, "act_fn", None)).__name__ in ("SiLU", "SiLUActivation"):
+        elif activation in ("SiLU", "SiLUActivation") and _passes(_is_gated, kind):
             module.forward = MethodType(_gated, module)
-        elif _rotates_halves(module):
+        elif "forward" not in vars(module) and _passes(_rotates_halves, kind):
             module.forward = MethodType(_attention_forward, module)
 
 
@@ -36,15 +39,11 @@ def describe_lean_ops(model: nn.Module, device: torch.device) -> list[str]:
         _gated: "lean SiLU gates",
         _attention_forward: "lean rotary embeddings",
     }
-    counts = Counter(map(_runs, model.modules()))
+    counts = Counter(getattr(module.forward, "__func__", None) for module in model.modules())
     changed = [f"{counts[function]} {name}" for function, name in names.items() if counts[function]]
     return [
         f"Blocks: {', '.join(changed)}; otherwise the model's own code" if changed else "Blocks: the model's own code"
     ]
-
-
-def _runs(module: nn.Module) -> Any:
-    return getattr(module.forward, "__func__", None)
 
 
 def _rms_norm(self: Any, hidden: torch.Tensor) -> torch.Tensor:
@@ -59,32 +58,32 @@ def _gated(self: Any, hidden: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
-def _is_rms_norm(kind: type) -> bool:
-    return "RMSNorm" in kind.__name__ and _same(kind, _rms_norm, lambda x: {"weight": x[0], "variance_epsilon": 50.0})
-
-
-@functools.cache
-def _is_gated(kind: type) -> bool:
-    parts = {"gate_proj": lambda x: x + 1, "up_proj": lambda x: x - 2, "down_proj": lambda x: x * 3 + 1}
-    return "MLP" in kind.__name__ and _same(kind, _gated, lambda x: {**parts, "act_fn": nn.functional.silu})
-
-
-def _same(kind: Any, lean: Callable, attributes: Callable[[torch.Tensor], dict[str, Any]]) -> bool:
+def _passes(check: Callable[[Any], bool], kind: type) -> bool:
     with _disable_current_modes():  # --dry_run gets here with fake tensors
-        probe = torch.linspace(-40, 50, 24, device="cpu").view(3, 8)
-        stand_in = _StandIn(attributes(probe))
         try:
-            takes_one_input = kind.forward.__code__.co_argcount == 2
-            return takes_one_input and torch.allclose(kind.forward(stand_in, probe), lean(stand_in, probe), rtol=1e-5)
+            return check(kind)
         except Exception:  # whatever it raises, it does something more
             return False
 
 
-class _StandIn:
-    """A module with only these attributes. Even a `getattr` with a default cannot ask for another."""
+def _is_rms_norm(kind: type) -> bool:
+    weight = torch.arange(-40.0, 0, 5, device="cpu")
+    return "RMSNorm" in kind.__name__ and _same(kind, _rms_norm, _StandIn(weight=weight, variance_epsilon=50.0))
 
-    def __init__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
+
+def _is_gated(kind: type) -> bool:
+    parts = {"gate_proj": lambda x: x + 1, "up_proj": lambda x: x - 2, "down_proj": lambda x: x * 3 + 1}
+    return "MLP" in kind.__name__ and _same(kind, _gated, _StandIn(**parts, act_fn=nn.functional.silu))
+
+
+def _same(kind: Any, lean: Callable, stand_in: Any) -> bool:
+    probe = torch.linspace(-40, 50, 24, device="cpu").view(3, 8)
+    takes_one_input = kind.forward.__code__.co_argcount == 2
+    return takes_one_input and torch.allclose(kind.forward(stand_in, probe), lean(stand_in, probe), rtol=1e-5)
+
+
+class _StandIn(SimpleNamespace):
+    """A module with only the given attributes. Even a `getattr` with a default cannot ask for another."""
 
     def __getattr__(self, name: str) -> Any:
         raise LookupError(name)
@@ -124,22 +123,22 @@ class _SiluGate(torch.autograd.Function):
         return torch.ops.aten.silu_backward(gradient * up, gate), nn.functional.silu(gate).mul_(gradient)
 
 
-def _rotates_halves(module: nn.Module) -> bool:
-    forward = inspect.unwrap(type(module).forward)
-    if not inspect.isfunction(forward) or _ROTARY not in forward.__code__.co_names or "forward" in vars(module):
+def _rotates_halves(kind: Any) -> bool:
+    if _ROTARY not in inspect.unwrap(kind.forward).__code__.co_names:
         return False
-    return _ROTARY in forward.__globals__ and _turns_halves(forward.__globals__[_ROTARY])
+    own = getattr(sys.modules[kind.forward.__module__], _ROTARY)
+    query, key, tables = torch.linspace(-40, 50, 480, device="cpu").sin().view(3, 2, 2, 5, 8)
+    # In bf16 beside fp32 tables, as under autocast: some models round the result, and some do not.
+    for probe in ((query, key, *tables), (query.bfloat16(), key.bfloat16(), *tables)):
+        torch.testing.assert_close(_rotate_both(own, *probe), own(*probe))
+    return True
 
 
 def _attention_forward(module: nn.Module, /, *args: Any, **options: Any) -> Any:
     """The function is a global of the model's file. Swap it for this call alone, so other models are untouched."""
-    names = inspect.unwrap(type(module).forward).__globals__
-    own = names[_ROTARY]
-    names[_ROTARY] = functools.partial(_rotate_both, own)
-    try:
+    file = sys.modules[type(module).forward.__module__]
+    with patch.object(file, _ROTARY, functools.partial(_rotate_both, getattr(file, _ROTARY))):
         return type(module).forward(module, *args, **options)
-    finally:
-        names[_ROTARY] = own
 
 
 def _rotate_both(own: Callable, *args: Any, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -152,40 +151,18 @@ def _rotate_both(own: Callable, *args: Any, **options: Any) -> tuple[torch.Tenso
     return own(*args, **options)
 
 
-@functools.cache
-def _turns_halves(own: Callable) -> bool:
-    with _disable_current_modes():  # --dry_run gets here with fake tensors
-        query, key, tables = torch.linspace(-40, 50, 480, device="cpu").sin().view(3, 2, 2, 5, 8)
-        # In bf16 beside fp32 tables, as under autocast: some models round the result, and some do not.
-        probes = [(query, key, *tables), (query.bfloat16(), key.bfloat16(), *tables)]
-        try:
-            for probe in probes:
-                torch.testing.assert_close(_rotate_both(own, *probe), own(*probe))
-        except Exception:
-            return False
-    return True
-
-
 class _Rotation(torch.autograd.Function):
     """states * cos + rotate_half(states) * sin, without building the rotated copy."""
 
     @staticmethod
     def forward(ctx: Any, states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(cos, sin)
-        first, second = sin.chunk(2, dim=-1)
-        return _cross_halves(states, cos, first, second, sign=-1)
+        result, half = states * cos, states.shape[-1] // 2
+        result[..., :half].addcmul_(states[..., half:], sin[..., :half], value=-1)
+        result[..., half:].addcmul_(states[..., :half], sin[..., half:])
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:  # type: ignore[override]
         cos, sin = ctx.saved_tensors
-        first, second = sin.chunk(2, dim=-1)
-        return _cross_halves(gradient, cos, second, first, sign=1), None, None
-
-
-def _cross_halves(
-    states: torch.Tensor, cos: torch.Tensor, into_first: torch.Tensor, into_second: torch.Tensor, sign: int
-) -> torch.Tensor:
-    result, half = states * cos, states.shape[-1] // 2
-    result[..., :half].addcmul_(states[..., half:], into_first, value=sign)
-    result[..., half:].addcmul_(states[..., :half], into_second, value=-sign)
-    return result
+        return _Rotation.apply(gradient, cos, -sin.roll(sin.shape[-1] // 2, dims=-1)), None, None  # the turn back
