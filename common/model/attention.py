@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from .probes import is_close
+
 JOINED_ATTENTION = {"sdpa": "joined_rows_fused", "eager": "joined_rows_plain"}
 _QUERIES_AT_ONCE = 512  # under a sliding window
 
@@ -22,16 +24,16 @@ def join_rows_of(inputs: dict[str, Any], implementation: str) -> dict[str, Any]:
     """Model inputs for the rows of a padded batch, end to end."""
     real = inputs["attention_mask"].bool()
     lengths = real.sum(dim=1).tolist()
-    joined: dict[str, Any] = {
-        "input_ids": inputs["input_ids"][real][None],
-        "position_ids": torch.cat([torch.arange(length) for length in lengths])[None],
-    }
+    positions = torch.cat([torch.arange(length) for length in lengths])[None]
+    return {"input_ids": inputs["input_ids"][real][None], "position_ids": positions} | row_ends(lengths, implementation)
+
+
+def row_ends(lengths: list[int], implementation: str) -> dict[str, Any]:
+    """The keyword arguments that tell our attention, or else flash attention, where the joined rows end."""
+    bounds, longest = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), max(lengths)
     if implementation in JOINED_ATTENTION:
-        return joined | {"row_lengths": tuple(lengths)}
-    bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)  # what flash attention takes
-    joined["cu_seq_lens_q"] = joined["cu_seq_lens_k"] = bounds
-    joined["max_length_q"] = joined["max_length_k"] = max(lengths)
-    return joined
+        return {"row_lengths": tuple(lengths), "row_bounds": bounds}
+    return {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
 
 
 def lacks_kernel(
@@ -85,6 +87,7 @@ def _attend(
     attention_mask: torch.Tensor | None,
     *,
     row_lengths: tuple[int, ...],
+    row_bounds: torch.Tensor,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """Run the model's own attention on each row. One mask over all rows would cost the square of their sum."""
@@ -95,7 +98,7 @@ def _attend(
     if plain and query.is_cuda and query.shape[-1] == value.shape[-1]:
         query, key, value = _as_computed(query, key, value)
         if _varlen_works(query.device, query.dtype, query.shape[-1]):
-            return _varlen(query, key, value, row_lengths, window, options.get("scaling")), None
+            return _varlen((query, key, value), row_bounds, max(row_lengths), window, options.get("scaling")), None
 
     attention: Callable = sys.modules[type(module).__module__].eager_attention_forward if eager else _fused_attention
     attend = functools.partial(attention, module, **options)
@@ -146,23 +149,12 @@ def _split_rows(states: torch.Tensor, lengths: tuple[int, ...] | int) -> list[to
 
 
 def _varlen(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    lengths: tuple[int, ...],
-    window: int | None,
-    scale: float | None,
+    states: Iterable[torch.Tensor], bounds: torch.Tensor, longest: int, window: int | None, scale: float | None
 ) -> torch.Tensor:
     """All rows in one call of the flash kernel."""
-    bounds, longest = _row_bounds(lengths, query.device), max(lengths)
-    query, key, value = (one[0].transpose(0, 1).contiguous() for one in (query, key, value))
+    query, key, value = (one[0].transpose(0, 1).contiguous() for one in states)
     options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0), "enable_gqa": True}
     return varlen_attn(query, key, value, bounds, bounds, longest, longest, **options)[None]  # type: ignore[index,call-overload]
-
-
-@functools.lru_cache(maxsize=1)
-def _row_bounds(lengths: tuple[int, ...], device: torch.device) -> torch.Tensor:
-    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
 
 
 @functools.cache
@@ -170,23 +162,19 @@ def _varlen_works(device: torch.device, dtype: torch.dtype, head_size: int) -> b
     """Whether the kernel runs here, and gives the output and gradients of attention row by row."""
     if dtype == torch.float32:
         return False
-    generator, lengths, window = torch.Generator(device).manual_seed(0), (3, 9), 4
+    generator, bounds = torch.Generator(device).manual_seed(0), torch.tensor([0, 3, 12], device=device).int()
     states = torch.randn(1, 4, 12, head_size, generator=generator, device=device, dtype=dtype, requires_grad=True)
+    mask = torch.block_diag(*(_causal_mask(states[:, :, :n], n, window=4)[0, 0] == 0 for n in (3, 9)))
     # The identity hooks keep this out of an enclosing activation checkpoint.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
-        query, key, value = states.split([2, 1, 1], dim=1)
-        mask = torch.block_diag(*(_causal_mask(states[:, :, :n], n, window)[0, 0] == 0 for n in lengths))
-        expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
-        expected = expected.transpose(1, 2)
+        heads = states.split([2, 1, 1], dim=1)
+        expected = torch.nn.functional.scaled_dot_product_attention(*heads, mask, enable_gqa=True).transpose(1, 2)
         try:
-            actual = _varlen(query, key, value, lengths, window, None)
-            gradients = [
-                torch.autograd.grad(output.square().sum(), states, retain_graph=True)[0]
-                for output in (actual, expected)
-            ]
+            outputs = _varlen(heads, bounds, longest=9, window=4, scale=None), expected
+            gradients = [torch.autograd.grad(one.square().sum(), states, retain_graph=True)[0] for one in outputs]
         except (RuntimeError, TypeError):  # no flash kernel, or an older torch
             return False
-    return all(bool((a - b).norm() <= 0.03 * b.norm()) for a, b in ((actual, expected), gradients))
+    return all(is_close(own, other, 0.03) for own, other in (outputs, gradients))
 
 
 def _window_as_mask(*args: Any, q_length: int = 1, local_size: int | None = None, **kwargs: Any) -> torch.Tensor | None:

@@ -1,8 +1,9 @@
 """Applies the output head and the loss a chunk at a time, so that the logits never exist in full."""
 
 import functools
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,10 +20,6 @@ _PIECES = 8  # of a chunk. Products want many rows, but a loss makes several fp3
 def rows_per_chunk(weight: torch.Tensor) -> int:
     logits = 1 << 24 if weight.device.type == "cpu" else 1 << 26  # a GPU needs larger products to be busy
     return max(128, logits // len(weight))
-
-
-def chunks_of(rows: int, size: int) -> list[slice]:
-    return [slice(start, start + size) for start in range(0, rows, size)]
 
 
 def finish_logits(logits: torch.Tensor, config: Any) -> torch.Tensor:
@@ -44,7 +41,7 @@ def chunked_loss(
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else head.weight.dtype
     weight, bias = (None if part is None else part.detach() for part in (head.weight, head.bias))
     run = _Head(weight, bias, [state.detach() for state in states], dtype, loss_at, summed, offloader)
-    return _ChunkedLoss.apply(run, head.weight, head.bias, *states) if torch.is_grad_enabled() else run()
+    return _ChunkedLoss.apply(run, head.weight, head.bias, *states) if torch.is_grad_enabled() else run.losses()
 
 
 @dataclass
@@ -56,7 +53,6 @@ class _Gradients:
     weight: torch.Tensor | None = None  # of some of the vocabulary, from `first_token` on
     first_token: int = 0
     scale: Any = 1.0
-    target_scales: torch.Tensor | None = None  # at most 1, since 16-bit products take them before `scale`
 
 
 @dataclass
@@ -69,24 +65,23 @@ class _Head:
     summed: bool
     offloader: Offloader | None
 
-    def __call__(self, gradients: _Gradients | None = None) -> torch.Tensor:
-        """The losses. Also fills `gradients`, and then takes the states in reverse, as backward will."""
-        order = range(len(self.states))
-        losses = {index: self._run(index, gradients) for index in (reversed(order) if gradients else order)}
-        each = torch.cat([losses[index] for index in order])
+    def losses(self, gradients: _Gradients | None = None) -> torch.Tensor:
+        each = torch.cat([self.run(index, gradients) for index in range(len(self.states))])
         return each.sum() if self.summed else each
 
-    def _run(self, index: int, gradients: _Gradients | None) -> torch.Tensor:
+    def run(self, index: int, gradients: _Gradients | None) -> torch.Tensor:
+        """The losses of one of the states. Also adds its part to `gradients`."""
         state, start = self.states[index], sum(map(len, self.states[:index]))
         hidden, weight = expanded(state).to(self.dtype), self.weight.to(self.dtype)
         hidden_gradient = torch.empty_like(hidden, dtype=torch.float32) if gradients and gradients.states else None
         size, losses = rows_per_chunk(weight), [hidden.new_zeros(0, dtype=torch.float32)]
         buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
-        for rows in chunks_of(len(hidden), size):
+        for first in range(0, len(hidden), size):
+            rows = slice(first, first + size)
             logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden[rows])])
             if self.bias is not None:
                 logits += self.bias.to(self.dtype)
-            losses += self._losses(logits, start + rows.start, gradients)
+            losses += self._losses(logits, start + first, bool(gradients))
             if not gradients:
                 continue
             gradient = logits  # overwritten just above
@@ -104,19 +99,17 @@ class _Head:
             )
         return torch.cat(losses)
 
-    def _losses(self, logits: torch.Tensor, start: int, gradients: _Gradients | None) -> list[torch.Tensor]:
-        """With `gradients`, their gradient overwrites the logits."""
+    def _losses(self, logits: torch.Tensor, start: int, with_gradient: bool) -> list[torch.Tensor]:
+        """Their gradient overwrites the logits."""
         losses = []
         for piece in logits.chunk(_PIECES):
-            targets, leaf = slice(start, start + len(piece)), piece.detach().requires_grad_(bool(gradients))
-            with torch.set_grad_enabled(bool(gradients)):
-                loss = self.loss_at(leaf, targets)
-                if gradients:
-                    scaled = loss if gradients.target_scales is None else loss * gradients.target_scales[targets]
-                    (gradient,) = torch.autograd.grad(scaled.sum(), leaf)
-                    piece.copy_(gradient)
+            leaf = piece.detach().requires_grad_(with_gradient)
+            with torch.set_grad_enabled(with_gradient):
+                loss = self.loss_at(leaf, slice(start, start + len(piece)))
+                if with_gradient:
+                    piece.copy_(torch.autograd.grad(loss.sum(), leaf)[0])
             losses.append(loss.detach().view(-1))
-            start = targets.stop
+            start += len(piece)
         return losses
 
 
@@ -140,45 +133,45 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, head: _Head, weight: torch.Tensor, bias: Any, *states: torch.Tensor) -> torch.Tensor:
-        ctx.head, ctx.gradients = head, None
+        ctx.head, ctx.early = head, None
         ctx.sum = getattr(weight, "gradient_sum", None) if ctx.needs_input_grad[1] else None
-        ctx.slices = chunks_of(len(weight), -(-len(weight) // (ctx.sum.slices if ctx.sum else 1)))
-        starts_sum = not ctx.sum or (ctx.sum.dense is None and len(ctx.slices) == 1)
+        starts_sum = not ctx.sum or (ctx.sum.dense is None and ctx.sum.slices == 1)
         if head.summed and starts_sum and not head.offloader and any(ctx.needs_input_grad):
-            ctx.gradients = _wanted(ctx, ctx.slices[0])
-        return head(ctx.gradients)
+            ctx.early = _wanted(ctx, head.weight, range(len(weight)), scale=1.0)
+        return head.losses(ctx.early)
 
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
-        early, ctx.gradients, found = ctx.gradients, None, []  # so that autograd need not copy them
-        for tokens in ctx.slices:
-            gradients = early or _wanted(ctx, tokens)
+        head, early, ctx.head, ctx.early = ctx.head, ctx.early, None, None  # so that autograd need not copy them
+        if not head.summed:  # 16-bit products take each target's factor, so it must be at most 1
+            largest = torch.nn.functional.pad(scale.abs(), (0, 1), value=1e-30).max()
+            factors, scale, loss_at = scale / largest, largest, head.loss_at
+            head = replace(head, loss_at=lambda logits, which: loss_at(logits, which) * factors[which])
+        vocabulary = range(len(head.weight))
+        size = math.ceil(len(vocabulary) / (ctx.sum.slices if ctx.sum else 1))
+        for first in vocabulary[::size]:
+            gradients = early or _wanted(ctx, head.weight, vocabulary[first : first + size], scale)
             if early:
                 for gradient in (early.weight, early.bias, *(early.states or ())):
                     if gradient is not None:
                         gradient.mul_(scale)
             else:
-                gradients.scale = scale
-                if scale.ndim:
-                    gradients.scale = torch.nn.functional.pad(scale.abs(), (0, 1), value=1e-30).max()
-                    gradients.target_scales = scale / gradients.scale
-                ctx.head(gradients)
+                for index in reversed(range(len(head.states))):  # as the offloader expects of backward
+                    head.run(index, gradients)
             if ctx.sum:
-                ctx.sum.add_buffer(gradients.weight, tokens.start)
+                ctx.sum.add_buffer(gradients.weight, first)
                 ctx.sum.reached, gradients.weight = True, None
-            found.append(gradients)
-        states, ctx.head = found[0].states or [None] * len(ctx.head.states), None
-        return None, found[0].weight, found[0].bias, *states
+        return None, gradients.weight, gradients.bias, *(gradients.states or [None] * len(head.states))
 
 
-def _wanted(ctx: Any, tokens: slice) -> _Gradients:
-    """Room for the weight's gradient at `tokens`, and along with the first slice, for the other gradients."""
-    weight, gradients = ctx.head.weight, _Gradients(first_token=tokens.start)
+def _wanted(ctx: Any, weight: torch.Tensor, tokens: range, scale: Any) -> _Gradients:
+    """Room for the weight's gradient at `tokens`, and along with the last slice, for the other gradients."""
+    gradients = _Gradients(first_token=tokens.start, scale=scale)
     _, needs_weight, needs_bias, *needs_states = ctx.needs_input_grad
     zeros = functools.partial(torch.zeros, dtype=torch.float32, device=weight.device)
     if needs_weight:
-        gradients.weight = ctx.sum.buffer(len(range(len(weight))[tokens])) if ctx.sum else zeros(weight.shape)
-    if tokens.start == 0:
+        gradients.weight = ctx.sum.buffer(len(tokens)) if ctx.sum else zeros(weight.shape)
+    if tokens.stop == len(weight):
         gradients.bias = zeros(len(weight)) if needs_bias else None
         gradients.states = [None] * len(needs_states) if any(needs_states) else None
     return gradients

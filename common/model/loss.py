@@ -1,16 +1,14 @@
 """Runs a model on a batch to get its loss, by the fastest way that matches the model's own forward pass."""
 
 import contextlib
-import functools
 import inspect
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import send_to_device
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -24,8 +22,8 @@ from common.freezing.policy import StoragePolicy
 from . import attention
 from .head import TokenLoss, chunked_loss, finish_logits
 from .lean_ops import describe_lean_ops
-from .offloading import Chunks, Offloader, expanded
-from .probes import PositionWatch, fallback_reason, sees_ahead
+from .offloading import Chunks, Offloader
+from .probes import PositionWatch, fallback_reason, is_close, sees_ahead
 
 _EVALUATED_AT_ONCE = 1 << 14  # tokens, which is enough arithmetic to hide the upload of the weights
 
@@ -47,12 +45,10 @@ class TargetLoss:
         self.model, self._accelerator = model, accelerator
         self._config = model.config.get_text_config()
         self._own_attention = self._config._attn_implementation
-        self._joins = False
         self._tolerance = 1e-4 if args.mixed_precision == "no" else 5e-2
         self._chunk_tokens, self._offloader = args.max_chunk_tokens, Offloader(args.output_dir)
         policy = StoragePolicy.from_args(args)
         uploads_weights = copies.streams_of(accelerator.device) and (policy.frozen_device or policy.quantised)
-        self._aux_weight = getattr(self._config, "router_aux_loss_coef", 0.0)
         if getattr(model, "loss_type", "") is None:  # as for GPT-2: transformers would take this one, with a warning
             model.loss_type = "ForCausalLM"
         vocabulary = model.get_input_embeddings().weight.shape[0]
@@ -68,9 +64,10 @@ class TargetLoss:
                     "so the model would read its targets instead of learning them. Give a decoder, such as Llama."
                 )
             why_whole = fallback_reason(lambda: self._check_head(row.to(accelerator.device)))
+            self._lean_head = not why_whole
             longest = args.max_length or getattr(self._config, "max_position_embeddings", None) or math.inf
             why_padded = fallback_reason(lambda: self._check_joining(row, longest)) if join_rows else ""
-            self._lean_head, self._joins = not why_whole, join_rows and not why_padded
+            self.joins_rows = join_rows and not why_padded
             why_uncut = why_whole
             if not why_whole and join_rows and (self._chunk_tokens or uploads_weights):
                 why_uncut = fallback_reason(lambda: self._check_chunks(row))
@@ -79,7 +76,7 @@ class TargetLoss:
                 f"--max_chunk_tokens does not work on this model: {why_uncut}. "
                 f"Give --max_batch_tokens {self._chunk_tokens} in its place."
             )
-        self._merges_batches = bool(uploads_weights) and join_rows and not why_uncut
+        self._evaluated_at_once = _EVALUATED_AT_ONCE if uploads_weights and join_rows and not why_uncut else 0
         model.train()
         if args.fsdp and not join_rows:
             # Under a frozen language model only images lead back through the blocks, and a rank may have none.
@@ -115,8 +112,8 @@ class TargetLoss:
 
     def evaluate(self, batches: Iterable[Batch]) -> Iterator[tuple[float, int]]:
         """Summed cross-entropies, each with its number of targets. Batches share the upload of offloaded weights."""
-        for group in _groups(batches, _EVALUATED_AT_ONCE if self._merges_batches else 0):
-            sizes = [batch.tokens if self._joins else batch.inputs["input_ids"].numel() for batch in group]
+        for group in _runs(batches, lambda batch: batch.inputs["input_ids"].numel(), self._evaluated_at_once):
+            sizes = [batch.tokens if self.joins_rows else batch.inputs["input_ids"].numel() for batch in group]
             batch, limit = (group[0], self._chunk_tokens) if len(group) == 1 else (_merged(group), max(sizes))
             yield float(self._losses(batch, cross_entropy, limit, summed=True)[0]), batch.targets
 
@@ -131,10 +128,11 @@ class TargetLoss:
         if "rows" in wanted:
             given["rows"] = torch.tensor(batch.indices, dtype=torch.long)[rows]
         targets, weights = labels[is_target], None if weights is None else weights[is_target]
-        chunks = self._chunks_for(inputs, limit)
-        if self._joins:
+        chunks = self._chunks_for(inputs["attention_mask"], limit) if limit else None
+        if self.joins_rows:
+            self.use_attention(joined=True)  # stays set, for an activation checkpoint's recomputation
             is_target = is_target[inputs["attention_mask"].bool()][None]
-            inputs = self._joined(inputs)
+            inputs = attention.join_rows_of(inputs, self._own_attention)
         # A token is predicted at the position before it.
         parts = is_target.split(chunks.sizes, chunks.dim) if chunks else [is_target]
         places = [part.flatten().nonzero()[:, 0] - 1 for part in parts]
@@ -155,7 +153,7 @@ class TargetLoss:
                 output, hidden = self._run_without_head(inputs, chunks)
                 if chunks:
                     pairs = zip(places, chunks.parts_of(hidden), strict=True)
-                    states = [self._offloader.apply(functools.partial(_at, place), part) for place, part in pairs]
+                    states = [self._offloader.send(_at(place, self._offloader.fetch(part))) for place, part in pairs]
                 else:
                     states = [_at(places[0], hidden)]
                 head = self.model.get_output_embeddings()
@@ -174,33 +172,16 @@ class TargetLoss:
                 auxiliary = output.loss - cross_entropy(logits, targets).mean() if asks else 0.0
         return losses, auxiliary * len(targets)
 
-    def _joined(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        self.use_attention(joined=True)  # stays set, for an activation checkpoint's recomputation
-        return attention.join_rows_of(inputs, self._own_attention)
-
-    def _chunks_for(self, inputs: dict[str, Any], limit: int | None) -> Chunks | None:
+    def _chunks_for(self, mask: torch.Tensor, limit: int) -> Chunks | None:
         """Runs of rows with at most `limit` tokens, or one longer row. None if that is the whole batch."""
-        if not limit:
+        lengths = mask.sum(dim=1).tolist() if self.joins_rows else [mask.shape[1]] * len(mask)
+        runs = list(_runs(lengths, int, limit))
+        if len(runs) == 1:
             return None
-        mask = inputs["attention_mask"]
-        counts: list[int] = []
-        tokens = math.inf
-        for length in mask.sum(dim=1).tolist() if self._joins else [mask.shape[1]] * len(mask):
-            if tokens + length > limit:
-                counts, tokens = [*counts, 0], 0
-            counts[-1], tokens = counts[-1] + 1, tokens + length
-        if len(counts) == 1:
-            return None
-        if not self._joins:
-            return Chunks(0, counts, [{} for _ in counts], self._offloader)
-        pairs = zip(inputs["input_ids"].split(counts), mask.split(counts), strict=True)
-        parts = [self._joined({"input_ids": ids, "attention_mask": real}) for ids, real in pairs]
-        sizes = [part.pop("input_ids").shape[1] for part in parts]
-        return Chunks(1, sizes, upload(parts, self._accelerator.device), self._offloader)
-
-    @property
-    def joins_rows(self) -> bool:
-        return self._joins
+        if not self.joins_rows:
+            return Chunks(0, [len(run) for run in runs], [{} for _ in runs], self._offloader)
+        options = upload([attention.row_ends(run, self._own_attention) for run in runs], self._accelerator.device)
+        return Chunks(1, [sum(run) for run in runs], options, self._offloader)
 
     def use_attention(self, joined: bool) -> None:
         """Switch between attention over joined rows and the model's own, which `generate` needs."""
@@ -209,7 +190,7 @@ class TargetLoss:
 
     def _auxiliary(self, output: Any) -> torch.Tensor | float:
         auxiliary = getattr(output, "aux_loss", None)
-        return 0.0 if auxiliary is None else self._aux_weight * auxiliary
+        return 0.0 if auxiliary is None else getattr(self._config, "router_aux_loss_coef", 0.0) * auxiliary
 
     def _run_without_head(self, inputs: dict[str, Any], chunks: Chunks | None = None) -> tuple[Any, torch.Tensor]:
         """Run the whole model, with its hooks and auxiliary losses, and catch what it hands to its head."""
@@ -253,26 +234,20 @@ class TargetLoss:
             return f"{self._own_attention} attention takes no joined rows"
         if (getattr(self._config, "attention_chunk_size", None) or max_length) < max_length:
             return "the model limits attention in a way of its own"
-        device, length = self._accelerator.device, row.shape[1]
-        expected = self.model(input_ids=row.to(device), use_cache=False).logits.float()
-        twice = {"input_ids": row.expand(2, -1), "attention_mask": torch.ones(2, length)}
-        inputs = send_to_device(attention.join_rows_of(twice, self._own_attention), device)
+        first_row = torch.arange(row.shape[1] - 1, device=self._accelerator.device)
 
         def poison_first_row(module: nn.Module, args: Any, embedded: torch.Tensor) -> torch.Tensor:
-            return embedded.index_fill(1, torch.arange(length, device=device), torch.nan)
+            return embedded.index_fill(1, first_row, torch.nan)
 
-        try:
-            self.use_attention(joined=True)
-            with PositionWatch(2 * length) as positions:
-                joined = self.model(**inputs, use_cache=False).logits.float().view(2, length, -1)
-            # NaN reaches the second row through any leak, however faint.
-            with self.model.get_input_embeddings().register_forward_hook(poison_first_row):
-                leaks = self.model(**inputs, use_cache=False).logits[0, length:].isnan().any()
-        finally:
-            self.use_attention(joined=False)
-        if leaks:
+        expected, _ = self._probe(row, joined=False)
+        with PositionWatch(len(first_row) + row.shape[1]) as positions:
+            joined, _ = self._probe(row, joined=True)
+        # NaN reaches the second row through any leak, however faint.
+        with self.model.get_input_embeddings().register_forward_hook(poison_first_row):
+            poisoned, _ = self._probe(row, joined=True)
+        if poisoned[len(first_row) - 1 :].isnan().any():
             return "joined rows would leak into each other"
-        if not (joined - expected).norm() <= self._tolerance * expected.norm():
+        if not is_close(joined, expected, self._tolerance):
             return "joined rows would get other logits"
         if positions.counted:
             return "the model counts positions from the start of the batch, not of each row"
@@ -280,35 +255,43 @@ class TargetLoss:
 
     def _check_chunks(self, row: torch.Tensor) -> str:
         """Why the blocks cannot run a chunk at a time, or nothing."""
-        rows = torch.cat([row, row.flip(1), row + 1])
-        inputs = {"input_ids": rows, "attention_mask": torch.ones_like(rows).tril(row.shape[1] - 3)}
-        real, chunks = inputs["attention_mask"].bool(), self._chunks_for(inputs, 1)
+        expected, own_auxiliary = self._probe(row, self.joins_rows)
+        cut, auxiliary = self._probe(row, self.joins_rows, limit=1)
+        if not is_close(cut, expected, self._tolerance):
+            return "chunks would get other logits"
+        if not math.isclose(auxiliary, own_auxiliary, rel_tol=self._tolerance):
+            return "chunks would get another auxiliary loss"
+        return ""
+
+    def _probe(self, row: torch.Tensor, joined: bool, limit: int | None = None) -> tuple[torch.Tensor, float]:
+        """The logits at the targets of two rows, the first a token shorter than `row`; and the auxiliary loss."""
+        ids = torch.cat([row, row.flip(1)])
+        mask = torch.ones_like(ids).tril(row.shape[1] - 2)
+        batch = Batch({"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}, [0, 1])
+        self.joins_rows = joined
         try:
-            inputs = upload(self._joined(inputs) if self._joins else inputs, self._accelerator.device)
-            runs = [self._run_without_head(inputs, cut) for cut in (None, chunks)]
+            logits, auxiliary = self._losses(batch, lambda logits, targets: logits.clone(), limit, summed=False)
         finally:
             self.use_attention(joined=False)
-        own, cut = (expanded(hidden).float().cpu()[... if self._joins else real] for _, hidden in runs)
-        if not (cut - own).norm() <= self._tolerance * own.norm():
-            return "chunks would get other hidden states"
-        auxiliary = [float(self._auxiliary(output)) for output, _ in runs]
-        return "" if math.isclose(*auxiliary, rel_tol=self._tolerance) else "chunks would get another auxiliary loss"
+        return logits.view(batch.targets, -1), float(auxiliary)
 
 
 def _at(places: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
     return states.flatten(0, 1).index_select(0, places)
 
 
-def _groups(batches: Iterable[Batch], limit: int) -> Iterator[list[Batch]]:
-    """Runs of batches that hold at most `limit` tokens, or one larger batch."""
-    group: list[Batch] = []
-    for batch in batches:
-        if group and sum(one.inputs["input_ids"].numel() for one in (*group, batch)) > limit:
-            yield group
-            group = []
-        group.append(batch)
-    if group:
-        yield group
+def _runs(items: Iterable[Any], size: Callable[[Any], int], limit: int) -> Iterator[list[Any]]:
+    """Runs of items whose sizes add up to at most `limit`, or one larger item."""
+    run: list[Any] = []
+    total = 0
+    for item in items:
+        if run and total + size(item) > limit:
+            yield run
+            run, total = [], 0
+        run.append(item)
+        total += size(item)
+    if run:
+        yield run
 
 
 def _merged(batches: list[Batch]) -> Batch:

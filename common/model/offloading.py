@@ -60,9 +60,13 @@ class Offloader:
         """For a tensor that stays in use, and so might change while it travels."""
         return self.offload(tensor.detach().clone() if self._copier_for(tensor.device).enabled else tensor)
 
-    def apply(self, function: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
-        """`function` from one offloaded tensor to another. Their gradients are offloaded too."""
-        return _Offload.apply(function(_Load.apply(tensor, self)), self)
+    def send(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`offload`, for a tensor whose gradient must come back."""
+        return _Moved.apply(self.offload, lambda gradient: [expanded(gradient)], tensor)
+
+    def fetch(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The reverse of `send`. The gradient is offloaded."""
+        return _Moved.apply(lambda lazy: expanded(lazy).detach(), lambda gradient: [self.offload(gradient)], tensor)
 
     def _load(self, copier: Copier, on_host: torch.Tensor, is_gradient: bool, number: int) -> torch.Tensor:
         guessed, transfer = self._ahead.pop(is_gradient, (0, None))
@@ -110,7 +114,7 @@ class Chunks:
         is_alias = base is not None and (base.shape, base.stride()) == (hidden.shape, hidden.stride())
         if parts := getattr(base if is_alias else hidden, "chunks", None):
             return parts
-        return [_Offload.apply(part.clone(), self.offloader) for part in hidden.clone().split(self.sizes, self.dim)]
+        return [self.offloader.send(part.clone()) for part in hidden.clone().split(self.sizes, self.dim)]
 
     def _embed(self, module: nn.Embedding, forward: Callable, ids: torch.Tensor) -> torch.Tensor:
         def embed(ids: torch.Tensor) -> torch.Tensor:
@@ -119,18 +123,18 @@ class Chunks:
             # A backward pass of its own hands over each chunk's gradient at once, so they do not pile up on the device.
             return checkpoint(lambda weight: forward(ids), module.weight, use_reentrant=True)
 
-        return self._joined([_Offload.apply(embed(part), self.offloader) for part in ids.split(self.sizes, self.dim)])
+        return self._joined([self.offloader.send(embed(part)) for part in ids.split(self.sizes, self.dim)])
 
     def _run(self, module: nn.Module, forward: Callable, hidden: torch.Tensor, *args: Any, **options: Any) -> Any:
         def run_chunk(index: int, part: torch.Tensor) -> torch.Tensor:
             own_args, own_options = tree_map_only(torch.Tensor, functools.partial(self._cut, index), (args, options))
             own_options |= {name: value for name, value in self.options[index].items() if name in options}
             with patch.dict(vars(module), gradient_checkpointing=False):  # this is its checkpoint
-                return forward(_Load.apply(part, self.offloader), *own_args, **own_options)
+                return forward(self.offloader.fetch(part), *own_args, **own_options)
 
         outputs = []
         for index, part in enumerate(self.parts_of(hidden)):
-            outputs.append(_Offload.apply(checkpoint(run_chunk, index, part, use_reentrant=False), self.offloader))
+            outputs.append(self.offloader.send(checkpoint(run_chunk, index, part, use_reentrant=False)))
             torch.clear_autocast_cache()  # a shared 16-bit copy of a weight would sum its gradients in 16 bits
         return self._joined(outputs)
 
@@ -140,43 +144,25 @@ class Chunks:
         return tensor.narrow(self.dim, sum(self.sizes[:index]), self.sizes[index]) if follows_rows else tensor
 
     def _joined(self, parts: list[torch.Tensor]) -> torch.Tensor:
-        whole = _Join.apply(self, *parts)
+        def lazy_cat(*parts: Any) -> torch.Tensor:
+            first, loads = parts[0], [part.expand_fully for part in parts]
+            shape = [sum(self.sizes) if dim == self.dim else size for dim, size in enumerate(first.shape)]
+            outline = torch.empty(shape, dtype=first.dtype, device="meta")
+            return LazyWeight(lambda: torch.cat([load() for load in loads], self.dim), outline, first.device)
+
+        whole = _Moved.apply(lazy_cat, lambda gradient: expanded(gradient).split(self.sizes, self.dim), *parts)
         whole.chunks = parts
         return whole
 
 
-class _Offload(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, offloader: Offloader) -> torch.Tensor:
-        return offloader.offload(tensor)
+class _Moved(torch.autograd.Function):
+    """Tensors go one way by `there`, and their gradients the other way by `back`."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
-        return expanded(gradient), None
-
-
-class _Load(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, offloader: Offloader) -> torch.Tensor:
-        ctx.offloader = offloader
-        return expanded(tensor).detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
-        return ctx.offloader.offload(gradient), None
-
-
-class _Join(torch.autograd.Function):
-    """A lazy `torch.cat`."""
-
-    @staticmethod
-    def forward(ctx: Any, chunks: Chunks, *parts: torch.Tensor) -> torch.Tensor:
-        ctx.chunks, first = chunks, parts[0]
-        shape = [sum(chunks.sizes) if dim == chunks.dim else size for dim, size in enumerate(first.shape)]
-        loads = [part.expand_fully for part in parts]  # type: ignore[attr-defined]
-        outline = torch.empty(shape, dtype=first.dtype, device="meta")
-        return LazyWeight(lambda: torch.cat([load() for load in loads], chunks.dim), outline, first.device)
+    def forward(ctx: Any, there: Callable, back: Callable, *tensors: torch.Tensor) -> torch.Tensor:
+        ctx.back = back
+        return there(*tensors)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
-        return None, *expanded(gradient).split(ctx.chunks.sizes, ctx.chunks.dim)
+        return None, None, *ctx.back(gradient)

@@ -24,6 +24,10 @@ def fallback_reason(check: Callable[[], str]) -> str:
         return f"the model does not allow it ({type(error).__name__}: {first_line[:80]})"
 
 
+def is_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+    return bool((actual - expected).norm() <= tolerance * expected.norm())
+
+
 def sees_ahead(model: Any, row: torch.Tensor) -> bool:
     """Whether the logits in the first half of `row` are shown to depend on its second half."""
     half = row.shape[1] // 2
