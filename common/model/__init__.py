@@ -2,7 +2,6 @@
 
 from common.base.devices import upload
 
-from . import evaluation
 from .added_tokens import added_rows
 from .loading import empty_model, load_config, load_model, load_tokenizer
 from .loss import TargetLoss
@@ -12,7 +11,6 @@ __all__ = [
     "TargetLoss",
     "added_rows",
     "empty_model",
-    "evaluation",
     "load_config",
     "load_model",
     "load_tokenizer",

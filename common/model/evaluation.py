@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 
@@ -18,8 +19,6 @@ from common.freezing import Weights
 
 from .generation import generate_answers
 from .loss import TargetLoss
-
-__all__ = ["evaluating", "score_retrieval", "score_text", "score_with_ema"]
 
 _QUERIES_AT_ONCE = 256  # so that memory is linear in the rows
 
@@ -35,17 +34,18 @@ def score_text(
     """Cross-entropy and perplexity; with --eval_generate, also exact match and the `answers` themselves."""
     if rows is None:
         return {}
-    with evaluating(weights):
-        sums = {name: _summed_loss(loss, weights, part, args, accelerator) for name, part in _sources(rows).items()}
-        total, targets = map(sum, zip(*sums.values(), strict=True))
-        scores: dict[str, Any] = {"eval_loss": total / targets, "eval_perplexity": math.exp(min(total / targets, 700))}
-        if len(sums) > 1:
-            scores |= {f"eval_{name}_loss": summed / count for name, (summed, count) in sums.items()}
-        if args.eval_generate:
-            rows = rows.with_answers() if isinstance(rows, MixedRows) else rows
-            loss.use_attention(joined=False)
+    with evaluating(weights), weights.unquantised():  # the loss of the model that is exported
+        sums = {name: _summed_loss(loss, part, args, accelerator) for name, part in _sources(rows).items()}
+    total, targets = map(sum, zip(*sums.values(), strict=True))
+    scores: dict[str, Any] = {"eval_loss": total / targets, "eval_perplexity": math.exp(min(total / targets, 700))}
+    if len(sums) > 1:
+        scores |= {f"eval_{name}_loss": summed / count for name, (summed, count) in sums.items()}
+    if args.eval_generate:
+        rows = rows.with_answers() if isinstance(rows, MixedRows) else rows
+        loss.use_attention(joined=False)
+        with evaluating(weights):
             answers = generate_answers(weights.model, rows, tokenizer, args, accelerator)
-            scores |= {"eval_exact_match": sum(row["correct"] for row in answers) / len(answers), "answers": answers}
+        scores |= {"eval_exact_match": sum(row["correct"] for row in answers) / len(answers), "answers": answers}
     return scores
 
 
@@ -94,15 +94,11 @@ def _sources(rows: Rows) -> Mapping[str, Rows]:
     return rows.by_source() if isinstance(rows, MixedRows) else {"": rows}
 
 
-def _summed_loss(
-    loss: TargetLoss, weights: Weights, rows: Rows, args: TrainingArguments, accelerator: Accelerator
-) -> Sequence[float]:
+def _summed_loss(loss: TargetLoss, rows: Rows, args: TrainingArguments, accelerator: Accelerator) -> Sequence[float]:
     """The loss and the number of targets, each summed over all processes."""
     total, targets = 0.0, 0.0
-    with weights.unquantised():  # the loss of the model that is exported
-        batches = evaluation_batches(rows, args, accelerator)
-        for summed, count in loss.evaluate(batches):
-            total, targets = total + summed, targets + count
+    for summed, count in loss.evaluate(evaluation_batches(rows, args, accelerator)):
+        total, targets = total + summed, targets + count
     return sum_over_ranks(total, targets)
 
 
@@ -118,10 +114,8 @@ def evaluating(weights: Weights) -> Iterator[None]:
 
 
 def _distinct(embeddings: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    distinct_ids, index = ids.unique(return_inverse=True)
-    rows = torch.arange(len(ids), device=ids.device)
-    first = rows.new_zeros(len(distinct_ids)).scatter_reduce(0, index, rows, "amin", include_self=False)
-    return embeddings[first], index
+    _, first, index = np.unique(ids.cpu().numpy(), return_index=True, return_inverse=True)
+    return embeddings[first], torch.as_tensor(index, device=ids.device)
 
 
 def _wrong_ahead(

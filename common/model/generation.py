@@ -1,9 +1,10 @@
 """Generates greedy answers to held-out prompts. A row's answer does not depend on the rows beside it."""
 
+import functools
 import itertools
 import math
 import re
-from collections import defaultdict
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -15,112 +16,92 @@ from common.base.progress import progress_bar
 from common.data.splits import Rows
 from common.data.text.template import THOUGHT_END
 
-from .probes import fallback_reason
+from .probes import fallback_reason, is_close
 
 
 def generate_answers(
     model: Any, rows: Rows, tokenizer: Any, args: TrainingArguments, accelerator: Accelerator
 ) -> list[dict[str, Any]]:
     """The prompt, reference and answer of each row of all ranks, and whether the answer is correct."""
-    generator = _Generator(model, tokenizer, args, accelerator)
+    eos = model.generation_config.eos_token_id
+    stops = eos if isinstance(eos, list) else [eos]
+    padding = stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    generate = functools.partial(_generate, model, args, accelerator, eos_token_id=stops, pad_token_id=padding)
+    decode = functools.partial(_decode, tokenizer, tokenizer.convert_tokens_to_ids(args.add_tokens or []))
+    config = model.config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None) or math.inf
+    padding_shows = fallback_reason(lambda: _check_padding(model, generate, args))
+
     own = range(accelerator.process_index, len(rows), accelerator.num_processes)
-    batches = generator.batches({index: int(rows.prompts([index])[0]["attention_mask"].sum()) for index in own})
+    lengths = {index: int(rows.prompts([index])[0]["attention_mask"].sum()) for index in own}
+    batches = _batches(lengths, 0 if padding_shows else min(positions, _even_width(config)), args)
     if args.fsdp:  # every rank takes part in every call
         batches += [[]] * (max(gather_object([len(batches)])) - len(batches))
     answers = []
     for batch in progress_bar(batches, desc="Generating", leave=False, shown=accelerator.is_main_process):
         inputs, references = rows.prompts(batch or [0])
-        for index, (prompt, answer), reference in zip(batch, generator.answer(inputs), references, strict=False):
-            texts = {"prompt": prompt, "reference": reference, "answer": answer}
+        width = inputs["input_ids"].shape[1]
+        generated = generate(inputs, max_new_tokens=max(1, min(args.max_new_tokens, positions - width)))
+        for index, tokens, reference in zip(batch, generated.sequences.tolist(), references, strict=False):
+            answer = decode(list(itertools.takewhile(lambda token: token not in stops, tokens[width:]))).strip()
+            texts = {"prompt": decode(tokens[width - lengths[index] : width]), "reference": reference, "answer": answer}
             answers.append({"row": index, **texts, "correct": _matches(answer, reference)})
     return sorted(gather_object(answers), key=lambda answer: answer["row"])
 
 
-class _Generator:
-    def __init__(self, model: Any, tokenizer: Any, args: TrainingArguments, accelerator: Accelerator) -> None:
-        self._model, self._tokenizer, self._args, self._accelerator = model, tokenizer, args, accelerator
-        stops = model.generation_config.eos_token_id
-        self._added = set(tokenizer.convert_tokens_to_ids(args.add_tokens or []))
-        self._stops = stops if isinstance(stops, list) else [stops]
-        self._padding = self._stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-        self._config = model.config.get_text_config()
-        self._positions = getattr(self._config, "max_position_embeddings", None) or math.inf
-        self._widest_padded = (
-            0 if fallback_reason(self._check_padding) else min(self._positions, _even_width(self._config))
-        )
+def _batches(lengths: dict[int, int], widest_padded: float, args: TrainingArguments) -> list[list[int]]:
+    """Rows of like length, in batches of as many tokens as --per_device_eval_batch_size of the longest have.
 
-    def batches(self, lengths: dict[int, int]) -> list[list[int]]:
-        """Rows of like length, in batches of as many tokens as --per_device_eval_batch_size of the longest have.
-
-        Each new token takes a pass over all the weights, however many rows share it, so fuller batches are faster.
-        """
-        most_rows, new_tokens = self._args.per_device_eval_batch_size, self._args.max_new_tokens
-        most_tokens = most_rows * (max(lengths.values(), default=0) + new_tokens)
+    Each new token takes a pass over all the weights, however many rows share it, so fuller batches are faster.
+    """
+    most_rows = args.per_device_eval_batch_size
+    most_tokens = most_rows * (max(lengths.values(), default=0) + args.max_new_tokens)
+    waiting, batches = sorted(lengths, key=lambda index: -lengths[index]), []
+    while waiting:
+        longest = lengths[waiting[0]]
+        width = longest + args.max_new_tokens
+        # A row's image takes memory too, however short its text is.
+        size = most_rows if isinstance(args, VisionArguments) else most_tokens // width
         # Rows are padded to one width only where that changes nothing. Others go with rows of their own length.
-        groups = defaultdict(list)
-        for index in sorted(lengths, key=lambda index: -lengths[index]):
-            groups[None if lengths[index] + new_tokens <= self._widest_padded else lengths[index]].append(index)
-        batches = []
-        for group in groups.values():
-            while group:
-                # A row's image takes memory too, however short its text is.
-                has_images = isinstance(self._args, VisionArguments)
-                size = most_rows if has_images else most_tokens // (lengths[group[0]] + new_tokens)
-                batches.append(group[:size])
-                del group[:size]
-        return batches
+        batches.append([index for index in waiting[:size] if width <= widest_padded or lengths[index] == longest])
+        del waiting[: len(batches[-1])]
+    return batches
 
-    def answer(self, inputs: dict[str, Any]) -> list[tuple[str, str]]:
-        """Each row's prompt and answer, as text."""
-        width = inputs["input_ids"].shape[1]
-        generated = self._generate(inputs, max(1, min(self._args.max_new_tokens, self._positions - width)))
-        texts = []
-        for tokens, mask in zip(generated.sequences.tolist(), inputs["attention_mask"], strict=True):
-            new = tokens[width:]
-            end = next((position for position, token in enumerate(new) if token in self._stops), len(new))
-            texts.append((self._text(tokens[width - int(mask.sum()) : width]), self._text(new[:end]).strip()))
-        return texts
 
-    def _text(self, tokens: list[int]) -> str:
-        """Without special tokens, but for those of --add_tokens, which the reference has too."""
-        runs = itertools.groupby(tokens, self._added.__contains__)
-        return "".join(self._tokenizer.decode(list(run), skip_special_tokens=not is_added) for is_added, run in runs)
+def _decode(tokenizer: Any, added: Collection[int], tokens: list[int]) -> str:
+    """Without special tokens, but for those of --add_tokens, which the reference has too."""
+    runs = itertools.groupby(tokens, added.__contains__)
+    return "".join(tokenizer.decode(list(run), skip_special_tokens=not is_added) for is_added, run in runs)
 
-    def _generate(self, inputs: dict[str, Any], new_tokens: Any, **options: Any) -> Any:
-        if getattr(self._config, "output_router_logits", False):
-            options["output_router_logits"] = False
-        if self._args.fsdp:
-            self._model.unshard()  # `generate` may run the vision tower outside the model's forward pass
-        with self._accelerator.autocast():
-            return self._model.generate(
-                **send_to_device(dict(inputs), self._accelerator.device),
-                max_new_tokens=new_tokens,
-                max_length=None,
-                min_length=0,  # it would count the padding
-                do_sample=False,
-                num_beams=1,
-                repetition_penalty=1.0,
-                eos_token_id=self._stops,
-                pad_token_id=self._padding,
-                use_cache=True,
-                disable_compile=True,
-                synced_gpus=self._args.fsdp,
-                return_dict_in_generate=True,
-                **options,
-            )
 
-    def _check_padding(self) -> str:
-        """Some recurrent models read their padding, and some others count it among the positions."""
-        first = len(self._model.get_input_embeddings().weight) // 4
-        ids, mask = first + torch.arange(8)[None], (torch.arange(8)[None] >= 5).long()
-        padded, alone = (
-            self._generate({"input_ids": ids[:, start:], "attention_mask": mask[:, start:]}, 1, output_logits=True)
-            .logits[0]
-            .float()
-            for start in (0, 5)
+def _generate(model: Any, args: TrainingArguments, accelerator: Accelerator, inputs: Any, **options: Any) -> Any:
+    if getattr(model.config.get_text_config(), "output_router_logits", False):
+        options["output_router_logits"] = False
+    if args.fsdp:
+        model.unshard()  # `generate` may run the vision tower outside the model's forward pass
+    with accelerator.autocast():
+        return model.generate(
+            **send_to_device(dict(inputs), accelerator.device),
+            max_length=None,
+            min_length=0,  # it would count the padding
+            do_sample=False,
+            num_beams=1,
+            repetition_penalty=1.0,
+            use_cache=True,
+            disable_compile=True,
+            synced_gpus=args.fsdp,
+            return_dict_in_generate=True,
+            **options,
         )
-        in_fp32 = self._args.mixed_precision == "no"
-        return "" if (padded - alone).norm() <= (1e-4 if in_fp32 else 5e-2) * alone.norm() else "padding shows"
+
+
+def _check_padding(model: Any, generate: Callable, args: TrainingArguments) -> str:
+    """Some recurrent models read their padding, and some others count it among the positions."""
+    ids = len(model.get_input_embeddings().weight) // 4 + torch.arange(8)[None]
+    mask = (torch.arange(8)[None] >= 5).long()
+    inputs = [{"input_ids": ids[:, start:], "attention_mask": mask[:, start:]} for start in (0, 5)]
+    padded, alone = (generate(one, max_new_tokens=1, output_logits=True).logits[0].float() for one in inputs)
+    return "" if is_close(padded, alone, 1e-4 if args.mixed_precision == "no" else 5e-2) else "padding shows"
 
 
 def _even_width(config: Any) -> float:
