@@ -167,10 +167,10 @@ def _varlen_works(device: torch.device, dtype: torch.dtype, head_size: int) -> b
     mask = torch.block_diag(*(_causal_mask(states[:, :, :n], n, window=4)[0, 0] == 0 for n in (3, 9)))
     # The identity hooks keep this out of an enclosing activation checkpoint.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
-        heads = states.split([2, 1, 1], dim=1)
-        expected = torch.nn.functional.scaled_dot_product_attention(*heads, mask, enable_gqa=True).transpose(1, 2)
+        query, key, value = states.split([2, 1, 1], dim=1)
+        expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
         try:
-            outputs = _varlen(heads, bounds, longest=9, window=4, scale=None), expected
+            outputs = _varlen((query, key, value), bounds, longest=9, window=4, scale=None), expected.transpose(1, 2)
             gradients = [torch.autograd.grad(one.square().sum(), states, retain_graph=True)[0] for one in outputs]
         except (RuntimeError, TypeError):  # no flash kernel, or an older torch
             return False
