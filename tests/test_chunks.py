@@ -62,6 +62,17 @@ def test_chunks_give_the_models_own_loss_and_gradients(build, monkeypatch, name)
     assert_same_gradients(model, stock)
 
 
+def test_held_out_batches_that_share_an_upload_keep_to_the_size_of_a_chunk(build, monkeypatch):
+    LateStreams(monkeypatch)
+    model, widths = tiny_model("llama"), []
+    target_loss = build(model, **CHUNKED)
+    model.model.layers[1].mlp.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
+    with torch.no_grad():
+        ((loss, targets),) = target_loss.evaluate([BATCH, BATCH])
+    assert max(widths) <= 50 < BATCH.tokens
+    assert loss / targets == pytest.approx(tiny_model("llama")(**BATCH.inputs).loss.item())
+
+
 @pytest.mark.parametrize("name", ["alibi", "own_logits"])
 def test_a_model_that_cannot_be_cut_is_refused(build, name):
     with pytest.raises(UsageError, match="Give --max_batch_tokens 50"):

@@ -113,8 +113,10 @@ class TargetLoss:
     def evaluate(self, batches: Iterable[Batch]) -> Iterator[tuple[float, int]]:
         """Summed cross-entropies, each with its number of targets. Batches share the upload of offloaded weights."""
         for group in _runs(batches, lambda batch: batch.inputs["input_ids"].numel(), self._evaluated_at_once):
-            sizes = [batch.tokens if self.joins_rows else batch.inputs["input_ids"].numel() for batch in group]
-            batch, limit = (group[0], self._chunk_tokens) if len(group) == 1 else (_merged(group), max(sizes))
+            batch, limit = group[0], self._chunk_tokens
+            if len(group) > 1:  # no chunk is larger than one of the batches
+                largest = max(one.tokens if self.joins_rows else one.inputs["input_ids"].numel() for one in group)
+                batch, limit = _merged(group), min(largest, limit or largest)
             yield float(self._losses(batch, cross_entropy, limit, summed=True)[0]), batch.targets
 
     def _losses(self, batch: Batch, token_loss: TokenLoss, limit: int | None, summed: bool) -> tuple[torch.Tensor, Any]:
