@@ -87,12 +87,12 @@ def _attend(
     attention_mask: torch.Tensor | None,
     *,
     row_lengths: tuple[int, ...],
-    row_bounds: torch.Tensor,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """Run the model's own attention on each row. One mask over all rows would cost the square of their sum."""
     if attention_mask is not None and attention_mask.numel():
         raise ValueError("the model builds its own attention mask")
+    row_bounds = options.pop("row_bounds")
     window = None if attention_mask is None else attention_mask.shape[-1]  # see `_window_as_mask`
     plain = not (eager or options.get("dropout") or options.get("softcap")) and options.get("position_bias") is None
     if plain and query.is_cuda and query.shape[-1] == value.shape[-1]:
