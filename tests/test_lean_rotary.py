@@ -8,7 +8,6 @@ import torch
 import transformers as hf
 from tiny_models import SIZES, tiny_model
 
-from common.freezing.streaming import in_backward
 from common.model import lean_ops
 
 TOKENS = torch.randint(288, (2, 9), generator=torch.Generator().manual_seed(0))
@@ -22,8 +21,8 @@ def with_lean_rotary(stock):
 
 @pytest.fixture
 def rotations(monkeypatch):
-    calls, rotate = [], lean_ops._Rotation.apply
-    monkeypatch.setattr(lean_ops._Rotation, "apply", lambda *a: calls.append(in_backward()) or rotate(*a))
+    calls, cross_halves = [], lean_ops._cross_halves
+    monkeypatch.setattr(lean_ops, "_cross_halves", lambda *a, sign: calls.append(sign) or cross_halves(*a, sign))
     return calls
 
 
@@ -47,7 +46,7 @@ def test_logits_and_gradients_are_the_models_own(config, lean, rotations):
         output = each(TOKENS, labels=TOKENS)
         results.append((output.logits, torch.autograd.grad(output.loss, list(each.parameters()))))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
-    assert rotations == ([False] * 8 + [True] * 8 if lean else [])  # queries and keys of four blocks; none for `stock`
+    assert rotations == ([-1] * 8 + [1] * 8 if lean else [])  # queries and keys of four blocks, and none for `stock`
 
 
 def test_the_gradient_holds_for_tables_whose_halves_differ():

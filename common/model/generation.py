@@ -14,7 +14,7 @@ from accelerate.utils import gather_object, send_to_device
 from common.args import TrainingArguments, VisionArguments
 from common.base.progress import progress_bar
 from common.data.splits import Rows
-from common.data.text.template import THOUGHT_END
+from common.data.text.control_tokens import THOUGHT_END
 
 from .probes import fallback_reason, is_close
 

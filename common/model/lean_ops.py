@@ -5,12 +5,10 @@ A module is changed only if its own code, run on a probe, gives the same result.
 
 import functools
 import inspect
-import sys
 from collections import Counter
 from collections.abc import Callable
 from types import MethodType, SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -124,9 +122,10 @@ class _SiluGate(torch.autograd.Function):
 
 
 def _rotates_halves(kind: Any) -> bool:
-    if _ROTARY not in inspect.unwrap(kind.forward).__code__.co_names:
+    forward = inspect.unwrap(kind.forward)
+    if _ROTARY not in forward.__code__.co_names:
         return False
-    own = getattr(sys.modules[kind.forward.__module__], _ROTARY)
+    own = forward.__globals__[_ROTARY]
     query, key, tables = torch.linspace(-40, 50, 480, device="cpu").sin().view(3, 2, 2, 5, 8)
     # In bf16 beside fp32 tables, as under autocast: some models round the result, and some do not.
     for probe in ((query, key, *tables), (query.bfloat16(), key.bfloat16(), *tables)):
@@ -136,9 +135,13 @@ def _rotates_halves(kind: Any) -> bool:
 
 def _attention_forward(module: nn.Module, /, *args: Any, **options: Any) -> Any:
     """The function is a global of the model's file. Swap it for this call alone, so other models are untouched."""
-    file = sys.modules[type(module).forward.__module__]
-    with patch.object(file, _ROTARY, functools.partial(_rotate_both, getattr(file, _ROTARY))):
+    names = inspect.unwrap(type(module).forward).__globals__
+    own = names[_ROTARY]
+    names[_ROTARY] = functools.partial(_rotate_both, own)
+    try:
         return type(module).forward(module, *args, **options)
+    finally:
+        names[_ROTARY] = own
 
 
 def _rotate_both(own: Callable, *args: Any, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -157,12 +160,20 @@ class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(cos, sin)
-        result, half = states * cos, states.shape[-1] // 2
-        result[..., :half].addcmul_(states[..., half:], sin[..., :half], value=-1)
-        result[..., half:].addcmul_(states[..., :half], sin[..., half:])
-        return result
+        first, second = sin.chunk(2, dim=-1)
+        return _cross_halves(states, cos, first, second, sign=-1)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:  # type: ignore[override]
         cos, sin = ctx.saved_tensors
-        return _Rotation.apply(gradient, cos, -sin.roll(sin.shape[-1] // 2, dims=-1)), None, None  # the turn back
+        first, second = sin.chunk(2, dim=-1)
+        return _cross_halves(gradient, cos, second, first, sign=1), None, None
+
+
+def _cross_halves(
+    states: torch.Tensor, cos: torch.Tensor, into_first: torch.Tensor, into_second: torch.Tensor, sign: int
+) -> torch.Tensor:
+    result, half = states * cos, states.shape[-1] // 2
+    result[..., :half].addcmul_(states[..., half:], into_first, value=sign)
+    result[..., half:].addcmul_(states[..., :half], into_second, value=-sign)
+    return result
