@@ -143,7 +143,7 @@ def record_steps(work: Workload, steps: int) -> list[Event]:
             run.weights.activate(active)
             optimizer.follow(run.weights, work.policy.frozen_state)
             for _ in range(min(2, math.ceil(work.step_rows / work.micro_batch_rows))):
-                run.loss(run.micro_batch()[0]).backward()
+                run.loss(run.micro_batch(work.micro_batch_rows)[0]).backward()
             for name, master in run.weights.masters.items():
                 master.grad = run.weights.gradients[name].take(dense=False)
             for group in optimizer.param_groups:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from .hardware import free_gpu_bytes, needed_bytes
+from .trace import TRACED
 from .workload import Workload
 
 
@@ -37,7 +38,7 @@ def describe_plan(plan: dict[str, Any], work: Workload) -> list[str]:
         lines.append(f"{verdict} this {torch.cuda.get_device_name()}, which has {size_text(free_gpu_bytes())} free")
     if args.dataset and not work.splits:
         lines.append("warning: this plan is not for your data, which cannot be read. The cause is above")
-    if plan["activations_from"] != "fake tensors":
+    if plan["activations_from"] != TRACED:
         lines.append(f"warning: activations are a rough estimate from {plan['activations_from']}")
     return lines
 

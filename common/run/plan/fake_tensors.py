@@ -5,7 +5,6 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
@@ -13,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from common.freezing.storage import LazyWeight
 from common.freezing.streaming import in_backward
@@ -24,7 +22,7 @@ _FACTORIES = (_aten.empty.memory_format, _aten.zeros.default, _aten.ones.default
 _PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}  # with their left argument
 _MAY_COPY = (_aten.to, _aten.contiguous, _aten.reshape)  # these arrive whole from within a `LazyWeight`
 _LARGEST_REAL = 1 << 20  # elements of a new floating-point tensor
-_results: dict[Any, Any] = {}  # the layouts that each operation gives for the layouts of its arguments
+_results: dict[Any, Any] = {}  # what each operation gives, on the meta device, for the layouts of its arguments
 
 
 class LiveBytes(TorchDispatchMode):
@@ -41,17 +39,21 @@ class LiveBytes(TorchDispatchMode):
         self.whole_batch: tuple[Any, float] = (None, 1)  # a tensor whose shape begins so counts this many times
         self.restart()
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and torch's guard against that slows each operation
+
     def restart(self) -> None:
         """Count only what is made from now on."""
         self._storages = {key: (part, 0, alive) for key, (part, _, alive) in self._storages.items()}
         self._device, self._host = Counter[str](), Counter[str]()
         self.peak = Counter[str]()  # the device's parts when their sum was largest
-        self.host_peak = Counter[str]()  # the most of each part
+        self.most_offloaded = 0  # of activations
         self.work = Counter[tuple[bool, str]]()  # by whether it is backward's, and by kind
 
     def fake(self, shape: Any, dtype: torch.dtype, part: str) -> torch.Tensor:
-        with _disable_current_modes(), self._fakes:
-            tensor = torch.empty(shape, dtype=dtype)
+        with _disable_current_modes():
+            tensor = self._as_fake(torch.empty(shape, dtype=dtype, device="meta"))
         self.count(tensor, part)
         self._note_peak()
         return tensor
@@ -63,7 +65,7 @@ class LiveBytes(TorchDispatchMode):
         self._forget(key)
         self._storages[key] = part, size, weakref.ref(storage, lambda _: self._forget(key))
         (self._host if part.startswith("host") else self._device)[part] += size
-        self.host_peak[part] = max(self.host_peak[part], self._host[part])
+        self.most_offloaded = max(self.most_offloaded, self._host["host activations"])
 
     def part_of(self, tensor: torch.Tensor) -> str:
         return self._storages.get(id(tensor.untyped_storage()), ("",))[0]
@@ -90,7 +92,8 @@ class LiveBytes(TorchDispatchMode):
         result = self._run(op, args, kwargs or {})
         if _is_view(op):
             return result
-        made = [one for one in tree_leaves(result) if type(one) in (FakeTensor, torch.Tensor)]
+        results = result if isinstance(result, list | tuple) else [result]
+        made = [one for one in results if type(one) in (FakeTensor, torch.Tensor)]
         for tensor in made:
             if not self.part_of(tensor) and tensor.device.type != "meta":
                 self.count(tensor, "activations")
@@ -129,33 +132,30 @@ class LiveBytes(TorchDispatchMode):
         if _is_view(op):
             with in_kernel_invocation_manager(self._fakes):
                 result = op(*args, **kwargs)
-            return tree_map_only(torch.Tensor, self._as_fake, result)
+            return _map_tensors(self._as_fake, result)
         key = op, _layout(args), _layout(tuple(kwargs.values()))
         if key not in _results:
             result = op(*args, **kwargs)
             if key[1:] == (_layout(args), _layout(tuple(kwargs.values()))):  # unless it reshapes an argument
-                _results[key] = tree_map_only(torch.Tensor, _Layout.of, result)
+                _results[key] = _map_tensors(_on_meta, result)
             return result
         if op._schema.is_mutable:
             return kwargs.get("out", args[0])
-        return tree_map_only(_Layout, lambda layout: self._as_fake(layout.on_meta()), _results[key])
+        return _map_tensors(lambda known: self._as_fake(_on_meta(known)), _results[key])
 
     def _as_fake(self, on_meta: torch.Tensor) -> torch.Tensor:
         return on_meta if isinstance(on_meta, FakeTensor) else FakeTensor(self._fakes, on_meta, torch.device("cpu"))
 
 
-@dataclass(frozen=True)
-class _Layout:
-    shape: torch.Size
-    stride: tuple[int, ...]
-    dtype: torch.dtype
+def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], result: Any) -> Any:
+    """An operation's result is flat, and torch's `tree_map` would take a tenth of a trace's time."""
+    if isinstance(result, list | tuple):
+        return [_map_tensors(function, one) for one in result]
+    return function(result) if isinstance(result, torch.Tensor) else result
 
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> "_Layout":
-        return cls(tensor.shape, tensor.stride(), tensor.dtype)
 
-    def on_meta(self) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _is_view(op: Any) -> bool:
@@ -164,7 +164,7 @@ def _is_view(op: Any) -> bool:
 
 def _layout(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return _Layout.of(value)
+        return value.shape, value.stride(), value.dtype
     return tuple(map(_layout, value)) if isinstance(value, list | tuple) else (type(value), value)
 
 

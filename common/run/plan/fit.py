@@ -26,7 +26,8 @@ from common.model.recompute import recomputable_parts
 from .describe import size_text
 from .hardware import free_gpu_bytes, free_host_bytes, needed_bytes, usable_bytes
 from .outline import Outline
-from .planner import TRACED, plan_memory
+from .planner import plan_memory
+from .trace import TRACED
 from .workload import Workload, read_data
 
 _Args = TypeVar("_Args", bound=TrainingArguments)
@@ -84,7 +85,7 @@ def _fitted(outline_run: Callable[[_Args], Outline], args: _Args, accelerator: A
 
     accelerator.print(f"Choosing memory flags for {machine}…", flush=True)
     flags = search.choose()
-    chosen = {name: value for name, value in flags.items() if value != getattr(args, name)}
+    chosen = _changes(args, flags)
     vars(args).update(vars(_with(args, flags)), chosen=chosen)  # the only place where fitting changes `args`
     for name, value in chosen.items():
         keeps_files = name == "frozen_dtype" and value in FLOAT_DTYPES
@@ -132,20 +133,18 @@ class _Search:
         self._traces, self._on_gpu = traces, machine.kind == "gpu"
         self._fields = {field.name: field for field in dataclasses.fields(args)}
         self._workloads: dict[frozenset, Workload] = {}
-        self._plans: dict[tuple[frozenset, bool], dict[str, Any]] = {}
         self._work = self._workload({})
 
     def choose(self) -> _Flags:
         before = self._chosen_before()
         if self._is_valid(before) and self._fits(before):
             flags = before
-        elif (least := self._least_that_fits()) is not None:
+        elif (least := self.least_that_fits()) is not None:
             flags = self._relaxed(least)
             self._spare_disk(flags)
         else:
             raise self._nothing_fits()
-        settled = self._workload(flags).args  # --frozen_device changes the default of --frozen_dtype
-        return flags | ({"frozen_dtype": settled.frozen_dtype} if "frozen_dtype" in self._fields else {})
+        return flags | {"frozen_dtype": self._workload(flags).args.frozen_dtype}  # --frozen_device changes its default
 
     def require_disk(self, flags: _Flags) -> None:
         if not self._has_disk(flags):
@@ -208,13 +207,15 @@ class _Search:
             ladder += filter(self._is_valid, [least | self._unset(activations | state)])
         return ladder or [method]
 
-    def _least_that_fits(self) -> _Flags | None:
+    def least_that_fits(self) -> _Flags | None:
         def fits_device(method: _Flags) -> bool:
             """If the leanest rung does not, none above it does."""
             leanest = self._ladder(method)[-1]
             return all(self._fullness(leanest, traced)[0] <= 1 for traced in (False, True))
 
         methods, quantised = self._methods()
+        if self._fits(fastest := self._ladder(methods[0])[0]):
+            return fastest
         # Each plan takes a trace, so do not go through smaller and smaller active sets one by one.
         if not fits_device(methods[0]):
             methods = methods[bisect.bisect(methods, False, key=fits_device) :] if fits_device(methods[-1]) else []
@@ -295,8 +296,7 @@ class _Search:
         remedies = ", or ".join(self._remedies())
         return UsageError(
             f"No memory flags make this run fit {self._machine}. The least is {least}, with "
-            f"{_as_flags({name: value for name, value in leanest.items() if value != getattr(self._args, name)})}."
-            + (f" It would fit {remedies}." if remedies else "")
+            f"{_as_flags(_changes(self._args, leanest))}." + (f" It would fit {remedies}." if remedies else "")
         )
 
     def _remedies(self) -> Iterator[str]:
@@ -308,11 +308,13 @@ class _Search:
             vars(changed)["given"] = (args.given | change.keys()) - freed
             data = "its images change" if "image_size" in change else self._data
             try:
-                return self._is_valid(change) and _Search(self._outline_run, changed, self._machine, data, {}).can_fit()
+                changed.__post_init__()
+                search = _Search(self._outline_run, changed, self._machine, data, self._traces)
+                return search.least_that_fits() is not None
             except UsageError:
                 return False
 
-        if fixed := frozenset(name for name in _REASONS if name in self._fields and not self._is_free(name)):
+        if fixed := frozenset(name for name in _REASONS if not self._is_free(name)):
             defaults = {name: self._fields[name].default for name in fixed}
             if helps(defaults, freed=fixed):
                 yield f"if you left out --{' and --'.join(sorted(fixed))}"
@@ -328,9 +330,6 @@ class _Search:
             if change := next(filter(helps, changes), None):
                 yield f"with {_as_flags(change)}"
 
-    def can_fit(self) -> bool:
-        return self._least_that_fits() is not None
-
     def _fits(self, flags: _Flags) -> bool:
         if not self._has_disk(flags) or max(self._fullness(flags, traced=False)) > 1:
             return False
@@ -343,25 +342,21 @@ class _Search:
 
     def _fullness(self, flags: _Flags, traced: bool = True) -> tuple[float, float]:
         """The shares of the device's and the host's room that a plan takes."""
-        plan = self._plan(flags, traced)
-        rooms = max(1, self._room()), max(1, usable_bytes(self._machine.host, "host"))
-        return plan["peak_memory_bytes"] / rooms[0], plan["host"]["peak_memory_bytes"] / rooms[1]
+        plan, machine = self._plan(flags, traced), self._machine
+        device, host = max(1, usable_bytes(machine.device, machine.kind)), max(1, usable_bytes(machine.host, "host"))
+        return plan["peak_memory_bytes"] / device, plan["host"]["peak_memory_bytes"] / host
 
     def _has_disk(self, flags: _Flags) -> bool:
         plan = self._plan(flags, traced=False)
         return not plan["disk"]["peak_memory_bytes"] or plan["disk_bytes"] <= self._machine.disk
 
-    def _room(self) -> float:
-        return usable_bytes(self._machine.device, self._machine.kind)
-
     def _plan(self, flags: _Flags, traced: bool = True) -> dict[str, Any]:
-        key, known = (frozenset(flags.items()), traced), len(self._traces)
-        if key not in self._plans:
-            self._plans[key] = plan = plan_memory(self._workload(flags), traced)
-            if len(self._traces) > known and PartialState().is_main_process:
-                changes = {name: value for name, value in flags.items() if value != getattr(self._args, name)}
-                say(f"  {size_text(needed_bytes(plan['peak_memory_bytes'], self._machine.kind))}: {_as_flags(changes)}")
-        return self._plans[key]
+        known = len(self._traces)
+        plan = plan_memory(self._workload(flags), traced)
+        if len(self._traces) > known and PartialState().is_main_process:
+            needed = needed_bytes(plan["peak_memory_bytes"], self._machine.kind)
+            say(f"  {size_text(needed)}: {_as_flags(_changes(self._args, flags))}")
+        return plan
 
     def _workload(self, flags: _Flags) -> Workload:
         key = frozenset(flags.items())
@@ -374,9 +369,10 @@ class _Search:
     def _is_valid(self, flags: _Flags) -> bool:
         """Whether the script takes these flags beside the user's."""
         try:
-            return not flags or (flags.keys() <= self._fields.keys() and not _with(self._args, flags).__post_init__())
+            _with(self._args, flags).__post_init__()
         except UsageError:
             return False
+        return True
 
     def _is_free(self, name: str) -> bool:
         return name in self._fields and (name not in self._args.given or getattr(self._args, name) is None)
@@ -390,6 +386,10 @@ def _with(args: Any, flags: _Flags) -> Any:
     changed = copy.copy(args)
     vars(changed).update(flags, given=args.given | ({"frozen_dtype"} & flags.keys()))
     return changed
+
+
+def _changes(args: Any, flags: _Flags) -> _Flags:
+    return {name: value for name, value in flags.items() if value != getattr(args, name)}
 
 
 def _size(args: TrainingArguments, name: str) -> float:

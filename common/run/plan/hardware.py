@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -53,13 +53,21 @@ def free_gpu_bytes() -> int:
 def free_host_bytes() -> int:
     """A container, SLURM or systemd may set a limit on this process's control group, or on any above it."""
     limits = [psutil.virtual_memory().available]
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
-        _, controller, group = line.split(":", 2)
-        own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents) if controller in _CGROUP_LIMITS else ():
-            with contextlib.suppress(OSError, ValueError):  # not visible from here, or "max"
-                limits.append(int((_CGROUPS / controller / folder / _CGROUP_LIMITS[controller]).read_text()))
+    for path in _cgroup_limit_files():
+        with contextlib.suppress(OSError, ValueError):  # not visible from here, or "max"
+            limits.append(int(path.read_text()))
     return min(limits)
+
+
+def _cgroup_limit_files() -> Iterator[Path]:
+    if not _OWN_CGROUPS.exists():
+        return
+    for line in _OWN_CGROUPS.read_text().splitlines():
+        _, controller, group = line.split(":", 2)
+        if controller in _CGROUP_LIMITS:
+            own = Path(group.lstrip("/"))
+            for folder in (own, *own.parents):
+                yield _CGROUPS / controller / folder / _CGROUP_LIMITS[controller]
 
 
 def has_flash(precision: torch.dtype) -> bool:

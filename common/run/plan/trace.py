@@ -4,11 +4,13 @@ import contextlib
 import copy
 import functools
 import itertools
+import logging
 import math
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -18,6 +20,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from common.base import UsageError
 from common.data.batches import Batch
 from common.data.vision.processors import side_in_pixels
 from common.freezing import Weights, copies
@@ -26,6 +29,7 @@ from common.freezing.host import HostAllocator
 from common.freezing.layers import parameter_aliases, replace_parameter
 from common.freezing.storage import lazy_weight
 from common.freezing.streaming import in_backward
+from common.model import loss as loss_module
 from common.model import offloading, tune_blocks
 from common.model.attention import JOINED_ATTENTION
 from common.model.loss import TargetLoss
@@ -34,15 +38,52 @@ from .fake_tensors import LiveBytes, gpu_kernels
 from .hardware import has_flash
 from .workload import Workload
 
-TRACED_CHUNKS = 3  # the one in use, and one in each direction on the bus. More hold no more of the device
+TRACED = "fake tensors"
+_TRACED_CHUNKS = 3  # the one in use, and one in each direction on the bus. More hold no more of the device
+# A trace is kept under all flags but those that are known not to bear on it.
+_NOT_FOR_TRAINING = {"per_device_eval_batch_size", "max_batch_tokens", "max_memory"}
+_NOT_FOR_EVALUATION = {"per_device_train_batch_size", "gradient_accumulation_steps", "offload_active"}
+_NOT_FOR_EVALUATION |= {"gradient_checkpointing", "checkpointed_blocks", "offload_activations", *_NOT_FOR_TRAINING}
 
 
 @dataclass
 class Trace:
-    peak: Counter[str]  # the device's bytes by part, beyond weights and state
+    peak: Counter[str] = field(default_factory=Counter)  # the device's bytes by part, beyond weights and state
     rows: float = 1  # that were traced
     offloaded_bytes: int = 0  # of activations
     work: Counter[tuple[bool, str]] = field(default_factory=Counter)  # see `LiveBytes`
+    source: str = TRACED
+
+
+def find_trace(work: Workload, active: set[str], rows: float) -> Trace:
+    """Of a micro-batch that trains the parameters `active`, or without any, of an evaluation."""
+    ignored = _NOT_FOR_TRAINING if active else _NOT_FOR_EVALUATION
+    flags = [getattr(work.args, flag.name) for flag in fields(work.args) if flag.name not in ignored]
+    key = repr(flags), frozenset(active), rows
+    if key not in work.outline.traces:
+        work.outline.traces[key] = _new_trace(work, active, rows)
+    return work.outline.traces[key]
+
+
+def _new_trace(work: Workload, active: set[str], rows: float) -> Trace:
+    for join in (False,) if work.image_side else (True, False):
+        logging.disable(logging.ERROR)  # fake tensors log each failure at length
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                with MemoryTrace(work, join).running() as run:
+                    return run.train(active, rows) if active else run.evaluate(rows)
+        except UsageError:
+            raise
+        except Exception as error:  # whatever a model raises when it looks at values that are not there
+            reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:80]}"
+        finally:
+            logging.disable(logging.NOTSET)
+    rows, elements = math.ceil(rows), work.own_elements(active)
+    peak = Counter(activations=_estimate_activations(work, rows, training=bool(active)), gradients=4 * elements)
+    flops = (4 * sum(work.sizes.values()) + 2 * elements) * rows * work.row_tokens
+    source = f"layer shapes, as the model does not run on fake tensors ({reason})"
+    return Trace(peak, rows, work=Counter({(False, "flops"): flops}), source=source)
 
 
 class _UncheckedLoss(TargetLoss):
@@ -101,6 +142,7 @@ class MemoryTrace:
         with contextlib.ExitStack() as stack:
             for context in (
                 patch.multiple(weights_module, **idle, QuantisedWeight=self._quantised, sum_over_ranks=lambda n: [n]),
+                patch.object(loss_module, "sees_ahead", lambda *_: False),  # it needs values
                 patch.object(weights_module, "HostAllocator", functools.partial(host, "weights", work.on_gpu)),
                 patch.object(offloading, "HostAllocator", functools.partial(host, "activations", work.on_gpu)),
                 *([patch.object(nn.functional, "embedding", _embed)] if work.policy.lean_embeddings else []),
@@ -111,52 +153,50 @@ class MemoryTrace:
             self._load()
             yield self
 
-    def train(self, active: set[str]) -> Trace:
+    def train(self, active: set[str], rows: float) -> Trace:
         work, memory = self._work, self.memory
-        self.weights.activate([])
+        if work.policy.offloads_active:
+            # Where gradients leave the device, it holds most in a block that trains whole, as a draw can make one,
+            # while the next block's weights arrive and the gradients of the one before leave.
+            active = active | {name for name in work.trainable if work.block_of[name] in work.blocks[:3]}
         self.weights.activate(active)
         self._model.train()
-        batch, rows = self.micro_batch()
+        batch, traced_rows = self.micro_batch(rows)
         memory.restart()
-        hooks = [self._watch_gradient(name) for name in active]
+        for name in active:
+            self._watch_gradient(name)
         earlier = []  # the sums that the step's earlier micro-batches leave
-        sparse = work.sparse_gradient_sizes()
-        for name in active if work.micro_batch_rows < work.step_rows else ():
-            if name not in sparse:
+        for name in active if rows < work.step_rows else ():
+            if name not in work.sparse_gradient_sizes:
                 self.weights.gradients[name].add(memory.fake(work.shapes[name], torch.float32, "gradients"))
-                self._count_sum(name)
+                self._count_gradient(self.weights.gradients[name].dense)
             elif not work.policy.offloads_active:
-                earlier.append(memory.fake(sparse[name], torch.float32, "gradients"))
+                earlier.append(memory.fake(work.sparse_gradient_sizes[name], torch.float32, "gradients"))
         memory.work.clear()
         self.loss(batch).backward()
-        for hook in hooks:
-            hook.remove()
-        offloaded = round(memory.host_peak["host activations"] * work.micro_batch_rows / rows)
-        return Trace(memory.peak, rows, offloaded, memory.work)
+        return Trace(memory.peak, traced_rows, round(memory.most_offloaded * rows / traced_rows), memory.work)
 
-    def micro_batch(self) -> tuple[Batch, float]:
-        """The largest, and its rows. Of one that runs in chunks, the first few stand for all."""
-        work, rows = self._work, self._work.micro_batch_rows
+    def micro_batch(self, rows: float) -> tuple[Batch, float]:
+        """With the rows that it has. Of one that runs in chunks, the first few stand for all."""
+        work, traced_rows = self._work, rows
         if work.args.max_chunk_tokens:
-            rows = min(rows, TRACED_CHUNKS * max(1, math.ceil(work.args.max_chunk_tokens / work.row_tokens)))
-        batch = self._batch(rows)
+            traced_rows = min(rows, _TRACED_CHUNKS * math.ceil(work.args.max_chunk_tokens / work.row_tokens))
+        batch = self._batch(traced_rows)
         whole = (1, batch.tokens) if self._join else batch.inputs["input_ids"].shape
-        self.memory.whole_batch = whole, work.micro_batch_rows / rows
-        return batch, rows
+        self.memory.whole_batch = whole, rows / traced_rows
+        return batch, traced_rows
 
     def evaluate(self, rows: float) -> Trace:
-        self.weights.activate([])
         self._model.eval()
         batch = self._batch(rows)
         self.memory.restart()
-        self.memory.whole_batch, self.memory.reads = (None, 1), 0.0
+        self.memory.reads = 0.0
         with torch.no_grad(), self.weights.unquantised():
             if self._target_loss:
-                next(self._target_loss.evaluate(itertools.repeat(batch, TRACED_CHUNKS)))
+                next(self._target_loss.evaluate(itertools.repeat(batch, _TRACED_CHUNKS)))
             else:
                 self.loss(batch)
-        self.memory.reads = None
-        return Trace(self.memory.peak, rows, self.memory.host_peak["host activations"])
+        return Trace(self.memory.peak, rows, self.memory.most_offloaded)
 
     def loss(self, batch: Batch) -> torch.Tensor:
         outline = self._work.outline
@@ -200,7 +240,7 @@ class MemoryTrace:
         self.weights.drop_copies()
         return Batch(inputs, [0] * len(inputs["input_ids"]))
 
-    def _watch_gradient(self, name: str) -> Any:
+    def _watch_gradient(self, name: str) -> None:
         """Tell the weight's gradient from the activations."""
         total, make_buffer = self.weights.gradients[name], self.weights.gradients[name].buffer
 
@@ -209,15 +249,11 @@ class MemoryTrace:
             return made
 
         total.buffer = buffer  # type: ignore[method-assign]
-        return self.weights.parameters[name].register_post_accumulate_grad_hook(lambda _: self._count_sum(name))
+        self.weights.parameters[name].register_post_accumulate_grad_hook(lambda _: self._count_gradient(total.dense))
 
-    def _count_sum(self, name: str) -> None:
-        if (dense := self.weights.gradients[name].dense) is not None:
-            self._count_gradient(dense, 1 / self._work.shards)
-
-    def _count_gradient(self, gradient: torch.Tensor, share: float = 1) -> None:
-        if not self.memory.part_of(gradient).startswith("host"):
-            self.memory.count(gradient, "gradients", share)
+    def _count_gradient(self, gradient: torch.Tensor | None) -> None:
+        if gradient is not None and not self.memory.part_of(gradient).startswith("host"):
+            self.memory.count(gradient, "gradients", 1 / self._work.shards)
 
     def _quantised(self, weight: torch.Tensor, kind: str, dtype: torch.dtype, device: torch.device) -> Any:
         return SimpleNamespace(expand=functools.partial(self.memory.fake, weight.shape, dtype, "expanded_weights"))
@@ -250,7 +286,7 @@ def _embed(ids: torch.Tensor, weight: torch.Tensor, *options: Any) -> torch.Tens
     return rows.requires_grad_(weight.requires_grad).clone()
 
 
-def estimate_activations(work: Workload, rows: int, training: bool) -> int:
+def _estimate_activations(work: Workload, rows: int, training: bool) -> int:
     """Activations from the layer shapes: each linear layer keeps its input and output, and the logits exist whole."""
     model, args, units = work.model, work.args, work.block_of
     text, vision = model.config.get_text_config(), getattr(model.config, "vision_config", None)

@@ -3,7 +3,8 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,12 +69,23 @@ class Workload:
         self.sizes = {name: shape.numel() for name, shape in self.shapes.items()}
         # Each parameter's block, or an empty name outside the blocks.
         self.block_of = {name: next((b for b in self.blocks if name.startswith(f"{b}.")), "") for name in self.shapes}
-        # Elements on the first rank, whose shard is the largest.
         self.shards = self.ranks if args.fsdp else 1
-        self.own = {name: -(-s[0] // self.shards) * s[1:].numel() if s else 1 for name, s in self.shapes.items()}
+        self.own = {name: _largest_shard(shape, self.shards) for name, shape in self.shapes.items()}
+        self.sparse_gradient_sizes = self._sparse_gradient_sizes()
+        self.gradient_sizes = self.own | self.sparse_gradient_sizes
+        self.state_bytes = Counter(self.outline.optimizer.planned_state_bytes(self.model))
         rotation = self.outline.rotation
         self.active_sets = [rotation.parameters_of(drawn) for drawn in rotation.forecast(self.steps)]
         self.trainable = set(rotation.parameters_of(rotation.modules))
+        self.trained = {name for names in self.active_sets for name in names}
+        self.heaviest_periods = [] if args.eval_only else self._heaviest_periods()
+
+    def elements(self, names: Iterable[str]) -> int:
+        return sum(self.sizes[name] for name in names)
+
+    def own_elements(self, names: Iterable[str]) -> int:
+        """Those that the first rank holds."""
+        return sum(self.own[name] for name in names)
 
     @property
     def micro_batch_rows(self) -> float:
@@ -99,13 +111,6 @@ class Workload:
         sample = range(0, len(rows), math.ceil(len(rows) / _SAMPLED_ROWS))
         tokens = sum(Batch(rows.batch([index]), [index]).tokens for index in sample)
         return round(min(self.step_rows, len(rows) / self.ranks) * tokens / len(sample))
-
-    def sparse_gradient_sizes(self) -> dict[str, int]:
-        """For each embedding whose gradient is sparse, the most elements that a step's tokens can give it."""
-        tokens, aliases = self.ranks * self.step_rows * self.row_tokens, parameter_aliases(self.model)
-        untied = [name for name in embedding_names(self.model) if len(aliases[name]) == 1]
-        sparse = untied if self.policy.lean_embeddings else []
-        return {name: min(tokens * self.shapes[name][1], self.sizes[name]) for name in sparse}
 
     def longest_batch(self, model: Any, rows: float) -> dict[str, Any]:
         """Inputs for that many of the longest rows. A fraction of a row becomes a shorter one.
@@ -135,6 +140,37 @@ class Workload:
         for name in {"token_type_ids", "mm_token_type_ids"} & inspect.signature(model.forward).parameters.keys():
             inputs[name] = (ids == model.config.image_token_id).long()
         return inputs | images
+
+    def _sparse_gradient_sizes(self) -> dict[str, int]:
+        """For each embedding whose gradient is sparse, the most elements that a step's tokens can give it."""
+        tokens, aliases = self.ranks * self.step_rows * self.row_tokens, parameter_aliases(self.model)
+        untied = [name for name in embedding_names(self.model) if len(aliases[name]) == 1]
+        sparse = untied if self.policy.lean_embeddings else []
+        return {name: min(tokens * self.shapes[name][1], self.sizes[name]) for name in sparse}
+
+    def _heaviest_periods(self) -> list[set[str]]:
+        """The period that trains most, as late in the model as possible, and the one whose backward pass goes furthest.
+
+        In the first, gradients arrive while most activations are still held. In the second, most activations are kept.
+        """
+        # A dual encoder may list its text tower first, though its vision tower runs first and holds more.
+        first_tower = next(iter(self.blocks), "").partition(".")[0]
+        names = sorted(self.sizes, key=lambda name: not name.startswith(first_tower))
+        position = {name: index for index, name in enumerate(names)}
+
+        def positions(active: list[str]) -> list[int]:
+            return sorted(position[name] for name in active)
+
+        largest = max(self.active_sets, key=lambda active: (self.elements(active), positions(active)))
+        earliest = min(self.active_sets, key=positions)
+        if positions(largest)[0] == positions(earliest)[0] or self.policy.offloads_active:
+            return [set(largest)]
+        return [set(largest), set(earliest)]
+
+
+def _largest_shard(shape: torch.Size, shards: int) -> int:
+    """Elements of the first rank's rows."""
+    return math.ceil(shape[0] / shards) * shape[1:].numel() if shape else 1
 
 
 def _images(model: Any, side: int, count: int) -> dict[str, torch.Tensor]:
