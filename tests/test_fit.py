@@ -1,7 +1,9 @@
 """--max_memory: what it chooses, what it leaves alone, and that a resumed run keeps its choice."""
 
+import functools
 import json
 import re
+from unittest.mock import patch
 
 import pytest
 import yaml
@@ -9,7 +11,8 @@ from emulator import on_emulator
 from runs import ROOT, assert_same_run, assert_same_weights, run, run_ranks, summary
 from tiny_models import CONFIGS
 
-from benchmarks.paper_memory import plan
+import train_random_linear
+from common.run import Outline
 from common.run.plan import fit, hardware
 
 SCRIPT = "train_random_linear"
@@ -23,11 +26,22 @@ def no_reserves(monkeypatch):
     monkeypatch.setattr(hardware, "_RESERVES", dict.fromkeys(["gpu", "cpu", "host"], (0, 0)))
 
 
-def planned(**flags):
-    return plan(CONFIGS["llama"](), RECIPE | ROWS | flags, SCRIPT)
+@pytest.fixture(scope="module")
+def planned(tmp_path_factory):
+    """Plans the recipe for a tiny Llama's config. The plans share their traces, as those of one run do."""
+    folder, outline = tmp_path_factory.mktemp("config"), functools.partial(Outline, traces={})
+    CONFIGS["llama"]().save_pretrained(folder)
+
+    def plan(**flags):
+        paths = {"model_name_or_path": folder, "output_dir": folder}
+        with patch.object(train_random_linear, "Outline", outline):
+            run(SCRIPT, **RECIPE | ROWS | flags | paths, dry_run=True)
+        return json.loads((folder / "plan.json").read_text())
+
+    return plan
 
 
-def test_it_gives_up_speed_only_as_far_as_it_must():
+def test_it_gives_up_speed_only_as_far_as_it_must(planned):
     whole = planned()["peak_memory_bytes"]
     assert planned(max_memory=f"{whole / 1000 + 1}KB")["chosen"] == {}
     chosen = {}
@@ -40,7 +54,7 @@ def test_it_gives_up_speed_only_as_far_as_it_must():
     assert chosen[0.2]["frozen_device"] == "cpu" and "max_instant_params" not in chosen[0.2]
 
 
-def test_it_names_the_least_that_fits_and_keeps_to_the_users_flags(capsys):
+def test_it_names_the_least_that_fits_and_keeps_to_the_users_flags(planned, capsys):
     flags = {"gradient_checkpointing": False, "max_batch_tokens": 128, "dry_run_device": "cpu"}
     with pytest.raises(SystemExit):
         planned(**flags, max_memory="1KB")
@@ -93,7 +107,7 @@ def test_scoring_needs_no_room_for_training(flags, tmp_path, refusal):
     assert summary(fitted)["eval_loss"] == pytest.approx(summary(plain)["eval_loss"], 1e-6)
 
 
-def test_a_refusal_names_only_remedies_that_work(capsys):
+def test_a_refusal_names_only_remedies_that_work(planned, capsys):
     flags = {"max_length": 128, "gradient_checkpointing": False, "per_device_train_batch_size": 1}
     size = planned(**flags, frozen_device="cpu")["peak_memory_bytes"]
     with pytest.raises(SystemExit):
@@ -108,7 +122,7 @@ def test_a_refusal_names_only_remedies_that_work(capsys):
         assert planned(**changed, max_memory=f"{0.7 * size / 1000}KB")["peak_memory_bytes"] <= 0.7 * size
 
 
-def test_the_disk_is_the_last_place_and_is_not_worn_out_unasked(monkeypatch, capsys):
+def test_the_disk_is_the_last_place_and_is_not_worn_out_unasked(planned, monkeypatch, capsys):
     lean = planned(frozen_device="cpu", max_batch_tokens=64, gradient_checkpointing=True, max_steps=10)
     device, host = (f"{part['peak_memory_bytes'] / 1000 + 1}KB" for part in (lean, lean["host"]))
     in_memory = planned(max_memory=device, max_host_memory=host, max_steps=10)

@@ -71,6 +71,7 @@ def test_generation_and_a_measured_rate_are_planned():
     cache = 2 * (32 + 256) * 4 * 2 * 16 * 4  # rows, tokens, blocks, keys and values, their width, and fp32
     assert 1 < (more["phases"]["evaluation"] - plain["phases"]["evaluation"]) / cache < 1.3
     assert more["host"]["phases"]["measuring the rate"] >= 256 * 288 * 4
+    assert more["step_seconds"] == plan(CONFIGS["llama"](), SMALL)["step_seconds"]  # which leaves evaluation out
 
 
 @pytest.mark.parametrize(

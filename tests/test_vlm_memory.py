@@ -1,5 +1,6 @@
 """Rotation, --grad_cache, --frozen_device and --max_memory in train_vlm_layerdecay.py."""
 
+import functools
 import json
 import threading
 import types
@@ -76,14 +77,14 @@ def test_a_rotating_run_resumes_exactly(vision_flags, tmp_path, name, more):
     assert (whole / "layer_norms.jsonl").exists() == ("log_layer_norms" in more)
 
 
-@pytest.mark.parametrize("fsdp", [False, True])
-def test_two_ranks_rotate_as_one_though_some_rows_have_no_image(vision_flags, tmp_path, fsdp):
+def test_two_ranks_rotate_as_one_though_some_rows_have_no_image(vision_flags, tmp_path):
     flags = vision_flags("llava") | TURNS | STEADY | {"ema_decay": 0.7}
     one = run(SCRIPT, **flags, output_dir=tmp_path / "one")
-    flags |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "fsdp": fsdp}
-    two = run_ranks(SCRIPT, **flags, output_dir=tmp_path / "two")
-    assert_same_weights(one, two, tolerance=2e-5)
-    assert_same_weights(one / "ema", two / "ema", tolerance=2e-5)
+    flags |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
+    for fsdp in (False, True):
+        two = run_ranks(SCRIPT, **flags, fsdp=fsdp, output_dir=tmp_path / f"fsdp {fsdp}")
+        assert_same_weights(one, two, tolerance=2e-5)
+        assert_same_weights(one / "ema", two / "ema", tolerance=2e-5)
 
 
 def assert_close(first, second):
@@ -144,13 +145,14 @@ def planned(flags, folder, **more):
 
 def test_max_memory_splits_a_step_only_where_that_keeps_its_negatives(vision_flags, tmp_path, monkeypatch, refusal):
     monkeypatch.setitem(hardware._RESERVES, "gpu", (0, 0))
+    monkeypatch.setattr(script, "Outline", functools.partial(script.Outline, traces={}))  # the plans share them
     flags = {"model_name_or_path": vision_flags("clip")["model_name_or_path"], "optim": "adafactor", "max_steps": 1}
     flags |= {"eval_dataset_size": 0, "gradient_checkpointing": False, "frozen_device": "cpu", "offload_active": True}
     limit = planned(flags | CACHED, tmp_path)["peak_memory_bytes"]
     flags["max_memory"] = f"{limit // 1000 + 1}KB"
     chosen = planned(flags, tmp_path, grad_cache=True)["chosen"]
     assert (chosen["per_device_train_batch_size"], chosen["gradient_accumulation_steps"]) == (2, 4)
-    message = refusal(SCRIPT, **flags, dry_run=True)
+    message = refusal(SCRIPT, **flags, dry_run=True, output_dir=tmp_path)
     assert "No memory flags" in message and "would fit with --grad_cache" in message and "with --optim" not in message
 
 

@@ -41,7 +41,7 @@ class LiveBytes(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled here, and torch's guard against that slows each operation
+        return False  # a trace compiles nothing, and torch's guard against that slows each operation
 
     def restart(self) -> None:
         """Count only what is made from now on."""

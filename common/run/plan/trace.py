@@ -41,9 +41,10 @@ from .workload import Workload
 TRACED = "fake tensors"
 _TRACED_CHUNKS = 3  # the one in use, and one in each direction on the bus. More hold no more of the device
 # A trace is kept under all flags but those that are known not to bear on it.
-_NOT_FOR_TRAINING = {"per_device_eval_batch_size", "max_batch_tokens", "max_memory"}
-_NOT_FOR_EVALUATION = {"per_device_train_batch_size", "gradient_accumulation_steps", "offload_active"}
-_NOT_FOR_EVALUATION |= {"gradient_checkpointing", "checkpointed_blocks", "offload_activations", *_NOT_FOR_TRAINING}
+_NOT_FOR_TRAINING = {"max_memory", "max_host_memory", "per_device_eval_batch_size", "max_batch_tokens"}
+_NOT_FOR_EVALUATION = _NOT_FOR_TRAINING | {"per_device_train_batch_size", "gradient_accumulation_steps"}
+_NOT_FOR_EVALUATION |= {"gradient_checkpointing", "checkpointed_blocks", "offload_activations"}
+_NOT_FOR_EVALUATION |= {"offload_active", "gradient_device", "secondary_device"}
 
 
 @dataclass
@@ -69,7 +70,7 @@ def _new_trace(work: Workload, active: set[str], rows: float) -> Trace:
     for join in (False,) if work.image_side else (True, False):
         logging.disable(logging.ERROR)  # fake tensors log each failure at length
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
                 warnings.simplefilter("ignore")
                 with MemoryTrace(work, join).running() as run:
                     return run.train(active, rows) if active else run.evaluate(rows)
