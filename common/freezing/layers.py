@@ -1,4 +1,4 @@
-"""Finds a language model's blocks and linear layers from its structure."""
+"""Finds a model's blocks and linear layers from its structure."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,19 +10,34 @@ from transformers.pytorch_utils import Conv1D
 from common.base import UsageError
 
 
+def find_stacks(modules: Iterable[tuple[str, nn.Module]]) -> list[str]:
+    """The paths of the outermost lists of blocks among `modules`, which come as `named_modules()` gives them.
+
+    A block is a module made of others. A list may have a few other members, such as what is left of a pruned block.
+    """
+    stacks: list[str] = []
+    for path, module in modules:
+        members = dict(module.named_children())
+        if all(map(str.isdigit, members)) and not any(is_inside(path, outer) for outer in stacks):
+            blocks = [member for member in members.values() if list(member.children())]
+            if len(blocks) > len(members) / 2:
+                stacks.append(path)
+    return stacks
+
+
+def blocks_of(model: nn.Module, stacks: Iterable[str]) -> list[str]:
+    return [f"{stack}.{index}" for stack in stacks for index, _ in model.get_submodule(stack).named_children()]
+
+
+def is_inside(name: str, path: str) -> bool:
+    """Whether `name` is the module at `path`, or a part of it. The model's own path is empty."""
+    return path in ("", name) or name.startswith(f"{path}.")
+
+
 def find_blocks(model: nn.Module, path: str | None = None) -> dict[str, list[str]]:
     """Each transformer block's name, with the names of its parameters."""
-    stacks: dict[str, nn.Module] = {}
-    for name, module in model.named_modules():
-        nested = any(name.startswith(f"{outer}.") for outer in stacks)
-        if isinstance(module, nn.ModuleList) and not nested and any(p.ndim > 1 for p in module.parameters()):
-            stacks[name] = module
-    if not stacks:
-        raise UsageError(f"{type(model).__name__} keeps its blocks in no nn.ModuleList, so they cannot be found.")
-    if path is None:
-        for_text = {p for part in _text_parts(model) for p in part.parameters()}  # a vision tower may be larger
-        found = max(stacks, key=lambda name: sum(p.numel() for p in stacks[name].parameters() if p in for_text))
-    else:
+    stacks = {name: model.get_submodule(name) for name in find_stacks(model.named_modules())}
+    if path is not None:
         # LMFlow's paths start one object further out.
         lists = {name for name, module in model.named_modules() if isinstance(module, nn.ModuleList | nn.Sequential)}
         found = next((name for name in (path, path.removeprefix("model.")) if name in lists), "")
@@ -30,9 +45,13 @@ def find_blocks(model: nn.Module, path: str | None = None) -> dict[str, list[str
             raise UsageError(
                 f"--lisa_layers_attribute {path} is not a list of blocks. Candidates: {', '.join(stacks)}."
             )
+    elif stacks:
+        for_text = _text_parameters(model)  # a vision tower may be larger
+        found = max(stacks, key=lambda name: sum(p.numel() for p in stacks[name].parameters() if p in for_text))
+    else:
+        raise UsageError(f"{type(model).__name__} keeps its blocks in no nn.ModuleList, so they cannot be found.")
     names = names_by_parameter(model)
-    children = model.get_submodule(found).named_children()
-    return {f"{found}.{index}": [names[p] for p in block.parameters()] for index, block in children}
+    return {block: [names[p] for p in model.get_submodule(block).parameters()] for block in blocks_of(model, [found])}
 
 
 def find_linear_layers(model: nn.Module, blocks: Iterable[str]) -> dict[str, list[str]]:
@@ -54,14 +73,15 @@ def find_linear_layers(model: nn.Module, blocks: Iterable[str]) -> dict[str, lis
 def parameters_outside(model: nn.Module, layers: dict[str, list[str]]) -> list[str]:
     """The parameters that are in none of `layers`, leaving out towers that text never reaches."""
     inside = {name for names in layers.values() for name in names}
-    reached = {p for part in _text_parts(model) for p in part.parameters()}
+    reached = _text_parameters(model)
     return [name for name, p in model.named_parameters() if name not in inside and p in reached]
 
 
-def _text_parts(model: Any) -> list[nn.Module]:
+def _text_parameters(model: Any) -> set[nn.Parameter]:
     if not hasattr(model, "config") or model.config.get_text_config() is model.config:
-        return [model]
-    return [part for part in (model.get_decoder(), model.get_output_embeddings()) if part is not None]
+        return set(model.parameters())
+    parts = (model.get_decoder(), model.get_output_embeddings())
+    return {parameter for part in parts if part is not None for parameter in part.parameters()}
 
 
 def names_by_parameter(model: nn.Module) -> dict[object, str]:

@@ -1,6 +1,7 @@
 """Finds the tower and the depth of each parameter of a vision-language model."""
 
 import re
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,10 +10,11 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from common.base import UsageError
+from common.freezing.layers import blocks_of, find_stacks, is_inside
 
-_Tower = Literal["vision", "language"]
-_Position = int | Literal["before", "after"]  # a number is a block, from 0
-_Spot = tuple[_Tower | None, _Position]
+_Spot = tuple[Any, int]  # the tower and the depth of a `Place`, while the blocks are not yet counted
+_AFTER = sys.maxsize  # the depth after the blocks, until then
+_NEITHER = None, 0
 
 # The attributes that transformers' `get_encoder` and `get_decoder` read. The getters themselves are absent from some
 # remote code, return the whole model when they fail, and give only half of a T5.
@@ -38,9 +40,8 @@ class Place:
 def locate_parameters(model: nn.Module, rules: list[dict[str, Any]] | None = None) -> dict[str, Place]:
     """Place each of `model.named_parameters()`: by the first rule that matches, or else by the model's structure."""
     spots = _apply_rules(_spots_by_structure(model), rules or [])
-    blocks: dict[_Tower | None, int] = {None: 0}
+    blocks = {tower: _count_blocks(spots, tower) for tower in ("vision", "language", None)}
     for tower in ("vision", "language"):
-        blocks[tower] = _count_blocks(spots, tower)
         if not blocks[tower]:
             parts = ", ".join(name for name, _ in model.named_children())
             raise UsageError(
@@ -48,18 +49,13 @@ def locate_parameters(model: nn.Module, rules: list[dict[str, Any]] | None = Non
                 f'Name them under `layer_rules` in a --config file: {{match: "PATH.{{block}}", tower: {tower}}}. '
                 "See docs/images.md."
             )
-
-    def place(tower: _Tower | None, position: _Position) -> Place:
-        depth = position + 1 if isinstance(position, int) else {"before": 0, "after": blocks[tower] + 1}[position]
-        return Place(tower, depth, blocks[tower])
-
-    return {name: place(*spot) for name, spot in spots.items()}
+    return {name: Place(tower, min(depth, blocks[tower] + 1), blocks[tower]) for name, (tower, depth) in spots.items()}
 
 
 def block_names(model: nn.Module, towers: Iterable[str] = ("vision", "language")) -> list[str]:
     """The names of those towers' blocks, in the order in which they run. A tower that only rules can place has none."""
     stacks = [stack for tower, (_, stacks) in _find_towers(model).items() if tower in towers for stack in stacks]
-    return [f"{stack}.{index}" for stack in stacks for index, _ in model.get_submodule(stack).named_children()]
+    return blocks_of(model, stacks)
 
 
 def placement_notes(model: nn.Module) -> list[str]:
@@ -71,59 +67,51 @@ def placement_notes(model: nn.Module) -> list[str]:
         if len(stacks) > 1
     ]
     roots = [root for root, _ in towers.values()]
-    outside = {path: module for path, module in model.named_modules() if not any(_inside(path, r) for r in roots)}
-    if strays := _find_stacks(outside, ""):
+    outside = {path: module for path, module in model.named_modules() if not any(is_inside(path, r) for r in roots)}
+    if strays := _stacks_in(outside, ""):
         notes.append(f"blocks in neither tower count as the projector: {', '.join(strays)}")
     return [f"Layers: {note}. If that is wrong, place them with --layer_rules." for note in notes]
 
 
-def _inside(name: str, path: str | None) -> bool:
-    return path is not None and (path in ("", name) or name.startswith(f"{path}."))
-
-
-def _find_towers(model: nn.Module) -> dict[_Tower, tuple[str, list[str]]]:
+def _find_towers(model: nn.Module) -> dict[str, tuple[str, list[str]]]:
     """The path of each tower, with the paths of its lists of blocks. Vision comes first: it may lie inside language."""
     modules = dict(model.named_modules())
-    towers: dict[_Tower, tuple[str, list[str]]] = {}
+    towers = {}
     root = _find_root(modules, _VISION_NAMES, (nn.Conv2d, nn.Conv3d))
     if root:
-        towers["vision"] = root, _find_stacks(modules, root)
-        modules = {path: module for path, module in modules.items() if not _inside(path, root)}
+        towers["vision"] = root, _stacks_in(modules, root)
+        modules = {path: module for path, module in modules.items() if not is_inside(path, root)}
     root = _find_root(modules, _LANGUAGE_NAMES, (nn.Embedding,))
     if root is not None:
-        towers["language"] = root, _find_stacks(modules, root)
+        towers["language"] = root, _stacks_in(modules, root)
     return towers
 
 
 def _find_root(modules: dict[str, nn.Module], names: Iterable[str], input_layers: tuple[type, ...]) -> str | None:
     """The outermost module with one of `names`, or else the only one that joins blocks to a layer of that kind."""
-    named = [path for path in modules if path.rpartition(".")[2] in names and _find_stacks(modules, path)]
+    named = [path for path in modules if path.rpartition(".")[2] in names and _stacks_in(modules, path)]
     if named:
         return min(named, key=lambda path: path.count("."))
     inputs = [path for path, module in modules.items() if isinstance(module, input_layers)]
-    holders = set()
-    for stack in _find_stacks(modules, ""):
-        if inputs:
-            holders.add(max((_common_path(stack, path) for path in inputs), key=len))
-    innermost = [path for path in holders if not any(other != path and _inside(other, path) for other in holders)]
+    holders = {_common_path(stack, inputs) for stack in _stacks_in(modules, "") if inputs}
+    innermost = [path for path in holders if not any(other != path and is_inside(other, path) for other in holders)]
     return innermost[0] if len(innermost) == 1 else None
 
 
-def _common_path(first: str, second: str) -> str:
-    while not _inside(second, first):
-        first = first.rpartition(".")[0]
-    return first
+def _common_path(path: str, others: list[str]) -> str:
+    """The innermost module around `path` that also holds one of `others`."""
+    while not any(is_inside(other, path) for other in others):
+        path = path.rpartition(".")[0]
+    return path
 
 
-def _find_stacks(modules: dict[str, nn.Module], root: str) -> list[str]:
-    """The outermost numbered lists of composite modules under `root`. Where some are marked as blocks, only those."""
-    lists = {}
-    for path, module in modules.items():
-        children = dict(module.named_children()) if _inside(path, root) and not _PROJECTOR.search(path) else {}
-        if children and all(name.isdigit() and any(True for _ in child.children()) for name, child in children.items()):
-            lists[path] = all(isinstance(child, GradientCheckpointingLayer) for child in children.values())
-    found = [path for path, marked in lists.items() if marked] or list(lists)
-    return [path for path in found if not any(other != path and _inside(path, other) for other in found)]
+def _stacks_in(modules: dict[str, nn.Module], root: str) -> list[str]:
+    """The lists of blocks under `root`. Where transformers marks some as blocks, only those."""
+    parts = [(path, part) for path, part in modules.items() if is_inside(path, root) and not _PROJECTOR.search(path)]
+    marked = [
+        (path, part) for path, part in parts if all(isinstance(c, GradientCheckpointingLayer) for c in part.children())
+    ]
+    return find_stacks(marked) or find_stacks(parts)
 
 
 def _spots_by_structure(model: nn.Module) -> dict[str, _Spot]:
@@ -131,48 +119,39 @@ def _spots_by_structure(model: nn.Module) -> dict[str, _Spot]:
     parameters = dict(model.named_parameters(remove_duplicate=False))
     spots: dict[str, _Spot] = {}
     for tower, (root, stacks) in towers.items():
-        names = [name for name in parameters if _inside(name, root) and name not in spots]
-        spots |= {
-            name: (None, "before") if position is None else (tower, position)
-            for name, position in _positions(model, names, stacks).items()
-        }
+        names = [name for name in parameters if is_inside(name, root) and name not in spots]
+        spots |= _spots_in_tower(model, tower, stacks, names)
     if "language" in towers:
         head = getattr(model, "get_output_embeddings", lambda: None)()
         heads = [path for path, module in model.named_modules() if module is head or path.endswith("lm_head")]
-        spots |= {name: ("language", "after") for name in parameters if any(_inside(name, path) for path in heads)}
+        spots |= {name: ("language", _AFTER) for name in parameters if any(is_inside(name, path) for path in heads)}
 
     # A tensor with several names, such as a tied head, sits where it is first used.
     by_tensor: dict[nn.Parameter, _Spot] = {}
-    for name, spot in spots.items():
-        if spot[1] == "before" or parameters[name] not in by_tensor:
-            by_tensor[parameters[name]] = spot
-    return {name: by_tensor.get(parameter, (None, "before")) for name, parameter in model.named_parameters()}
+    for name, (tower, depth) in spots.items():
+        if depth == 0 or parameters[name] not in by_tensor:
+            by_tensor[parameters[name]] = tower, depth
+    return {name: by_tensor.get(parameter, _NEITHER) for name, parameter in model.named_parameters()}
 
 
-def _positions(model: nn.Module, names: list[str], stacks: list[str]) -> dict[str, _Position | None]:
-    """Positions within one tower, None for its projector. Several stacks, such as T5's two, count as one long one."""
-    spans, total = {}, 0
-    for stack in stacks:
-        spans[stack] = range(total, total + len(list(model.get_submodule(stack).children())))
-        total = spans[stack].stop
-    positions: dict[str, _Position | None] = {}
-    passed = set()
+def _spots_in_tower(model: nn.Module, tower: str, stacks: list[str], names: list[str]) -> dict[str, _Spot]:
+    """Several stacks, such as T5's two, count as one long one. What lies between them joins the block beside it."""
+    blocks, spots, reached = blocks_of(model, stacks), dict[str, _Spot](), 0
     for name in names:
-        nearest = max(reversed(stacks), key=lambda stack: len(_common_path(stack, name)))
-        parent = _common_path(nearest, name)
+        parent = _common_path(name, stacks)
         rest = name.removeprefix(parent).lstrip(".")
-        siblings = [stack for stack in stacks if _inside(stack, parent)]
-        first, last = spans[siblings[0]][0], spans[siblings[-1]][-1]
-        if parent == nearest:
-            passed.add(nearest)
-            positions[name] = first + int(rest.partition(".")[0])
-        elif _PROJECTOR.search(rest):
-            positions[name] = None
-        elif _RUNS_LAST.search(rest) or (siblings[0] in passed and not _RUNS_FIRST.search(rest)):
-            positions[name] = "after" if last == total - 1 else last
+        if parent in stacks:
+            reached = blocks.index(f"{parent}.{rest.partition('.')[0]}") + 1
+            spots[name] = tower, reached
+            continue
+        near = [depth for depth, block in enumerate(blocks, 1) if is_inside(block, parent)]
+        if _PROJECTOR.search(rest):
+            spots[name] = _NEITHER
+        elif _RUNS_LAST.search(rest) or (reached >= near[0] and not _RUNS_FIRST.search(rest)):
+            spots[name] = tower, _AFTER if near[-1] == len(blocks) else near[-1]
         else:
-            positions[name] = first or "before"
-    return positions
+            spots[name] = tower, 0 if near[0] == 1 else near[0]
+    return spots
 
 
 def _apply_rules(found: dict[str, _Spot], rules: list[dict[str, Any]]) -> dict[str, _Spot]:
@@ -197,13 +176,14 @@ def _apply_rules(found: dict[str, _Spot], rules: list[dict[str, Any]]) -> dict[s
         blocks = _count_blocks(found | spots, tower)
         if isinstance(position, int) and 0 < blocks <= position:
             raise UsageError(f"{label} is out of range: the {tower} tower has blocks 0 to {blocks - 1}.")
+        depth = position + 1 if isinstance(position, int) else {"before": 0, "after": _AFTER}[position]
         for name, match in matches.items():
-            spots.setdefault(name, (tower, int(match[1]) if pattern.groups else position))
+            spots.setdefault(name, (tower, int(match[1]) + 1 if pattern.groups else depth))
     return found | spots
 
 
-def _count_blocks(spots: dict[str, _Spot], tower: _Tower | None) -> int:
-    return max((index + 1 for owner, index in spots.values() if owner == tower and isinstance(index, int)), default=0)
+def _count_blocks(spots: dict[str, _Spot], tower: str | None) -> int:
+    return max((depth for owner, depth in spots.values() if owner == tower and depth != _AFTER), default=0)
 
 
 def _rule_problem(rule: Any) -> str | None:
