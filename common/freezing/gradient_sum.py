@@ -55,18 +55,17 @@ class GradientSum:
         """The sum, after which the next step's begins. With `dense` it is a dense tensor, if need be of zeros."""
         if dense and self.dense is None:
             self.dense = self._host.zeros(self._shape) if self._host else self._zeros()
-        self._merge()
+        if self.dense is not None and self._sparse is not None:
+            self.dense.add_(self._sparse)
         total = self._sparse if self.dense is None else self.dense
         self._clear()
         return total
 
     def _add_sparse(self, term: torch.Tensor) -> None:
-        self._sparse = term if self._sparse is None else self._sparse.add_(term).coalesce()
-        self._merge()
-
-    def _merge(self) -> None:
-        if self.dense is not None and self._sparse is not None:
-            self.dense, self._sparse = self.dense.add_(self._sparse), None
+        if self.dense is not None:
+            self.dense.add_(term)
+        else:
+            self._sparse = term if self._sparse is None else self._sparse.add_(term).coalesce()
 
     def _zeros(self, rows: int | None = None) -> torch.Tensor:
         shape = self._shape if rows is None else (rows, *self._shape[1:])

@@ -1,7 +1,5 @@
 """The rules for what is stored in which form. A run follows them, and --dry_run adds them up."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import nn
 
@@ -12,67 +10,42 @@ from .layers import embedding_names, head_names
 FLOAT_DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-@dataclass(frozen=True)
 class StoragePolicy:
-    """Each field follows the flag of its name, or of the name beside it."""
+    """Takes the flags as they are when it is built."""
 
-    autocast_dtype: torch.dtype = torch.float32  # --mixed_precision
-    frozen: str = "fp32"  # --frozen_dtype
-    frozen_device: str | None = None
-    gradient_device: str = "cpu"
-    offloads_active: bool = False  # --offload_active
-    secondary_device: str | None = None
-    frozen_state: str = "reset"  # --optimizer_state
-    flushes: bool = False  # --flush_allocator
-    sharded: bool = False  # --fsdp
-    factored: bool = False  # Adafactor rounds its updates into the weights itself, and takes sparse gradients
+    def __init__(self, args: TrainingArguments) -> None:
+        self.autocast_dtype = FLOAT_DTYPES[str(args.mixed_precision)]
+        self.frozen = args.frozen_dtype or str(args.mixed_precision).replace("no", "fp32")
+        self.quantised = self.frozen not in FLOAT_DTYPES
+        self.frozen_device = args.frozen_device
+        self.gradient_device = args.gradient_device or "cpu"
+        self.secondary_device = args.secondary_device
+        self.frozen_state = args.optimizer_state if isinstance(args, RotationArguments) else "reset"
+        self.flushes = args.flush_allocator
+        self.sharded = args.fsdp
+        self.factored = args.factored  # Adafactor rounds its updates into the weights itself
+        # Under Adafactor an active weight needs no master, so it can be offloaded too, with its gradient.
+        can_offload_active = bool(args.frozen_device) and args.factored and not args.secondary_device
+        self.offloads_active = can_offload_active and args.offload_active is not False
+        # An embedding's gradient is then sparse, and the head adds its own straight to the step's sum.
+        self.lean_embeddings = args.factored and not args.fsdp
+
+        # Of the export, and of every parameter that is not packed.
+        self.dtype = self.autocast_dtype
+        if not self.quantised and FLOAT_DTYPES[self.frozen] != self.autocast_dtype:
+            self.dtype = FLOAT_DTYPES[self.frozen] if self.sharded else torch.float32
+        # FSDP gathers 16-bit weights in fp32, unless the forward pass runs in their own dtype.
+        self.compute_dtype = torch.float32 if self.sharded and self.dtype != self.autocast_dtype else self.dtype
+        # A model that is streamed must resume from a checkpoint's files as they are, without conversion.
+        self.checkpoint_dtype = self.frozen_dtype(is_packable=bool(self.frozen_device))
 
     @classmethod
     def from_args(cls, args: TrainingArguments) -> "StoragePolicy":
-        # Under Adafactor an active weight needs no master, so it can be offloaded too, with its gradient.
-        can_offload_active = bool(args.frozen_device) and args.factored and not args.secondary_device
-        return cls(
-            autocast_dtype=FLOAT_DTYPES[str(args.mixed_precision)],
-            frozen=args.frozen_dtype or str(args.mixed_precision).replace("no", "fp32"),
-            frozen_device=args.frozen_device,
-            gradient_device=args.gradient_device or "cpu",
-            offloads_active=can_offload_active and args.offload_active is not False,
-            secondary_device=args.secondary_device,
-            frozen_state=args.optimizer_state if isinstance(args, RotationArguments) else "reset",
-            flushes=args.flush_allocator,
-            sharded=args.fsdp,
-            factored=args.factored,
-        )
-
-    @property
-    def quantised(self) -> bool:
-        return self.frozen not in FLOAT_DTYPES
-
-    @property
-    def lean_embeddings(self) -> bool:
-        """Whether an embedding's gradient is sparse, and the head adds its own straight to the step's sum."""
-        return self.factored and not self.sharded
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """Of the export, and of every parameter that is not packed."""
-        if self.quantised or FLOAT_DTYPES[self.frozen] == self.autocast_dtype:
-            return self.autocast_dtype
-        return FLOAT_DTYPES[self.frozen] if self.sharded else torch.float32
-
-    @property
-    def compute_dtype(self) -> torch.dtype:
-        """FSDP gathers 16-bit weights in fp32, unless the forward pass runs in their own dtype."""
-        return torch.float32 if self.sharded and self.dtype != self.autocast_dtype else self.dtype
+        return cls(args)
 
     def loads_lazily(self, model: nn.Module) -> bool:
         """Whether the model stays in its files' dtype while it loads. LoRA's base is its own precise copy."""
         return bool(self.frozen_device) or (self.quantised and hasattr(model, "peft_config"))
-
-    @property
-    def checkpoint_dtype(self) -> torch.dtype:
-        """Of a checkpoint's model. One that is streamed must resume from its files as they are, without conversion."""
-        return self.frozen_dtype(is_packable=bool(self.frozen_device))
 
     def packable(self, linear_layers: dict[str, list[str]]) -> set[str]:
         """The weights that are stored in another form while they are frozen."""

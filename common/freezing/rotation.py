@@ -1,6 +1,5 @@
 """Which modules train at which step."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -25,12 +24,11 @@ class Rotation:
         cls, modules: dict[str, list[str]], always: list[str], interval: int, start: Callable[[], Iterator[list[str]]]
     ) -> "Rotation":
         """For draws that build on each other. They are made when needed; to go back, `start` is called again."""
-        draws, position = start(), -1
+        draws, position, drawn = start(), -1, list[str]()
 
-        @functools.lru_cache(maxsize=1)
         def draw(period: int) -> list[str]:
-            nonlocal draws, position
-            if period <= position:
+            nonlocal draws, position, drawn
+            if period < position:
                 draws, position = start(), -1
             while position < period:
                 drawn, position = next(draws), position + 1

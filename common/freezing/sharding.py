@@ -1,29 +1,33 @@
 """Applies FSDP2, and moves tensors between whole and sharded form."""
 
+import functools
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from .layers import is_inside, parameter_aliases, replace_parameter
 
-def shard_model(model: nn.Module, blocks: Iterable[nn.Module], device: torch.device, dtype: torch.dtype) -> None:
-    """Shard `model`, whose weights only the first rank holds, without it ever being whole on a device."""
+
+def shard_model(
+    model: nn.Module, blocks: list[str], device: torch.device, dtype: torch.dtype, on_use: Callable[[str], None]
+) -> None:
+    """Shard `model`, whose weights only the first rank holds, without it ever being whole on a device.
+
+    `on_use` is told each sharded parameter that gets a gradient on this rank. The others get zeros: FSDP reduces
+    whichever gradients a rank has, so ranks with and without images would otherwise exchange mismatched buffers.
+    """
     whole = {name: tensor.data for name, tensor in (*model.named_parameters(), *model.named_buffers())}
-    empty = {}
-    for module in model.modules():
-        for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            if parameter not in empty:  # tied weights stay tied
-                place = "meta" if parameter.ndim else device
-                empty[parameter] = nn.Parameter(torch.empty_like(parameter, device=place))
-            module._parameters[key] = empty[parameter]
-    del empty
+    for name, aliases in parameter_aliases(model).items():
+        empty = torch.empty_like(whole[name], device="meta" if whole[name].ndim else device)
+        replace_parameter(model, aliases, nn.Parameter(empty))
 
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # no output is changed in place
     options: dict[str, Any] = {
@@ -32,9 +36,26 @@ def shard_model(model: nn.Module, blocks: Iterable[nn.Module], device: torch.dev
         "ignored_params": {p for p in model.parameters() if p.ndim == 0},  # FSDP cannot shard a scalar
     }
     reshard = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "true").lower() != "false"
-    for block in blocks:
-        fully_shard(block, reshard_after_forward=reshard, **options)
+    outside = [name for name, parameter in model.named_parameters() if parameter.ndim]
+    watched: set[str] = set()
+
+    def watch(names: list[str], module: nn.Module, inputs: Any) -> None:
+        for name in names if torch.is_grad_enabled() else ():
+            gathered = model.get_parameter(name)
+            if gathered.requires_grad and name not in watched:
+                watched.add(name)
+                gathered.register_post_accumulate_grad_hook(lambda _, name=name: on_use(name))  # type: ignore[misc]
+            if gathered.requires_grad and module is model and gathered.grad is None:
+                gathered.grad = torch.zeros_like(gathered)
+
+    for path in blocks:
+        block = fully_shard(model.get_submodule(path), reshard_after_forward=reshard, **options)
+        block.register_forward_pre_hook(functools.partial(watch, [name for name in outside if is_inside(name, path)]))
+        outside = [name for name in outside if not is_inside(name, path)]
+        if hasattr(block, "set_reduce_scatter_unused_params"):
+            block.set_reduce_scatter_unused_params(True, recurse=False)
     fully_shard(model, reshard_after_forward=False, **options)  # the head is applied after the forward pass
+    model.register_forward_pre_hook(functools.partial(watch, outside))
     model.to_empty(device=device)
 
     with torch.no_grad():
@@ -48,34 +69,6 @@ def shard_model(model: nn.Module, blocks: Iterable[nn.Module], device: torch.dev
             local_part(tensor).copy_(source)
     # FSDP settles each block's gradient dtype once, from what is trainable then. Now everything is.
     fully_shard.state(model)._lazy_init()  # type: ignore[attr-defined]
-
-
-def watch_use(model: nn.Module, on_use: Callable[[str], None]) -> None:
-    """Report each sharded parameter that gets a gradient here, and give zeros for those that get none.
-
-    FSDP reduces whichever gradients a rank has, so ranks whose rows reach different parameters,
-    as with and without images, would otherwise exchange mismatched buffers.
-    """
-    units: dict[str, Any] = {name: module for name, module in model.named_modules() if isinstance(module, FSDPModule)}
-    owned: dict[str, list[str]] = {unit: [] for unit in units}
-    for name, parameter in model.named_parameters():
-        if isinstance(parameter, DTensor):
-            owned[max((unit for unit in units if not unit or name.startswith(f"{unit}.")), key=len)].append(name)
-    watched: set[str] = set()
-
-    def watch(unit: str) -> None:
-        for name in owned[unit] if torch.is_grad_enabled() else ():
-            gathered = model.get_parameter(name)
-            if gathered.requires_grad and name not in watched:
-                watched.add(name)
-                gathered.register_post_accumulate_grad_hook(lambda _, name=name: on_use(name))  # type: ignore[misc]
-            if gathered.requires_grad and not unit and gathered.grad is None:
-                gathered.grad = torch.zeros_like(gathered)
-
-    for unit, module in units.items():
-        module.register_forward_pre_hook(lambda *_, unit=unit: watch(unit))
-        if unit and hasattr(module, "set_reduce_scatter_unused_params"):
-            module.set_reduce_scatter_unused_params(True, recurse=False)
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:

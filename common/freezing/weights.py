@@ -6,7 +6,7 @@ import operator
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import cast
 
 import torch
 from accelerate import Accelerator
@@ -23,7 +23,7 @@ from .gradient_sum import GradientSum, OffloadedGradientSum
 from .host import HostAllocator
 from .layers import head_names, parameter_aliases, replace_parameter
 from .policy import StoragePolicy
-from .sharding import local_part, shard_model, watch_use
+from .sharding import local_part, shard_model
 from .storage import PIECE, LazyWeight, QuantisedWeight, lazy_weight, require_finite, round_into
 from .streaming import Streamer
 
@@ -51,17 +51,15 @@ class Weights:
         linear_layers: dict[str, list[str]] | None = None,
         trained_rows: dict[str, list[int]] | None = None,
     ) -> None:
-        self.model, self.policy = model, StoragePolicy.from_args(args)
+        self.model, self.policy = model, StoragePolicy(args)
         self.device = torch.empty(0, device=accelerator.device).device  # with its index, as tensors report it
         self.master_device = named_device(self.policy.secondary_device, "secondary_device", self.device)
         self.seed, self.step, self._ranks = args.seed, 0, accelerator.num_processes
         self.masters: dict[str, torch.Tensor] = {}
         self.gradients: dict[str, GradientSum] = {}  # of the active parameters, until they are reduced
         self.trained_rows = trained_rows or {}
-        self.changed_at: dict[str, int] = {}  # the last step in which each weight changed, since this launch
         self.stored_weights: dict[str, torch.Tensor] = {}
         self.codes: dict[str, QuantisedWeight] = {}
-        self._thawed: dict[str, torch.Tensor] = {}  # the stored weights that are active, in the form that trains
         self._gradient_scale = 1.0  # still to be applied to the masters' gradients
         self._hooks: dict[str, torch.utils.hooks.RemovableHandle] = {}
         self.host = HostAllocator(args.frozen_device, args.output_dir)
@@ -74,8 +72,7 @@ class Weights:
             if parameter.dtype != self.policy.dtype:  # adapters that were added after loading
                 parameter.data = parameter.data.to(self.policy.dtype)
         if args.fsdp:
-            shard_model(model, map(model.get_submodule, blocks), self.device, self.policy.compute_dtype)
-            watch_use(model, self._note_use)
+            shard_model(model, blocks, self.device, self.policy.compute_dtype, self._note_use)
         model.requires_grad_(False).train()
         self.parameters: dict[str, torch.Tensor] = dict(model.named_parameters())
         self.aliases = parameter_aliases(model)
@@ -107,9 +104,8 @@ class Weights:
             self._hooks.pop(name).remove()
             del self.masters[name], self.gradients[name]
             self.parameters[name].requires_grad_(False)
-            if name in self._thawed:
-                self._freeze(name, self._thawed.pop(name), f"{self.seed}/{self.step}/{name}")
-                self.changed_at[name] = self.step + 1  # it may have been rounded
+            if name in self._storable:
+                self._freeze(name, self.stored(name), f"{self.seed}/{self.step}/{name}")
         if self.policy.flushes:
             flush_allocator(self.device)
         for name in wanted - self.masters.keys():
@@ -121,7 +117,7 @@ class Weights:
         self.step, self._gradient_scale = step, 1.0
         self.drop_copies()
         for name, master in self.masters.items():
-            master.grad, self.changed_at[name] = None, step
+            master.grad = None
             if self._has_master(name):
                 round_into(self.stored(name), master, f"{self.seed}/{step}/{name}")
 
@@ -174,22 +170,21 @@ class Weights:
         """Compute with the precise copies, which pass through the device as they are needed."""
         try:
             for name in self.codes:
-                self._stream(name, self.stored_weights[name])
+                self._install_lazy(name, self.stored(name))
             yield
         finally:
             self._streamer.drop()
-            for name in self.codes:
-                self._install_codes(name)
+            for name, codes in self.codes.items():
+                self._install_lazy(name, self.stored(name), codes)
 
     def stored(self, name: str) -> torch.Tensor:
         """This rank's part of a weight, wherever it is kept."""
-        if name in self._thawed:
-            return self._thawed[name]
-        return self.stored_weights[name] if name in self._storable else local_part(self.parameters[name])
+        parameter = self.parameters[name]
+        return cast(torch.Tensor, parameter.source) if isinstance(parameter, LazyWeight) else local_part(parameter)
 
     def is_shared(self, name: str) -> bool:
         """Whether `stored` is one tensor for all of a machine's ranks, if `host` shares any."""
-        return name in self._storable and name not in self._thawed
+        return name in self._storable and name not in self.masters
 
     def store(self, name: str, value: torch.Tensor, seed: str) -> None:
         """Overwrite this rank's part of a weight. Every rank must call it. `seed` fixes the rounding."""
@@ -218,13 +213,12 @@ class Weights:
     def _place(self) -> None:
         # Untied weights may have been saved as one tensor.
         sharers = Counter(p.data_ptr() for p in self.parameters.values() if not isinstance(p, LazyWeight))
-        for name in self.parameters:
-            parameter = self.parameters[name]
-            loaded: Any = parameter.source if isinstance(parameter, LazyWeight) else parameter.data
+        for name, parameter in self.parameters.items():
+            loaded = self.stored(name)
             if name in self._storable:
                 self._take_in(name, loaded)
                 continue
-            copy = sharers[loaded.data_ptr()] > 1 or not owns_its_memory(loaded)
+            copy = sharers[loaded.data_ptr()] > 1 or not _owns_its_memory(loaded)
             placed = loaded.to(self.device, self.policy.dtype, copy=copy, memory_format=torch.contiguous_format)
             if isinstance(parameter, LazyWeight):
                 self._install(name, nn.Parameter(placed, requires_grad=False))
@@ -263,35 +257,32 @@ class Weights:
             self.host.barrier()
         if self.policy.quantised and name in self._packable:
             self.codes[name] = QuantisedWeight(stored, self.policy.frozen, self.policy.dtype, self.device)
-            self._install_codes(name)
-        elif name in self._offloaded:
-            self._stream(name, stored)
-        else:
-            self._install(name, lazy_weight(stored, self.policy.dtype, self.device))
+        self._install_lazy(name, stored, self.codes.get(name))
 
     def _thaw(self, name: str) -> None:
+        """Give the model a weight that can train. Of the stored ones, only those that are offloaded stay meanwhile."""
         stored = self.stored_weights[name] if name in self._offloaded else self.stored_weights.pop(name)
         self.codes.pop(name, None)
         if self.policy.offloads_active:
             in_place = stored.dtype == self.policy.dtype and not self.host.shares  # each rank updates its own copy
-            self._thawed[name] = stored if in_place else self._scratch.copy(stored, self.policy.dtype)
-            self._stream(name, self._thawed[name])
-            return
-        self._streamer.sources.pop(name, None)
-        weight = self.uploads.upload(stored).result()
-        self._thawed[name] = weight.to(self.policy.dtype, copy=weight is stored and name in self._offloaded)
-        self._install(name, nn.Parameter(self._thawed[name]))
+            self._install_lazy(name, stored if in_place else self._scratch.copy(stored, self.policy.dtype))
+        else:
+            weight = self.uploads.upload(stored).result()
+            copy = weight is stored and name in self._offloaded
+            self._install(name, nn.Parameter(weight.to(self.policy.dtype, copy=copy)))
 
-    def _stream(self, name: str, source: torch.Tensor) -> None:
+    def _install(self, name: str, parameter: torch.Tensor) -> None:
         self._streamer.drop()
-        self._streamer.sources[name] = source
-        fetch = functools.partial(self._streamer.fetch, name)
-        self._install(name, lazy_weight(source, self.policy.dtype, self.device, fetch, self.uploads))
-
-    def _install_codes(self, name: str) -> None:
         self._streamer.sources.pop(name, None)
-        stored, expand = self.stored_weights[name], self.codes[name].expand
-        self._install(name, lazy_weight(stored, self.policy.dtype, self.device, expand))
+        self.parameters[name] = parameter
+        replace_parameter(self.model, self.aliases[name], parameter)
+
+    def _install_lazy(self, name: str, source: torch.Tensor, codes: QuantisedWeight | None = None) -> None:
+        """A stand-in for `source`, which expands from `codes`, or else comes from wherever `source` is."""
+        expand = codes.expand if codes else functools.partial(self._streamer.fetch, name)
+        self._install(name, lazy_weight(source, self.policy.dtype, self.device, expand, self.uploads))
+        if not codes:
+            self._streamer.sources[name] = source
 
     def _make_trainable(self, name: str) -> None:
         if name in self._storable:
@@ -309,10 +300,6 @@ class Weights:
         if self.policy.lean_embeddings:
             parameter.gradient_sum = self.gradients[name]  # type: ignore[attr-defined]  # for the head; see head.py
         self._hooks[name] = parameter.register_post_accumulate_grad_hook(functools.partial(self._collect, name))
-
-    def _install(self, name: str, parameter: torch.Tensor) -> None:
-        self.parameters[name] = parameter
-        replace_parameter(self.model, self.aliases[name], parameter)
 
     def _collect(self, name: str, parameter: torch.Tensor) -> None:
         """Accumulate in fp32, whatever the weight's dtype."""
@@ -337,7 +324,7 @@ class Weights:
             raise RunError("The ranks chose different parameters to train. Draw from the seed and the step alone.")
 
 
-def owns_its_memory(tensor: torch.Tensor) -> bool:
+def _owns_its_memory(tensor: torch.Tensor) -> bool:
     """False for a view of a mapped file, whose storage cannot be resized, and for a part of a fused weight."""
     storage = tensor.untyped_storage()
     return storage.resizable() and storage.nbytes() == tensor.nbytes and tensor.is_contiguous()
