@@ -17,8 +17,7 @@ from common.args import RotationArguments
 from common.data import Batch
 from common.freezing import Weights, reduce_gradients
 from common.model import TargetLoss
-from common.optim import adafactor
-from common.optim.adafactor import Adafactor
+from common.optim import RotatingOptimizer, adafactor, decay_groups, optimizer_from_flags
 
 SCRIPT = "train_random_linear"
 RECIPE = {"config": ROOT / "configs/recommended.yaml", "optim": "adafactor"}
@@ -28,13 +27,32 @@ def stock_adafactor(parameters, **options):
     return hf.optimization.Adafactor(parameters, scale_parameter=False, relative_step=False, **options)
 
 
+def optimizer_for(values, optim, lr, weight_decay=0.0):
+    """The master of a model's only weight, which starts at `values`, and its optimizer, as a script builds them."""
+    model = torch.nn.ParameterDict({"weight": values.clone()})
+    precision = "bf16" if values.dtype == torch.bfloat16 else "no"
+    args = RotationArguments(model_name_or_path="tiny", dry_run=True, optim=optim, mixed_precision=precision)
+    weights = Weights(model, args, Accelerator(cpu=True), [])
+    AcceleratorState._reset_state(True)
+    optimizer = RotatingOptimizer(optimizer_from_flags(decay_groups(model, "all", ["weight"], 1, 0), args))
+    optimizer.param_groups[0].update(lr=lr, weight_decay=weight_decay)
+    weights.activate(["weight"])
+    optimizer.follow(weights)
+    return weights.masters["weight"], optimizer
+
+
+def use_pieces_of(size, monkeypatch):
+    monkeypatch.setattr(adafactor, "PIECE", size)
+    monkeypatch.setattr("common.freezing.weights.PIECE", size)
+
+
 @pytest.mark.parametrize("shape", [(), (7,), (40, 9), (3, 20, 9), (4, 3, 2, 2), "sparse"], ids=str)
 def test_it_equals_transformers_own_in_pieces_of_any_size(shape, monkeypatch):
-    monkeypatch.setattr(adafactor, "PIECE", 50)
+    use_pieces_of(50, monkeypatch)
     torch.manual_seed(0)
-    ours = torch.randn((40, 9) if shape == "sparse" else shape)
-    theirs = ours.clone()
-    optimizers = Adafactor([ours], lr=0.01, weight_decay=0.1), stock_adafactor([theirs], lr=0.01, weight_decay=0.1)
+    theirs = torch.randn((40, 9) if shape == "sparse" else shape)
+    ours, own_optimizer = optimizer_for(theirs, "adafactor", lr=0.01, weight_decay=0.1)
+    optimizers = own_optimizer, stock_adafactor([theirs], lr=0.01, weight_decay=0.1)
     for step in range(6):
         theirs.grad = torch.randn_like(ours) * 3 ** (step % 3)  # a jump makes the clipping bite
         if shape == "sparse":
@@ -43,6 +61,7 @@ def test_it_equals_transformers_own_in_pieces_of_any_size(shape, monkeypatch):
         for optimizer in optimizers:
             optimizer.step()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)
+    assert 4 * adafactor.state_elements(ours.shape) == (own_optimizer.state_bytes() if ours.ndim else 0)
 
 
 class NewTensors(TorchDispatchMode):
@@ -61,12 +80,11 @@ class NewTensors(TorchDispatchMode):
 
 @pytest.mark.parametrize("shape", [(300, 200), (3, 200, 100)])
 def test_temporaries_are_bounded(shape, monkeypatch):
-    monkeypatch.setattr(adafactor, "PIECE", 1000)
-    weight = torch.ones(shape, dtype=torch.bfloat16)
-    weight.grad_dtype, weight.grad = torch.float32, None
+    use_pieces_of(1000, monkeypatch)
+    weight, optimizer = optimizer_for(torch.ones(shape, dtype=torch.bfloat16), "adafactor", lr=0.1)
     weight.grad = torch.randn(shape)
     with NewTensors() as made:
-        Adafactor([weight], lr=0.1).step()
+        optimizer.step()
     assert max(made.sizes) <= 1000 and weight.float().std().item() == pytest.approx(0.1, rel=0.05)
 
 

@@ -3,11 +3,10 @@
 import pytest
 import torch
 from runs import TRAIN_ROWS, metrics, run, run_ranks, saved_weights
-from test_adafactor import NewTensors, stock_adafactor
+from test_adafactor import NewTensors, optimizer_for, stock_adafactor, use_pieces_of
 from tiny_models import padded_batch, tiny_model
 
-from common.optim import adafactor, spectral
-from common.optim.spectral import Spectral
+from common.optim import spectral
 
 SCRIPT = "train_random_linear"
 SPECTRAL = {"optim": "spectral", "max_instant_params": "40%linear", "reshuffle_steps": 1, "train_embeddings": True}
@@ -21,10 +20,17 @@ def flattened(update):
     return (flat / flat.square().mean((-2, -1), keepdim=True).sqrt()).float()
 
 
-def updates(optimizer_class, gradients):
+def ours(weight):
+    return optimizer_for(weight, "spectral", lr=1.0)
+
+
+def theirs(weight):
+    return weight, stock_adafactor([weight], lr=1.0)
+
+
+def updates(build, gradients):
     """The last step's, at a rate of 1."""
-    weight = torch.zeros_like(gradients[0])
-    optimizer = optimizer_class([weight], lr=1.0)
+    weight, optimizer = build(torch.zeros_like(gradients[0]))
     for gradient in gradients:
         weight.zero_().grad = gradient.clone()
         optimizer.step()
@@ -35,28 +41,26 @@ def updates(optimizer_class, gradients):
 def test_it_is_adafactor_with_a_flattened_spectrum(shape):
     torch.manual_seed(0)
     gradients = [torch.randn(shape) + 2 * torch.randn(shape[-1]) for _ in range(3)]
-    torch.testing.assert_close(
-        updates(Spectral, gradients), flattened(updates(stock_adafactor, gradients)), rtol=0, atol=1e-4
-    )
+    torch.testing.assert_close(updates(ours, gradients), flattened(updates(theirs, gradients)), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("shape", [(), (7,), (40, 1, 4), (4, 3, 9, 9)], ids=str)
 def test_vectors_and_kernels_get_adafactors_own_update(shape):
     gradients = [torch.randn(shape) for _ in range(3)]
-    torch.testing.assert_close(updates(Spectral, gradients), updates(stock_adafactor, gradients))
+    torch.testing.assert_close(updates(ours, gradients), updates(theirs, gradients))
 
 
 def test_the_sketch_finds_the_leading_directions_of_a_wide_matrix_with_small_temporaries(monkeypatch):
     monkeypatch.setattr(spectral, "DIRECTIONS", 16)
-    monkeypatch.setattr(adafactor, "PIECE", 1000)
+    use_pieces_of(1000, monkeypatch)
     torch.manual_seed(0)
     gradient = torch.randn(300, 200) + 10 * torch.randn(300, 4) @ torch.randn(4, 200)
-    weight = torch.zeros(300, 200)
+    weight, optimizer = ours(torch.zeros(300, 200))
     weight.grad = gradient.clone()
     with NewTensors() as made:
-        Spectral([weight], lr=1.0).step()
+        optimizer.step()
     assert max(made.sizes) <= 300 * 16
-    plain = updates(stock_adafactor, [gradient])
+    plain = updates(theirs, [gradient])
     assert torch.cosine_similarity(-weight.flatten(), flattened(plain).flatten(), dim=0) > 0.99
     assert torch.cosine_similarity(plain.flatten(), flattened(plain).flatten(), dim=0) < 0.95
 
@@ -64,7 +68,7 @@ def test_the_sketch_finds_the_leading_directions_of_a_wide_matrix_with_small_tem
 def test_an_expert_that_no_token_reached_stays_as_it_was():
     gradient = torch.randn(3, 20, 9)
     gradient[1] = 0
-    assert updates(Spectral, [gradient]).square().mean((1, 2)).tolist() == pytest.approx([1, 0, 1], abs=1e-5)
+    assert updates(ours, [gradient]).square().mean((1, 2)).tolist() == pytest.approx([1, 0, 1], abs=1e-5)
 
 
 def test_a_run_equals_a_plain_loop_on_the_stock_model(flags, tmp_path):

@@ -336,7 +336,7 @@ def die_within_the_fifth_update():
 
     def dying(self, *arguments):
         update(self, *arguments)  # one weight in its working file is now ahead of the rest
-        if self.weights and self.weights.step == 4:
+        if self.weights.step == 4:
             os.kill(os.getpid(), signal.SIGKILL)
 
     Adafactor._update = dying

@@ -6,10 +6,12 @@ KL divergence that one step causes carries over far better. It grows as the squa
 
 import math
 import statistics
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 
@@ -18,7 +20,6 @@ from common.data.batches import Batch, global_batch, probe_batches
 from common.data.splits import Rows
 from common.freezing import Weights
 
-from .probe import Probe
 from .schedule import Schedule
 
 DIVERGENCE_SCALE = 4.0
@@ -45,6 +46,7 @@ class AutoRate:
     """Sets the peak of `schedule`. With a number as --learning_rate, it does nothing.
 
     Build it once a checkpoint is restored. `record` holds all of its state, as plain values for the checkpoint.
+    `target_loss` is the run's `TargetLoss`, and the probe is a few fixed training rows.
     """
 
     def __init__(
@@ -56,31 +58,25 @@ class AutoRate:
         rows: Rows,
         args: TrainingArguments,
     ) -> None:
-        self._schedule, self._record, self._probe = schedule, record, None
-        if args.learning_rate != "auto":
-            return
-        if not record.get("settled"):
-            batches = probe_batches(rows, args)
-            lengths = [Batch(rows.batch([row]), [row]).tokens for batch in batches for row in batch.indices]
-            self._step_tokens = statistics.mean(lengths) * min(
-                global_batch(args, PartialState().num_processes), len(rows)
-            )
-            self._probe = Probe(target_loss, weights, batches)
-            loss, _ = self._probe.measure()
+        self._schedule, self._record, self._target_loss, self._weights = schedule, record, target_loss, weights
+        self._predictions: deque[torch.Tensor] = deque()  # the last, on the host, in the pieces that the loss gets
+        self.is_measuring = args.learning_rate == "auto" and not record.get("settled")
+        if self.is_measuring:
+            self._probe = probe_batches(rows, args)
+            lengths = [Batch(rows.batch([row]), [row]).tokens for batch in self._probe for row in batch.indices]
+            step_rows = min(global_batch(args, PartialState().num_processes), len(rows))
+            self._step_tokens = statistics.mean(lengths) * step_rows
+            loss, _ = self._measure()
             if not record:
-                start = {"learning_rate": _first_rate(weights), "losses": [loss], "noise": self._probe.rounding_noise()}
+                start = {"learning_rate": _first_rate(weights), "losses": [loss], "noise": self._rounding_noise()}
                 record |= _of_rank_zero(start | {"divergence": 0.0, "squared_rates": 0.0})
-        schedule.peak = record["learning_rate"]
-
-    @property
-    def is_measuring(self) -> bool:
-        return self._probe is not None
+        if args.learning_rate == "auto":
+            schedule.peak = record["learning_rate"]
 
     def adjust(self, learning_rate: float) -> None:
         """Call after an update at `learning_rate` has been written back."""
-        assert self._probe is not None
         schedule, record = self._schedule, self._record
-        loss, divergence = _of_rank_zero(self._probe.measure())
+        loss, divergence = _of_rank_zero(self._measure())
         record["losses"].append(loss)
         # Summed over the steps, since each draws other layers, and some layers move the predictions far more.
         record["divergence"] += max(divergence - record["noise"], 0.0)
@@ -92,13 +88,49 @@ class AutoRate:
 
         steps = len(record["losses"]) - 1
         if steps == schedule.measured_steps:
-            record["settled"], self._probe = True, None
+            record["settled"], self.is_measuring = True, False
+            self._predictions.clear()
         if steps in (schedule.measured_steps, schedule.total_steps):
             PartialState().print(
                 f"Learning rate: {schedule.peak:.3g}, at which a step moves the predictions by "
                 f"{sensitivity * schedule.peak**2:.2g} nats a token",
                 flush=True,
             )
+
+    def _measure(self, remember: bool = True) -> tuple[float, float]:
+        """The probe's loss, and the KL divergence from the last predictions, both in nats a token."""
+        earlier, self._predictions = self._predictions, deque()
+        divergence = 0.0
+
+        def token_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+            nonlocal divergence
+            now = logits.log_softmax(dim=-1).clamp_(min=-1e4)  # some models rule tokens out with -inf
+            before = earlier.popleft().to(now.device) if earlier else now
+            divergence += float(F.kl_div(now, before, log_target=True, reduction="none").sum(dim=-1).sum())
+            self._predictions.append((now if remember else before).cpu())
+            return F.nll_loss(now, targets, reduction="none")
+
+        weights = self._weights
+        weights.model.eval()
+        # Quantised layers would change the predictions at each switch, whatever the rate.
+        with torch.no_grad(), weights.unquantised():
+            loss = sum(float(self._target_loss(batch, token_loss)) for batch in self._probe)
+        weights.model.train()
+        weights.reshard()
+        targets = sum(batch.targets for batch in self._probe)
+        return loss / targets, divergence / targets
+
+    def _rounding_noise(self) -> float:
+        """The divergence that 16-bit arithmetic makes of any change, however small. Call it after `_measure`."""
+        dtype = self._weights.policy.autocast_dtype
+        if dtype == torch.float32:
+            return 0.0
+
+        def nudge(module: torch.nn.Module, args: Any, embedded: torch.Tensor) -> torch.Tensor:
+            return embedded * (1 + torch.finfo(dtype).eps)
+
+        with self._weights.model.get_input_embeddings().register_forward_hook(nudge):  # type: ignore[operator]
+            return self._measure(remember=False)[1]
 
 
 def _first_rate(weights: Weights) -> float:

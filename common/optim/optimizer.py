@@ -15,10 +15,8 @@ from common.base import UsageError
 from common.base.kernels import bitsandbytes
 from common.freezing import Weights
 from common.freezing.layers import embedding_names
-from common.freezing.policy import StoragePolicy
 
-from .adafactor import Adafactor
-from .spectral import Spectral
+from .adafactor import Adafactor, state_elements
 
 _State = dict[str, Any]
 _TRIAL_SIDES = (257, 263, 269)  # unlike each other, so that a state's shape shows which sides it follows
@@ -32,16 +30,15 @@ class RotatingOptimizer(Optimizer):
     """
 
     def __init__(self, *optimizers: Optimizer) -> None:
-        optimizers = tuple(optimizer for optimizer in optimizers if optimizer.param_groups)
-        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        super().__init__(groups, defaults={})
-        self.optimizers, self.defaults, self.state = optimizers, optimizers[0].defaults, optimizers[0].state
+        self.optimizers = [one for one in optimizers if any(group["param_names"] for group in one.param_groups)]
+        super().__init__([group for optimizer in self.optimizers for group in optimizer.param_groups], defaults={})
         self.parked_state: dict[str, _State] = {}  # of frozen parameters
-        for optimizer in optimizers:
+        self._owners: dict[str, Optimizer] = {}  # of each parameter
+        for optimizer in self.optimizers:
             optimizer.state = self.state
-        for group in groups:
-            group.setdefault("members", group.get("param_names"))
-            group.setdefault("active", [])
+            for group in optimizer.param_groups:
+                group["members"], group["active"] = group["param_names"], []
+                self._owners |= dict.fromkeys(group["members"], optimizer)
 
     def step(self) -> None:  # type: ignore[override]
         for optimizer in self.optimizers:
@@ -49,28 +46,26 @@ class RotatingOptimizer(Optimizer):
 
     def follow(self, weights: Weights, frozen_state: str = "reset") -> None:
         """Point the groups at the present masters. The state of what froze is freed, kept, or moved to the host."""
+        if strays := weights.masters.keys() - self._owners.keys():
+            raise ValueError(f"{min(strays)} is active, but in no optimizer group")
+        for group in self.param_groups:
+            for name, master in zip(group["active"], group["params"], strict=True):
+                state = None if weights.masters.get(name) is master else self.state.pop(master, None)
+                if state and frozen_state != "reset":
+                    self.parked_state[name] = self._moved(name, state, "cpu") if frozen_state == "offload" else state
+            group["active"] = [name for name in group["members"] if name in weights.masters]
+            group["params"] = [weights.masters[name] for name in group["active"]]
+        for name in self.parked_state.keys() & weights.masters.keys():
+            self.state[weights.masters[name]] = self._moved(name, self.parked_state.pop(name), weights.master_device)
         for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                for name, master in zip(group["active"], group["params"], strict=True):
-                    if weights.masters.get(name) is not master:
-                        self._park(name, self.state.pop(master, {}), frozen_state)
-                group["active"] = [name for name in group["members"] if name in weights.masters]
-                group["params"] = [weights.masters[name] for name in group["active"]]
-                for name in self.parked_state.keys() & group["active"]:
-                    state = _moved(self.parked_state.pop(name), weights.master_device, optimizer)
-                    self.state[weights.masters[name]] = state
             if isinstance(optimizer, Adafactor):
                 optimizer.weights = weights
             elif weights.policy.factored:
                 kind = type(optimizer).__name__
                 raise UsageError(f"This --optim leaves no masters for the script's {kind}. Use --optim adamw.")
-            if manager := getattr(optimizer, "mng", None):
-                # bitsandbytes: rare tokens make an embedding's gradients too uneven for 8-bit state.
+            if hasattr(optimizer, "mng"):
                 embeddings = embedding_names(weights.model) & weights.masters.keys()
-                manager.initialize()
-                manager.override_config([weights.masters[name] for name in embeddings], "optim_bits", 32)
-        if strays := weights.masters.keys() - {name for group in self.param_groups for name in group["active"]}:
-            raise ValueError(f"{min(strays)} is active, but in no optimizer group")
+                _use_32_bits(optimizer, [weights.masters[name] for name in embeddings])
 
     def named_states(self) -> dict[str, _State]:
         """The state of active and frozen parameters, by name."""
@@ -79,13 +74,9 @@ class RotatingOptimizer(Optimizer):
 
     def load_named_states(self, states: dict[str, _State], weights: Weights) -> None:
         """Take `states` from the host, in place of all present state."""
+        place = weights.master_device if weights.policy.frozen_state == "keep" else "cpu"
         self.state.clear()
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["active"], group["params"] = [], []
-                for name in states.keys() & group["members"]:
-                    place = weights.master_device if weights.policy.frozen_state == "keep" else torch.device("cpu")
-                    self.parked_state[name] = _moved(states[name], place, optimizer)
+        self.parked_state = {name: self._moved(name, states[name], place) for name in self._owners if name in states}
         self.follow(weights)
 
     def state_bytes(self, device: torch.device | None = None) -> int:
@@ -94,11 +85,10 @@ class RotatingOptimizer(Optimizer):
         return sum(value.nbytes for value in values if torch.is_tensor(value) and device in (None, value.device))
 
     def planned_state_bytes(self, model: torch.nn.Module) -> dict[str, int]:
-        """For each parameter that can train. The optimizers show it by a step on a small tensor."""
+        """For each parameter that can train. Any optimizer shows it by a step on a small tensor."""
         shapes, embeddings = {name: p.shape for name, p in model.named_parameters()}, embedding_names(model)
-        owners = {name: one for one in self.optimizers for group in one.param_groups for name in group["members"]}
         size = functools.cache(_state_bytes_for)
-        return {name: size(owner, shapes[name], name in embeddings) for name, owner in owners.items()}
+        return {name: size(owner, shapes[name], name in embeddings) for name, owner in self._owners.items()}
 
     def require_shardable(self) -> None:
         """Under --fsdp each process updates some rows of a matrix, which must give what the whole would."""
@@ -111,8 +101,7 @@ class RotatingOptimizer(Optimizer):
 
     def require_countable(self, parameters: dict[str, torch.Tensor], shards: int) -> None:
         """bitsandbytes' kernels count a tensor's elements in 32 bits."""
-        groups = [group for one in self.optimizers if hasattr(one, "mng") for group in one.param_groups]
-        for name in (name for group in groups for name in group["members"]):
+        for name in (name for name, owner in self._owners.items() if hasattr(owner, "mng")):
             rows = len(parameters[name]) if parameters[name].ndim else 1
             if math.ceil(rows / shards) * parameters[name].shape[1:].numel() >= 2**31:
                 raise UsageError(
@@ -120,41 +109,38 @@ class RotatingOptimizer(Optimizer):
                     "tensor. Use --optim spectral or adamw, or keep it frozen."
                 )
 
-    def _park(self, name: str, state: _State, frozen_state: str) -> None:
-        if state and frozen_state != "reset":
-            self.parked_state[name] = _moved(state, torch.device("cpu"), self) if frozen_state == "offload" else state
+    def _moved(self, name: str, state: _State, device: torch.device | str) -> _State:
+        is_fused = self._owners[name].defaults.get("fused")
+        stays = () if is_fused else ("step", "mu_product")  # only fused kernels count on the device
+        moving = {key for key, value in state.items() if torch.is_tensor(value) and key not in stays}
+        return state | {key: state[key].to(device) for key in moving}
 
 
 def optimizer_from_flags(groups: list[dict[str, Any]], args: TrainingArguments) -> Optimizer:
     """The torch optimizer that --optim names."""
-    if not groups:  # another optimizer has taken them all, and torch builds none from nothing
-        optimizer: Any = optimizer_from_flags([{}], args)
-        optimizer.param_groups.clear()
-        return optimizer
-    groups = [group | {"params": []} for group in groups]
+    # Another optimizer may have taken all groups, and torch builds none from nothing.
+    groups = [group | {"params": []} for group in groups or [{"param_names": []}]]
     if args.factored:  # the loop sets each group's rate
-        return Spectral(groups) if args.optim == "spectral" else Adafactor(groups)
-    device = (StoragePolicy.from_args(args).secondary_device or PartialState().device.type).partition(":")[0]
+        return Adafactor(groups, spectral=args.optim == "spectral")
+    device = (args.secondary_device or PartialState().device.type).partition(":")[0]
     has_kernels = device in ("cpu", "cuda", "xpu") or args.dry_run
     options: _State = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
     if args.optim == "adamw":
         return torch.optim.AdamW(groups, fused=has_kernels, **options)
     if not has_kernels:
         raise UsageError(f"--optim adamw_8bit does not run on {device}. Use --optim adamw.")
-    optimizer = bitsandbytes().optim.AdamW8bit(groups, **options)
-    # The shared manager keys its overrides by id(), which a later tensor can inherit. Use a private one.
-    optimizer.mng = object.__new__(type(optimizer.mng))
-    optimizer.mng.initialize()
-    return optimizer
+    return bitsandbytes().optim.AdamW8bit(groups, **options)
 
 
-def _moved(state: _State, device: torch.device, optimizer: Optimizer) -> _State:
-    stays = () if optimizer.defaults.get("fused") else ("step", "mu_product")  # only fused kernels count on the device
-    moving = {key for key, value in state.items() if torch.is_tensor(value) and key not in stays}
-    return state | {key: state[key].to(device) for key in moving}
+def _use_32_bits(optimizer: Any, embeddings: list[torch.Tensor]) -> None:
+    """In bitsandbytes' optimizers. Rare tokens make an embedding's gradients too uneven for 8-bit state."""
+    optimizer.mng.initialize()  # it keys its overrides by id(), which a later tensor can inherit
+    optimizer.mng.override_config(embeddings, "optim_bits", 32)
 
 
 def _state_bytes_for(optimizer: Optimizer, shape: torch.Size, is_embedding: bool) -> int:
+    if isinstance(optimizer, Adafactor):
+        return 4 * state_elements(shape)
     small = torch.Size(map(min, shape, _TRIAL_SIDES)) if len(shape) in (2, 3) and shape.numel() > 1 << 16 else shape
     real_sides, total = dict(zip(small, shape, strict=True)), 0.0
     for key, value in _trial_step(optimizer, torch.ones(small), is_embedding)[1].items():
@@ -171,8 +157,7 @@ def _trial_step(optimizer: Optimizer, gradient: torch.Tensor, is_embedding: bool
     weight.grad = gradient.clone()
     vars(trial).update(vars(optimizer), param_groups=[optimizer.param_groups[0] | {"params": [weight], "lr": 0.1}])
     trial.state = collections.defaultdict(dict)
-    if manager := getattr(trial, "mng", None):
-        manager.initialize()
-        manager.override_config([weight] if is_embedding else [], "optim_bits", 32)
+    if hasattr(trial, "mng"):
+        _use_32_bits(trial, [weight] if is_embedding else [])
     trial.step()
     return weight, trial.state[weight]

@@ -12,9 +12,6 @@ from collections.abc import Callable
 import torch
 
 from common.base.devices import upload
-from common.freezing.layers import embedding_names, head_names
-
-from .adafactor import Adafactor
 
 DIRECTIONS = 128
 CEILING = 0.5  # the most that a squared singular value keeps, as a multiple of their mean
@@ -23,29 +20,11 @@ LARGEST_ROW_STEP = 3  # in multiples of the rate
 _THINNEST = 8  # a thinner tensor, such as a convolution's kernel, is no linear map worth flattening
 
 
-class Spectral(Adafactor):
-    """Embeddings and the head are not flattened. Their rows' moments get a floor instead."""
-
-    @functools.cached_property
-    def _tables(self) -> set[str]:
-        return {*embedding_names(self.weights.model), *head_names(self.weights.model)} if self.weights else set()
-
-    def _row_moments(self, name: str, averaged: torch.Tensor, present: torch.Tensor) -> torch.Tensor:
-        if name not in self._tables:
-            return averaged
-        # Without the floor, a token that the data never uses is pushed down as fast as any other moves, until the
-        # model has forgotten it. Without the maximum, a rare token's steps grow with the length of the run.
-        return torch.maximum(averaged, present / LARGEST_ROW_STEP**2) + ROW_FLOOR
-
-    def _reshape(self, name: str, update: torch.Tensor, seed: str, sharded: bool) -> None:
-        if name in self._tables or update.ndim not in (2, 3):
-            return
-        # A stack of matrices is cut between them, and a single one between its rows.
-        summed = self._summed if sharded and update.ndim == 2 else lambda values, count: (values, count)
-        rows, columns = (self.weights.parameters[name] if self.weights else update).shape[-2:]
-        if min(rows, columns) >= _THINNEST:
-            for matrix in update if update.ndim == 3 else [update]:
-                flatten_spectrum(matrix, rows, seed, lambda values: summed(values, 0)[0])
+def floored_rows(averaged: torch.Tensor, present: torch.Tensor) -> torch.Tensor:
+    """The rows' second moments for embeddings and the head, which are not flattened. All are relative to their mean."""
+    # Without the floor, a token that the data never uses is pushed down as fast as any other moves, until the
+    # model has forgotten it. Without the maximum, a rare token's steps grow with the length of the run.
+    return torch.maximum(averaged, present / LARGEST_ROW_STEP**2) + ROW_FLOOR
 
 
 def flatten_spectrum(
@@ -57,6 +36,8 @@ def flatten_spectrum(
     """
     columns = update.shape[1]
     rank = min(rows, columns)
+    if rank < _THINNEST:
+        return
     # Drawn on the host, so that every device and rank finds the same directions.
     generator = torch.Generator().manual_seed(zlib.crc32(seed.encode()))
     sketch = upload(torch.randn(columns, min(DIRECTIONS, rank), generator=generator), update.device)
