@@ -1,14 +1,19 @@
 import collections
+import copy
 import itertools
 import json
 import math
+import random
 import re
 
 import pytest
 from runs import metrics, run, saved_weights, summary
 from tiny_models import tiny_model
+from torch import nn
 
+import train_vlm_layerdecay
 from common.freezing import find_blocks, find_linear_layers
+from common.freezing.budget import take_turns
 from train_random_linear import Arguments, endless_draws
 
 SCRIPT = "train_random_linear"
@@ -32,6 +37,19 @@ def test_the_budget_holds_and_every_layer_gets_turns(sampler, churn):
         assert after[: len(staying)] == staying
 
 
+@pytest.mark.parametrize("sampler", ["uniform", "shuffle"])
+@pytest.mark.parametrize("churn", [100, 10])
+def test_the_vision_script_and_forks_of_the_last_release_draw_alike(sampler, churn):
+    args = Arguments(model_name_or_path="tiny", dry_run=True, sampler=sampler, churn_percent=churn)
+
+    def shuffled(period):
+        return random.Random(f"{args.seed}/{period}").sample(list(SIZES), len(SIZES))
+
+    released = take_turns(SIZES, 30, shuffled, churn, keep_queue=sampler == "shuffle")
+    for other in (train_vlm_layerdecay.endless_draws(SIZES, 30, args), released):
+        assert list(itertools.islice(other, 200)) == draws(periods=200, sampler=sampler, churn_percent=churn)
+
+
 def test_a_full_redraw_fills_the_budget():
     for draw in draws():
         room = 30 - sum(SIZES[name] for name in draw)
@@ -51,6 +69,13 @@ def test_shuffle_gives_every_layer_a_turn_before_any_gets_a_third():
 def test_linear_layers_are_found(name, per_block):
     model = tiny_model(name)
     assert len(find_linear_layers(model, find_blocks(model))) == 4 * per_block
+
+
+def test_blocks_are_found_beside_a_pruned_one_and_not_among_their_experts():
+    model = tiny_model("llama")
+    model.model.layers[0].mlp = nn.ModuleList(copy.deepcopy(model.model.layers[0].mlp) for _ in range(40))
+    model.model.layers[2] = nn.Identity()
+    assert list(find_blocks(model)) == [f"model.layers.{number}" for number in range(4)]
 
 
 def test_exactly_the_logged_layers_change_on_one_schedule(flags, model_folder, tmp_path):

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 
 from common.base import UsageError
 
-__all__ = ["budget_for_layers", "fill_budget", "parse_budget", "smaller_budgets", "take_turns"]
-
 
 def parse_budget(text: str) -> tuple[float, str]:
     """The number and the unit of --max_instant_params."""
@@ -68,7 +66,7 @@ def fill_budget(active: list[str], queue: list[str], sizes: dict[str, int], budg
 def take_turns(
     sizes: dict[str, int], budget: int, order: Callable[[int], list[str]], churn_percent: float, keep_queue: bool
 ) -> Iterator[list[str]]:
-    """The draw of train_random_linear.py, for a script whose method is another. Layers queue in `order(period)`."""
+    """The scripts' `endless_draws`, as forks of release 0.1 call it. Layers queue in `order(period)`."""
     active: list[str] = []
     queue: list[str] = []
     for period in itertools.count():
