@@ -36,15 +36,19 @@ class LateStreams:
     def stream(self, stream):
         assert stream.follows is self._compute, "a copy must wait for the work that was queued before it"
         assert hasattr(self._thread, "device"), "on leaving a stream, a thread returns to its device, at first GPU 0"
-
-        class Postponed(TorchDispatchMode):
-            def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-                assert op is torch.ops.aten.copy_.default
-                stream.put(lambda: stream.sizes.append(args[0].copy_(args[1]).nbytes))
-                return args[0].fill_(torch.nan if args[0].is_floating_point() else -1)
-
-        with Postponed():
+        with _Postponed(stream):
             yield
+
+
+class _Postponed(TorchDispatchMode):
+    def __init__(self, stream):
+        super().__init__()
+        self._stream = stream
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert op is torch.ops.aten.copy_.default
+        self._stream.put(lambda: self._stream.sizes.append(args[0].copy_(args[1]).nbytes))
+        return args[0].fill_(torch.nan if args[0].is_floating_point() else -1)
 
 
 class _Queue:

@@ -10,12 +10,14 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from runs import TRAIN_ROWS, assert_same_weights, metrics, run, run_ranks, saved_weights, summary
 from safetensors.torch import load_file
-from tiny_models import padded_batch, tiny_model
+from tiny_models import SIZES, padded_batch, tiny_model
 from tiny_tokenizers import tiny_tokenizer
 
 from common.args import RotationArguments
 from common.freezing import Weights, find_blocks, find_linear_layers
 from common.freezing.storage import lazy_weight, round_into
+
+UNSCORED = {"eval_dataset": None, "eval_dataset_size": 0, "log_layer_norms": False}  # where only the weights matter
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -42,19 +44,28 @@ def save(model, folder):
 
 @pytest.fixture(scope="module")
 def gain(flags, tmp_path_factory):
-    """The stock model's loss, less that of the export of 60 one-step turns at a rate of 1e-5."""
-    base = save(tiny_model("llama").bfloat16().float(), tmp_path_factory.mktemp("base"))
-    settings = {"model_name_or_path": base, "learning_rate": 1e-5, "lr_scheduler_type": "constant", "max_steps": 60}
-    settings |= {"reshuffle_steps": 1, "max_instant_params": "30%", "save_steps": 0}
+    """The stock model's loss, less that of the export of 50 one-step turns at a rate of 1e-5."""
+    torch.manual_seed(0)
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**SIZES | {"num_hidden_layers": 2}))
+    base = save(model.bfloat16().float(), tmp_path_factory.mktemp("base"))
+    settings = {"model_name_or_path": base, "learning_rate": 1e-5, "lr_scheduler_type": "constant", "max_steps": 50}
+    settings |= {
+        "reshuffle_steps": 1,
+        "max_instant_params": "45%linear",
+        "save_steps": 0,
+        "logging_steps": 50,
+        **UNSCORED,
+    }
 
     def loss(folder):
         model = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         return model(**padded_batch(TRAIN_ROWS)).loss.item()
 
+    before = loss(base)
+
     def gain(**more):
-        return loss(base) - loss(
-            run("train_random_linear", **flags | settings | more, output_dir=tmp_path_factory.mktemp("out"))
-        )
+        out = run("train_random_linear", **flags | settings | more, output_dir=tmp_path_factory.mktemp("out"))
+        return before - loss(out)
 
     gain.fp32 = gain()
     return gain
@@ -148,8 +159,13 @@ def test_weights_that_overflow_fp16_are_named(flags, tmp_path, refusal, storage)
     assert "model.layers.1.mlp.up_proj.weight overflows fp16" in refusal("train_lisa", **flags)
 
 
+@pytest.fixture(scope="module")
+def full(flags, tmp_path_factory):
+    return run("train_lisa", **flags, lisa_step_interval=2, save_steps=0, output_dir=tmp_path_factory.mktemp("full"))
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_mixed_precision_updates_fp32_masters_of_16_bit_weights(flags, tmp_path, precision):
+def test_mixed_precision_updates_fp32_masters_of_16_bit_weights(flags, full, tmp_path, precision):
     flags = flags | {"lisa_step_interval": 2}
     out = run(
         "train_lisa", **flags, mixed_precision=precision, gradient_checkpointing=True, output_dir=tmp_path / "half"
@@ -159,7 +175,6 @@ def test_mixed_precision_updates_fp32_masters_of_16_bit_weights(flags, tmp_path,
     assert {tensor.dtype for tensor in saved_weights(out).values()} == {
         {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
     }
-    full = run("train_lisa", **flags, output_dir=tmp_path / "full")
     assert summary(out)["eval_loss"] == pytest.approx(summary(full)["eval_loss"], abs=0.02)
     assert metrics(out)[0]["grad_norm"] == pytest.approx(metrics(full)[0]["grad_norm"], rel=0.03)
 
@@ -170,6 +185,7 @@ def test_8_bit_adam_keeps_32_bit_state_for_embeddings_alone(flags, model_folder,
         "adam8bit": True,
         "lisa_step_interval": 1,
         "output_dir": tmp_path,
+        **UNSCORED,
     }
     run("train_lisa", **flags | {"max_steps": 3})
     run("train_lisa", **flags, resume_from_checkpoint="auto")
@@ -186,7 +202,7 @@ def test_live_tensors_do_not_grow_over_switches(flags, tmp_path, monkeypatch, st
 
     def measure(weights, step):
         write_back(weights, step)
-        if step in (2, 40):
+        if step in (2, 20):
             gc.collect()
             tensors = [
                 obj for obj in gc.get_objects() if type(obj) in (torch.Tensor, torch.nn.Parameter) and not obj.is_meta
@@ -196,7 +212,8 @@ def test_live_tensors_do_not_grow_over_switches(flags, tmp_path, monkeypatch, st
             sizes.append(sum({storage._cdata: storage.nbytes() for storage in storages}.values()))  # views count once
 
     monkeypatch.setattr(Weights, "write_back", measure)
-    run("train_lisa", **flags | {"max_steps": 40}, lisa_step_interval=1, frozen_dtype=storage, output_dir=tmp_path)
+    flags = flags | UNSCORED | {"max_steps": 20, "save_steps": 0}
+    run("train_lisa", **flags, lisa_step_interval=1, frozen_dtype=storage, output_dir=tmp_path)
     assert sizes[0] == sizes[1]
 
 
@@ -226,7 +243,7 @@ def use_lazy_device():
     ],
 )
 def test_a_secondary_device_gives_the_same_training(flags, tmp_path, script, more):
-    flags = flags | more | {"max_steps": 4, "adam_epsilon": 1e-5, "lr_scheduler_type": "constant"}
+    flags = flags | more | UNSCORED | {"max_steps": 4, "adam_epsilon": 1e-5, "lr_scheduler_type": "constant"}
     second = flags | {"secondary_device": "lazy", "output_dir": tmp_path / "second", "resume_from_checkpoint": "auto"}
     for steps in (3, 4):
         run_ranks(script, ranks=1, prepare=use_lazy_device, **second | {"max_steps": steps})

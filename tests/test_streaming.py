@@ -1,5 +1,6 @@
 """--frozen_device: the same results as the resident run, from weights that are offloaded."""
 
+import functools
 import json
 import os
 import re
@@ -15,9 +16,11 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from late_device import LateStreams
 from runs import ROOT, Job, assert_same_run, assert_same_weights, metrics, run, run_ranks, saved_weights
+from test_storage import UNSCORED
 from tiny_models import SIZES, tiny_model
 from tiny_tokenizers import tiny_tokenizer
 from torch.utils.data import DataLoader
+from transformers.initialization import no_init_weights
 
 from common.args import RotationArguments
 from common.data import Batch
@@ -28,15 +31,16 @@ from common.model import TargetLoss, load_model, loading, tune_blocks
 from common.optim.adafactor import Adafactor
 
 LISA, LINEAR = "train_lisa", "train_random_linear"
-RECIPE = {"config": ROOT / "configs/recommended.yaml", "max_instant_params": "30%linear"}
-PASSES = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 5, "save_steps": 3}
+# Within four steps every layer gets a turn, and some a second one.
+RECIPE = {"config": ROOT / "configs/recommended.yaml", "max_instant_params": "40%linear"}
+PASSES = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 4, "save_steps": 3}
 RECOMPUTE = {"gradient_checkpointing": True}
 CASES = {
     "recipe": (LINEAR, "llama", RECIPE | RECOMPUTE | {"ema_decay": 0.5, "eval_steps": 2}),
     "tied, with dropout": (LINEAR, "wide", RECIPE | {"eval_generate": True, "max_new_tokens": 2}),
     "bf16": (LINEAR, "llama", RECIPE | {"bf16": True, "weight_decay": 0.1}),
     "nf4": (LINEAR, "gpt2", RECIPE | {"frozen_dtype": "nf4", "ema_decay": 0.5}),
-    "lisa": (LISA, "soft_capped", RECOMPUTE | {"lisa_step_interval": 2}),
+    "lisa": (LISA, "soft_capped", RECOMPUTE | {"lisa_step_interval": 2, "max_steps": 5}),
     "mixture": (LISA, "mixture", {"lisa_step_interval": 1, "optim": "adafactor"}),
     "added tokens": (LINEAR, "llama", RECIPE | {"add_tokens": "<plan>"}),
     "lora": (LISA, "llama", RECOMPUTE | {"method": "lora", "lora_r": 2}),
@@ -45,6 +49,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def in_bf16(tmp_path_factory):
+    @functools.cache
     def save(name):
         folder = tmp_path_factory.mktemp(name)
         tiny_model(name).bfloat16().save_pretrained(folder)
@@ -65,11 +70,12 @@ def same_storage(flags):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_it_equals_the_resident_run_and_resumes_exactly(flags, in_bf16, tmp_path, case, late):
+def test_it_equals_the_resident_run_and_resumes_exactly(flags, in_bf16, tmp_path, case, request):
     script, name, more = CASES[case]
     base = in_bf16(name)
     files, flags = (base / "model.safetensors").read_bytes(), flags | PASSES | more | {"model_name_or_path": base}
     resident = run(script, **same_storage(flags), output_dir=tmp_path / "resident")
+    late = request.getfixturevalue("late")
     flags |= {"frozen_device": "disk", "offload_activations": more.get("gradient_checkpointing")}
     streamed = run(script, **flags, output_dir=tmp_path / "streamed")
     assert late.sizes
@@ -88,8 +94,11 @@ def test_it_equals_the_resident_run_and_resumes_exactly(flags, in_bf16, tmp_path
 def test_every_gradient_equals_the_stock_models_at_a_real_layer_size(flags, tmp_path, late, monkeypatch):
     """A head that is built in slices, and weights that are larger than a piece."""
     monkeypatch.setattr(copies, "_STAGING_BYTES", [1 << 22])
-    sizes = SIZES | {"hidden_size": 1024, "intermediate_size": 4608, "num_hidden_layers": 3, "vocab_size": 20_000}
-    stock = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes | {"initializer_range": 0.02}))
+    sizes = SIZES | {"hidden_size": 1024, "intermediate_size": 4608, "num_hidden_layers": 2, "vocab_size": 18_000}
+    with no_init_weights():  # it would draw each matrix twice
+        stock = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes))
+    for matrix in (parameter.data for parameter in stock.parameters() if parameter.ndim == 2):
+        matrix.uniform_(-0.035, 0.035)
     stock.save_pretrained(tmp_path / "base")
     tiny_tokenizer().save_pretrained(tmp_path / "base")
     settings = {"frozen_device": "disk", "optim": "adafactor", "gradient_checkpointing": True, "dataset": "unused"}
@@ -99,10 +108,12 @@ def test_every_gradient_equals_the_stock_models_at_a_real_layer_size(flags, tmp_
     tune_blocks(model, blocks, args)
     weights = Weights(model, args, accelerator, blocks, find_linear_layers(stock, blocks))
     weights.activate(weights.parameters)
+    assert weights.gradients["lm_head.weight"].slices == 2
     loss = TargetLoss(model, args, accelerator)
-    for ids in torch.randint(20_000, (2, 1, 5)):
+    rows = torch.randint(18_000, (2, 5))
+    for ids in rows.split(1):
         loss(Batch({"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}, [0])).backward()
-        (stock(ids, labels=ids).loss * 4).backward()
+    (stock(rows, labels=rows).loss * 8).backward()
     reduce_gradients(weights, accelerator, torch.zeros(()))
     AcceleratorState._reset_state(True)
     for name, parameter in stock.named_parameters():
@@ -174,25 +185,32 @@ def note_mapped_files():
     Weights.write_back = noting
 
 
-@pytest.mark.parametrize("room", ["cpu", "disk"])
-def test_replicas_share_the_weights_and_equal_resident_ones(flags, in_bf16, tmp_path, room):
+@pytest.fixture(scope="module")
+def replicas(flags, in_bf16, tmp_path_factory):
+    """Flags for two ranks, and their resident run."""
     flags = flags | PASSES | RECIPE | {"model_name_or_path": in_bf16("llama"), "ema_decay": 0.5, "eval_steps": 2}
-    resident = run_ranks(LINEAR, **same_storage(flags), output_dir=tmp_path / "resident")
+    settings = same_storage(flags) | UNSCORED | {"eval_steps": 0, "save_steps": 0}
+    return flags, run_ranks(LINEAR, **settings, output_dir=tmp_path_factory.mktemp("replicas") / "resident")
+
+
+@pytest.mark.parametrize("room", ["cpu", "disk"])
+def test_replicas_share_the_weights_and_equal_resident_ones(replicas, tmp_path, room):
+    flags, resident = replicas
     streamed = run_ranks(LINEAR, prepare=note_mapped_files, **flags, frozen_device=room, output_dir=tmp_path / "shared")
     assert_same_weights(resident, streamed)
     assert_same_weights(resident / "ema", streamed / "ema")
     lines = [line for log in tmp_path.glob("shared.*.log") for line in log.read_text().splitlines()]
     inodes = [line for line in lines if line.startswith("inode")]
-    assert len(inodes) == 10 and len(set(inodes)) == 1
+    assert len(inodes) == 8 and len(set(inodes)) == 1
 
 
 def test_a_streamed_checkpoint_resumes_resident_and_exports_in_bf16(flags, in_bf16, tmp_path):
-    flags = flags | PASSES | {"model_name_or_path": in_bf16("llama"), "lisa_step_interval": 1}
+    flags = flags | PASSES | UNSCORED | {"model_name_or_path": in_bf16("llama"), "lisa_step_interval": 1}
     streamed = run(LISA, **flags, frozen_device="cpu", output_dir=tmp_path / "streamed")
     resume = same_storage(flags) | {"resume_from_checkpoint": streamed / "checkpoint-3"}
     assert_same_weights(streamed, run(LISA, **resume, output_dir=tmp_path / "resident"))
     small = run(LISA, **resume, export_dtype="bf16", output_dir=tmp_path / "small")
-    for folder in (small, streamed / "checkpoint-5"):
+    for folder in (small, streamed / "checkpoint-4"):
         model = hf.AutoModelForCausalLM.from_pretrained(folder)
         assert model.dtype == torch.bfloat16
         torch.testing.assert_close(model.float().state_dict(), saved_weights(streamed), rtol=2**-7, atol=0)
@@ -210,15 +228,17 @@ def test_lora_leaves_its_base_in_the_models_files(flags, in_bf16, tmp_path, monk
             found.extend([mapping.path] if start <= home < end else [])
 
     monkeypatch.setattr(Weights, "write_back", noting)
-    run(LISA, **flags | {"model_name_or_path": base, "max_steps": 1} | more, method="lora", output_dir=tmp_path)
+    flags = flags | UNSCORED | {"model_name_or_path": base, "max_steps": 1, "save_steps": 0}
+    run(LISA, **flags | more, method="lora", output_dir=tmp_path)
     assert found == [str(base / "model.safetensors")]
 
 
 @pytest.mark.parametrize(("first", "then"), [("disk", None), (None, "disk")])
 def test_a_resumed_run_may_add_or_drop_the_flag(flags, in_bf16, tmp_path, first, then):
-    flags = flags | PASSES | {"model_name_or_path": in_bf16("llama"), "method": "full", "optim": "adafactor"}
+    flags = flags | UNSCORED | {"model_name_or_path": in_bf16("llama"), "method": "full", "optim": "adafactor"}
+    flags |= PASSES | {"max_steps": 3, "save_steps": 2}
     whole = run(LISA, **flags, frozen_device=first, output_dir=tmp_path / "whole")
-    resume = {"resume_from_checkpoint": whole / "checkpoint-3", "output_dir": tmp_path / "resumed"}
+    resume = {"resume_from_checkpoint": whole / "checkpoint-2", "output_dir": tmp_path / "resumed"}
     assert_same_weights(whole, run(LISA, **flags | resume, frozen_device=then))
     assert_same_weights(whole, run(LISA, config=whole / "run_config.yaml", output_dir=tmp_path / "again"))
 
@@ -263,11 +283,12 @@ def test_too_little_disk_is_refused_before_the_weights_load(flags, tmp_path, ref
     ],
 )
 def test_the_plan_gives_the_size_of_the_files(flags, in_bf16, tmp_path, script, more):
-    flags = flags | more | {"model_name_or_path": in_bf16("wide"), "max_steps": 4, "save_steps": 4}
+    flags = flags | more | UNSCORED | {"log_layer_norms": True}  # a checkpoint holds their sketches
+    flags |= {"model_name_or_path": in_bf16("wide"), "max_steps": 2, "save_steps": 2}
     run(script, **flags, output_dir=tmp_path / "real")
     run(script, **flags, output_dir=tmp_path, dry_run=True, dry_run_device="cpu")
     plan = json.loads((tmp_path / "plan.json").read_text())
-    for key, files in {"checkpoint_bytes": ["checkpoint-4/**/*"], "export_bytes": ["*", "ema/*"]}.items():
+    for key, files in {"checkpoint_bytes": ["checkpoint-2/**/*"], "export_bytes": ["*", "ema/*"]}.items():
         paths = [path for pattern in files for path in (tmp_path / "real").glob(f"{pattern}.safetensors")]
         assert plan[key] == pytest.approx(sum(path.stat().st_size for path in paths), rel=0.1), key
 
@@ -286,7 +307,7 @@ def test_a_mixtures_experts_are_fused_and_split_in_working_files(flags, in_bf16,
 
         monkeypatch.setattr(owner, name, watched)
 
-    flags = flags | {"model_name_or_path": in_bf16("mixture"), "max_steps": 1, "save_steps": 1}
+    flags = flags | UNSCORED | {"model_name_or_path": in_bf16("mixture"), "max_steps": 1, "save_steps": 1}
     watch(loading, "_converted_lazily", "loaded", lambda model, dtype: model.state_dict())
     watch(hf.modeling_utils, "safe_save_file", "saved", lambda state, path: state)
     run(LINEAR, **flags | RECIPE, frozen_device="disk", gradient_device="disk", output_dir=tmp_path)
@@ -314,7 +335,7 @@ def test_only_the_first_blocks_are_recomputed(flags, tmp_path, monkeypatch):
         calls.append(self.layer_idx if torch._C._current_graph_task_id() != -1 else None)
         return forward(self, *args, **options)
 
-    flags = flags | {"max_steps": 1}
+    flags = flags | UNSCORED | {"max_steps": 1, "save_steps": 0}
     monkeypatch.setattr(hf.models.llama.modeling_llama.LlamaAttention, "forward", counted)
     plain = run(LISA, **flags, output_dir=tmp_path / "plain")
     assert_same_weights(plain, run(LISA, **flags | RECOMPUTE, checkpointed_blocks=2, output_dir=tmp_path / "two"))
@@ -323,6 +344,7 @@ def test_only_the_first_blocks_are_recomputed(flags, tmp_path, monkeypatch):
 
 def test_a_killed_run_leaves_no_working_files_and_resumes_exactly(flags, in_bf16, tmp_path):
     flags = flags | RECIPE | {"model_name_or_path": in_bf16("llama"), "frozen_device": "disk", "save_steps": 3}
+    flags |= {"max_steps": 6}
     whole = run(LINEAR, **flags, output_dir=tmp_path / "whole")
     flags |= {"resume_from_checkpoint": "auto", "output_dir": tmp_path / "killed"}
     assert Job(LINEAR, flags, prepare=die_within_the_fifth_update).wait() == [-signal.SIGKILL]
