@@ -49,7 +49,8 @@ def shard_model(
                 gathered.grad = torch.zeros_like(gathered)
 
     for path in blocks:
-        block = fully_shard(model.get_submodule(path), reshard_after_forward=reshard, **options)
+        block: Any = model.get_submodule(path)
+        fully_shard(block, reshard_after_forward=reshard, **options)
         block.register_forward_pre_hook(functools.partial(watch, [name for name in outside if is_inside(name, path)]))
         outside = [name for name in outside if not is_inside(name, path)]
         if hasattr(block, "set_reduce_scatter_unused_params"):

@@ -5,7 +5,7 @@ import functools
 import operator
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import cast
 
 import torch
@@ -170,12 +170,12 @@ class Weights:
         """Compute with the precise copies, which pass through the device as they are needed."""
         try:
             for name in self.codes:
-                self._install_lazy(name, self.stored(name))
+                self._stream(name, self.stored(name))
             yield
         finally:
             self._streamer.drop()
             for name, codes in self.codes.items():
-                self._install_lazy(name, self.stored(name), codes)
+                self._install_lazy(name, self.stored(name), codes.expand)
 
     def stored(self, name: str) -> torch.Tensor:
         """This rank's part of a weight, wherever it is kept."""
@@ -257,7 +257,11 @@ class Weights:
             self.host.barrier()
         if self.policy.quantised and name in self._packable:
             self.codes[name] = QuantisedWeight(stored, self.policy.frozen, self.policy.dtype, self.device)
-        self._install_lazy(name, stored, self.codes.get(name))
+            self._install_lazy(name, stored, self.codes[name].expand)
+        elif name in self._offloaded:
+            self._stream(name, stored)
+        else:
+            self._install_lazy(name, stored)
 
     def _thaw(self, name: str) -> None:
         """Give the model a weight that can train. Of the stored ones, only those that are offloaded stay meanwhile."""
@@ -265,7 +269,7 @@ class Weights:
         self.codes.pop(name, None)
         if self.policy.offloads_active:
             in_place = stored.dtype == self.policy.dtype and not self.host.shares  # each rank updates its own copy
-            self._install_lazy(name, stored if in_place else self._scratch.copy(stored, self.policy.dtype))
+            self._stream(name, stored if in_place else self._scratch.copy(stored, self.policy.dtype))
         else:
             weight = self.uploads.upload(stored).result()
             copy = weight is stored and name in self._offloaded
@@ -277,12 +281,12 @@ class Weights:
         self.parameters[name] = parameter
         replace_parameter(self.model, self.aliases[name], parameter)
 
-    def _install_lazy(self, name: str, source: torch.Tensor, codes: QuantisedWeight | None = None) -> None:
-        """A stand-in for `source`, which expands from `codes`, or else comes from wherever `source` is."""
-        expand = codes.expand if codes else functools.partial(self._streamer.fetch, name)
+    def _install_lazy(self, name: str, source: torch.Tensor, expand: Callable[[], torch.Tensor] | None = None) -> None:
         self._install(name, lazy_weight(source, self.policy.dtype, self.device, expand, self.uploads))
-        if not codes:
-            self._streamer.sources[name] = source
+
+    def _stream(self, name: str, source: torch.Tensor) -> None:
+        self._install_lazy(name, source, functools.partial(self._streamer.fetch, name))
+        self._streamer.sources[name] = source
 
     def _make_trainable(self, name: str) -> None:
         if name in self._storable:
