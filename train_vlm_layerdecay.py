@@ -8,11 +8,9 @@ layers can take turns (--max_instant_params), and a large batch can be contraste
         --dataset demo --image_size 128 --output_dir outputs/vlm --vision_layer_decay 0.9 --ema_decay 0.99
 """
 
-import itertools
 import math
 import os
 import random
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -143,29 +141,14 @@ def tower_layers(model: PreTrainedModel, args: Arguments) -> dict[str, list[str]
     return {layer: names for layer, names in find_linear_layers(model, [""]).items() if names[0] in in_blocks}
 
 
-def endless_draws(sizes: dict[str, int], room: int, args: Arguments) -> Iterator[list[str]]:
-    """The active layers of each period, oldest first. A function of the seed, so every rank and resume agrees."""
-    active: list[str] = []
-    queue: list[str] = []
-    for period in itertools.count():
-        # The oldest layers leave, and others enter in shuffled order until the budget is full.
-        active = active[math.ceil(len(active) * args.churn_percent / 100) :]
-        shuffled = random.Random(f"{args.seed}/{period}").sample(list(sizes), len(sizes))
-        if args.sampler == "uniform":  # a new queue each time, behind a layer that was too large to enter
-            queue = budget.fill_budget(active, queue + shuffled, sizes, room)
-        else:  # one queue, which grows only once all of it fits, so that no layer gets a second turn early
-            if sum(sizes[name] for name in active + queue) <= room:
-                queue += shuffled
-            budget.fill_budget(active, queue, sizes, room)
-        yield active
-
-
 def rotate_layers(
     model: PreTrainedModel, layers: dict[str, list[str]], trainable: list[str], args: Arguments
 ) -> tuple[Rotation, list[dict[str, str]]]:
     """The `layers` that can train take turns, and the projector trains throughout. Also gives smaller budgets."""
-    places = towers.locate_parameters(model, args.layer_rules)
-    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+    places, sizes = (
+        towers.locate_parameters(model, args.layer_rules),
+        {n: p.numel() for n, p in model.named_parameters()},
+    )
     layers = {layer: names for layer, names in layers.items() if set(names) <= set(trainable)}
     if not layers:
         raise UsageError("--max_instant_params has no effect, since no linear layer of a tower trains. Remove it.")
@@ -176,7 +159,12 @@ def rotate_layers(
     layer_sizes = {layer: sum(sizes[name] for name in names) for layer, names in layers.items()}
     taken = sum(sizes[name] for name in projector)
     room = budget.budget_for_layers(args.max_instant_params, layer_sizes, sum(sizes.values()), taken, "the projector")
-    draws = partial(endless_draws, layer_sizes, room, args)
+
+    def shuffled(period: int) -> list[str]:
+        return random.Random(f"{args.seed}/{period}").sample(list(layers), len(layers))
+
+    # At each draw the oldest layers leave, and others enter in shuffled order until the budget is full.
+    draws = partial(budget.take_turns, layer_sizes, room, shuffled, args.churn_percent, args.sampler == "shuffle")
     rotation = Rotation.from_sequence(layers, always, args.reshuffle_steps, draws)
     return rotation, budget.smaller_budgets(layer_sizes, room, taken)
 

@@ -11,7 +11,6 @@ from runs import metrics, run, saved_weights, summary
 from tiny_models import tiny_model
 from torch import nn
 
-import train_vlm_layerdecay
 from common.freezing import find_blocks, find_linear_layers
 from common.freezing.budget import take_turns
 from train_random_linear import Arguments, endless_draws
@@ -39,15 +38,14 @@ def test_the_budget_holds_and_every_layer_gets_turns(sampler, churn):
 
 @pytest.mark.parametrize("sampler", ["uniform", "shuffle"])
 @pytest.mark.parametrize("churn", [100, 10])
-def test_the_vision_script_and_forks_of_the_last_release_draw_alike(sampler, churn):
+def test_the_vision_scripts_layers_take_turns_by_the_same_rule(sampler, churn):
     args = Arguments(model_name_or_path="tiny", dry_run=True, sampler=sampler, churn_percent=churn)
 
     def shuffled(period):
         return random.Random(f"{args.seed}/{period}").sample(list(SIZES), len(SIZES))
 
-    released = take_turns(SIZES, 30, shuffled, churn, keep_queue=sampler == "shuffle")
-    for other in (train_vlm_layerdecay.endless_draws(SIZES, 30, args), released):
-        assert list(itertools.islice(other, 200)) == draws(periods=200, sampler=sampler, churn_percent=churn)
+    turns = take_turns(SIZES, 30, shuffled, churn, keep_queue=sampler == "shuffle")
+    assert list(itertools.islice(turns, 200)) == draws(periods=200, sampler=sampler, churn_percent=churn)
 
 
 def test_a_full_redraw_fills_the_budget():

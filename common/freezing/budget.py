@@ -66,7 +66,7 @@ def fill_budget(active: list[str], queue: list[str], sizes: dict[str, int], budg
 def take_turns(
     sizes: dict[str, int], budget: int, order: Callable[[int], list[str]], churn_percent: float, keep_queue: bool
 ) -> Iterator[list[str]]:
-    """The scripts' `endless_draws`, as forks of release 0.1 call it. Layers queue in `order(period)`."""
+    """The draw of train_random_linear.py, for a script whose method is another. Layers queue in `order(period)`."""
     active: list[str] = []
     queue: list[str] = []
     for period in itertools.count():
