@@ -39,10 +39,6 @@ class StoragePolicy:
         # A model that is streamed must resume from a checkpoint's files as they are, without conversion.
         self.checkpoint_dtype = self.frozen_dtype(is_packable=bool(self.frozen_device))
 
-    @classmethod
-    def from_args(cls, args: TrainingArguments) -> "StoragePolicy":
-        return cls(args)
-
     def loads_lazily(self, model: nn.Module) -> bool:
         """Whether the model stays in its files' dtype while it loads. LoRA's base is its own precise copy."""
         return bool(self.frozen_device) or (self.quantised and hasattr(model, "peft_config"))

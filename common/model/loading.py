@@ -85,7 +85,7 @@ def empty_model(auto_class: Any, config: PreTrainedConfig, args: TrainingArgumen
         )
     if auto_class is AutoModelForCausalLM:
         auto_class = _class_for_text(config, args)
-    options = {"dtype": StoragePolicy.from_args(args).dtype, "trust_remote_code": args.trust_remote_code}
+    options = {"dtype": StoragePolicy(args).dtype, "trust_remote_code": args.trust_remote_code}
     if args.attn_implementation:
         options["attn_implementation"] = args.attn_implementation
     try:
@@ -120,7 +120,7 @@ def _class_for_text(config: PreTrainedConfig, args: TrainingArguments) -> Any:
 def load_model(empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path | None = None) -> PreTrainedModel:
     """The model with its weights, on the host. With --fsdp only rank 0 reads them."""
     set_seed(args.seed)  # weights that the files lack start alike on every rank
-    policy = StoragePolicy.from_args(args)
+    policy = StoragePolicy(args)
     if args.fsdp and not PartialState().is_main_process:
         with torch.device("meta"):
             return type(empty)._from_config(copy.deepcopy(empty.config), dtype=policy.dtype)
@@ -224,7 +224,7 @@ def read_model(empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path
             raise UsageError(f"{source} has a head of its own. Set tie_word_embeddings to false in its config.json.")
     model.spare_tensors = {} if packing else weight_files.spare_tensors(model, source)  # saved again as they are
     if added:
-        dtypes = saved.dtype or torch.float32, StoragePolicy.from_args(args).dtype
+        dtypes = saved.dtype or torch.float32, StoragePolicy(args).dtype
         start_embeddings(model, added, min(dtypes, key=lambda one: one.itemsize))
     return model
 

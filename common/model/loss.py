@@ -47,7 +47,7 @@ class TargetLoss:
         self._own_attention = self._config._attn_implementation
         self._tolerance = 1e-4 if args.mixed_precision == "no" else 5e-2
         self._chunk_tokens, self._offloader = args.max_chunk_tokens, Offloader(args.output_dir)
-        policy = StoragePolicy.from_args(args)
+        policy = StoragePolicy(args)
         uploads_weights = copies.streams_of(accelerator.device) and (policy.frozen_device or policy.quantised)
         if getattr(model, "loss_type", "") is None:  # as for GPT-2: transformers would take this one, with a warning
             model.loss_type = "ForCausalLM"

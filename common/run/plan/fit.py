@@ -65,7 +65,7 @@ def fit_memory(outline_run: Callable[[_Args], Outline], args: _Args, accelerator
 
 def _fitted(outline_run: Callable[[_Args], Outline], args: _Args, accelerator: Accelerator) -> Outline:
     outline = outline_run(args)
-    policy = StoragePolicy.from_args(args)
+    policy = StoragePolicy(args)
     if args.frozen_device and not (policy.offloads_active or args.eval_only):
         active = outline.rotation.parameters_of(outline.rotation.forecast(1)[0])
         if policy.offloaded(outline.model, outline.linear_layers) <= set(active):

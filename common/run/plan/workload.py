@@ -62,7 +62,7 @@ class Workload:
         self.row_tokens = self.length * self.outline.sequences_per_row
 
         self.file_dtype = load_config(args).dtype or torch.float32
-        self.policy = StoragePolicy.from_args(args)
+        self.policy = StoragePolicy(args)
         self.packable = self.policy.packable(self.outline.linear_layers)
         self.offloaded = self.policy.offloaded(self.model, self.outline.linear_layers)
         self.shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
