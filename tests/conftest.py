@@ -16,6 +16,13 @@ def pytest_collection_finish():
     gc.freeze()  # or each run's garbage collection would go through all that was imported
 
 
+@pytest.fixture(scope="module", autouse=True)
+def later_imports_frozen():
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_data_cache(tmp_path_factory):
     os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("data_cache"))

@@ -1,5 +1,6 @@
 """Starts runs, in this process or in real ones, and reads what they leave."""
 
+import faulthandler
 import gc
 import importlib
 import json
@@ -42,6 +43,7 @@ def _run_as_rank(script, flags, environment, log, prepare):
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     sys.stdout.reconfigure(line_buffering=True)
+    faulthandler.enable()
     if prepare:
         prepare()
     run(script, **flags)
@@ -83,7 +85,8 @@ class Job:
 
 def run_ranks(script, ranks=2, prepare=None, environment=None, **flags):
     job = Job(script, flags, ranks, prepare, environment)
-    assert job.wait() == [0] * ranks, "\n".join(job.output(rank) for rank in range(ranks))
+    codes = job.wait()
+    assert codes == [0] * ranks, "\n".join(f"{job.output(rank)}exit code {code}" for rank, code in enumerate(codes))
     return Path(flags["output_dir"])
 
 

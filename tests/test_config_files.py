@@ -98,7 +98,7 @@ BROKEN = {
     "date": ("seed: 2024-13-45", "whole number"),
     "digits": ("seed: " + "9" * 400, "too large"),
     "more digits": ('{"seed": ' + "9" * 5000 + "}", "whole number"),
-    "deep yaml": ("seed: " + "[" * 5000 + "]" * 5000, "recursion depth"),
+    "deep yaml": ("seed: " + "[" * 600 + "]" * 600, "recursion depth"),
     "deep json": ('{"seed": ' + "[" * 50000 + "]" * 50000 + "}", "recursion depth"),
     "aliases": ("k0: &0 [x]\n" + "".join(f"k{n + 1}: &{n + 1} [*{n}, *{n}]\n" for n in range(60)), "aliases"),
     "merges": ("k0: &0 {a: b}\n" + "".join(f"k{n + 1}: &{n + 1} {{<<: [*{n}, *{n}]}}\n" for n in range(60)), "aliases"),

@@ -69,3 +69,13 @@ def test_an_error_leaves_the_models_file_as_it_was():
     with pytest.raises(RuntimeError):
         attention(torch.zeros(1, 2, 5))
     assert file.apply_rotary_pos_emb is own
+
+
+def test_a_forward_that_is_replaced_later_is_checked_again(monkeypatch):
+    stock = tiny_model("llama")
+    with_lean_rotary(stock)
+    norm, attention = type(stock.model.norm), type(stock.model.layers[0].self_attn)
+    own_norm, own_attention = norm.forward, attention.forward
+    monkeypatch.setattr(norm, "forward", lambda self, hidden: own_norm(self, hidden) + 1)
+    monkeypatch.setattr(attention, "forward", lambda self, **inputs: own_attention(self, **inputs))
+    torch.testing.assert_close(with_lean_rotary(stock)(TOKENS).logits, stock(TOKENS).logits)

@@ -20,13 +20,13 @@ _FUSED_NORM_DEVICES = ("cuda",)  # on a CPU, torch's norm keeps two to four time
 
 def use_lean_ops(block: nn.Module) -> None:
     for module in block.modules():
-        kind: Any = type(module)
+        kind, forward = type(module).__name__, type(module).forward
         activation = type(getattr(module, "act_fn", None)).__name__
-        if getattr(module, "weight", None) is not None and _passes(_is_rms_norm, kind):
+        if "RMSNorm" in kind and getattr(module, "weight", None) is not None and _passes(_is_rms_norm, forward):
             module.forward = MethodType(_rms_norm, module)
-        elif activation in ("SiLU", "SiLUActivation") and _passes(_is_gated, kind):
+        elif "MLP" in kind and activation in ("SiLU", "SiLUActivation") and _passes(_is_gated, forward):
             module.forward = MethodType(_gated, module)
-        elif "forward" not in vars(module) and _passes(_rotates_halves, kind):
+        elif "forward" not in vars(module) and _passes(_rotates_halves, forward):
             module.forward = MethodType(_attention_forward, module)
 
 
@@ -56,28 +56,29 @@ def _gated(self: Any, hidden: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
-def _passes(check: Callable[[Any], bool], kind: type) -> bool:
+def _passes(check: Callable[[Callable], bool], forward: Callable) -> bool:
+    """Remembered by function, not by class, since a fork or a library may replace a class's `forward`."""
     with _disable_current_modes():  # --dry_run gets here with fake tensors
         try:
-            return check(kind)
+            return check(forward)
         except Exception:  # whatever it raises, it does something more
             return False
 
 
-def _is_rms_norm(kind: type) -> bool:
+def _is_rms_norm(forward: Callable) -> bool:
     weight = torch.arange(-40.0, 0, 5, device="cpu")
-    return "RMSNorm" in kind.__name__ and _same(kind, _rms_norm, _StandIn(weight=weight, variance_epsilon=50.0))
+    return _same(forward, _rms_norm, _StandIn(weight=weight, variance_epsilon=50.0))
 
 
-def _is_gated(kind: type) -> bool:
+def _is_gated(forward: Callable) -> bool:
     parts = {"gate_proj": lambda x: x + 1, "up_proj": lambda x: x - 2, "down_proj": lambda x: x * 3 + 1}
-    return "MLP" in kind.__name__ and _same(kind, _gated, _StandIn(**parts, act_fn=nn.functional.silu))
+    return _same(forward, _gated, _StandIn(**parts, act_fn=nn.functional.silu))
 
 
-def _same(kind: Any, lean: Callable, stand_in: Any) -> bool:
+def _same(forward: Callable, lean: Callable, stand_in: Any) -> bool:
     probe = torch.linspace(-40, 50, 24, device="cpu").view(3, 8)
-    takes_one_input = kind.forward.__code__.co_argcount == 2
-    return takes_one_input and torch.allclose(kind.forward(stand_in, probe), lean(stand_in, probe), rtol=1e-5)
+    takes_one_input = forward.__code__.co_argcount == 2
+    return takes_one_input and torch.allclose(forward(stand_in, probe), lean(stand_in, probe), rtol=1e-5)
 
 
 class _StandIn(SimpleNamespace):
@@ -121,8 +122,8 @@ class _SiluGate(torch.autograd.Function):
         return torch.ops.aten.silu_backward(gradient * up, gate), nn.functional.silu(gate).mul_(gradient)
 
 
-def _rotates_halves(kind: Any) -> bool:
-    forward = inspect.unwrap(kind.forward)
+def _rotates_halves(forward: Callable) -> bool:
+    forward = inspect.unwrap(forward)
     if _ROTARY not in forward.__code__.co_names:
         return False
     own = forward.__globals__[_ROTARY]
