@@ -47,7 +47,8 @@ def assert_ends_as_released(released, out, tolerance):
         assert_same_weights(released / "ema", out / "ema", tolerance)
     for key in ("loss", "eval_loss"):
         expected = [line[key] for line in metrics(released, key)]
-        assert [line[key] for line in metrics(out, key)] == pytest.approx(expected, abs=tolerance)
+        # A release's own losses differ by up to 7e-6 of their size between one CPU's vector width and another's.
+        assert [line[key] for line in metrics(out, key)] == pytest.approx(expected, abs=tolerance, rel=2e-5)
     for key in ("active", "learning_rate"):
         assert [line[key] for line in metrics(out)] == [line[key] for line in metrics(released)]
 
