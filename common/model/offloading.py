@@ -105,6 +105,7 @@ class Chunks:
         with contextlib.ExitStack() as stack:
             for module, run in (runs | {model.get_input_embeddings(): self._embed}).items():
                 stack.enter_context(patch.object(module, "forward", functools.partial(run, module, module.forward)))
+                stack.enter_context(_without_checkpoint(module))  # older transformers puts it around `forward`
             yield
 
     def parts_of(self, hidden: torch.Tensor) -> list[torch.Tensor]:
@@ -129,7 +130,7 @@ class Chunks:
         def run_chunk(index: int, part: torch.Tensor) -> torch.Tensor:
             own_args, own_options = tree_map_only(torch.Tensor, functools.partial(self._cut, index), (args, options))
             own_options |= {name: value for name, value in self.options[index].items() if name in options}
-            with patch.dict(vars(module), gradient_checkpointing=False):  # this is its checkpoint
+            with _without_checkpoint(module):  # this is its checkpoint
                 return forward(self.offloader.fetch(part), *own_args, **own_options)
 
         outputs = []
@@ -153,6 +154,10 @@ class Chunks:
         whole = _Moved.apply(lazy_cat, lambda gradient: expanded(gradient).split(self.sizes, self.dim), *parts)
         whole.chunks = parts
         return whole
+
+
+def _without_checkpoint(module: nn.Module) -> contextlib.AbstractContextManager:
+    return patch.object(module, "gradient_checkpointing", False, create=True)
 
 
 class _Moved(torch.autograd.Function):
