@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test gpu-check lint
+.PHONY: setup demo test test-oldest gpu-check lint
 
 setup: $(VENV)/installed
 
@@ -19,6 +19,13 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# The same tests at the lower bounds of requirements.txt, in an environment of their own.
+test-oldest:
+	$(PYTHON) -m venv $(VENV)-oldest
+	sed -E 's/>=([0-9.]+).*/==\1/' requirements.txt > $(VENV)-oldest/requirements.txt
+	$(VENV)-oldest/bin/pip install --quiet -r $(VENV)-oldest/requirements.txt pytest-xdist torchvision trl
+	$(VENV)-oldest/bin/pytest -q -n 2 --dist worksteal
 
 gpu-check: setup
 	$(BIN)/python -m benchmarks.gpu_check --output_dir outputs/gpu_check
