@@ -13,7 +13,6 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from common.base import UsageError
 from common.base.hub import Source
-from common.freezing.layers import find_stacks
 
 # Constants that older versions saved, and the scales of quantised activations. Unpacked weights need neither.
 _NO_EFFECT = re.compile(
@@ -110,10 +109,11 @@ def _tower_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
     """A tower is the innermost model around a list of blocks. The output head does not count."""
     models = {name: module for name, module in model.named_modules() if isinstance(module, PreTrainedModel)}
     parameters: set[nn.Parameter] = set()
-    for path in find_stacks(model.named_modules()):
-        while path not in models:
-            path = path.rpartition(".")[0]
-        parameters.update(models[path].parameters())
+    for name, module in model.named_modules():
+        if isinstance(module, nn.ModuleList):
+            while name not in models:
+                name = name.rpartition(".")[0]
+            parameters.update(models[name].parameters())
     if (head := model.get_output_embeddings()) is not None:
         parameters -= set(head.parameters()) - set(model.get_input_embeddings().parameters())
     return parameters
