@@ -217,7 +217,7 @@ def read_model(empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path
             raise
         raise source.not_loaded(error) from error
     if packing:  # or transformers 5.17 would undo the unpacking as it saves, and lose the experts
-        model._weight_conversions = None  # noqa: SLF001
+        model._weight_conversions = None
     unused = outcome["unexpected_keys"]
     model.new_weights = weight_files.new_weights(model, outcome["missing_keys"], unused, source.name)
     if args.run_version > 1:  # a run that release 0.1 began goes on as it was
