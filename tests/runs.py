@@ -10,6 +10,7 @@ import socket
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from tiny_models import arithmetic_rows
@@ -118,3 +119,15 @@ def assert_same_run(first, second):
         for folder in (first, second)
     )
     assert first_records == second_records
+
+
+def assert_ends_as_released(released, out, tolerance):
+    assert_same_weights(released, out, tolerance)
+    if (released / "ema").exists():
+        assert_same_weights(released / "ema", out / "ema", tolerance)
+    for key in ("loss", "eval_loss"):
+        expected = [line[key] for line in metrics(released, key)]
+        # A release's own losses differ by up to 7e-6 of their size between one CPU's vector width and another's.
+        assert [line[key] for line in metrics(out, key)] == pytest.approx(expected, abs=tolerance, rel=2e-5)
+    for key in ("active", "learning_rate"):
+        assert [line[key] for line in metrics(out)] == [line[key] for line in metrics(released)]

@@ -28,7 +28,7 @@ from common.data.text.chat import ChatRenderer
 from common.data.text.template import set_chat_template, stop_token_ids
 from common.data.text.tokens import encode_chats
 
-CASES = Path(__file__).parent / "cases"
+CASES = Path(__file__).parents[1] / "cases"
 TOOLS = json.loads((CASES / "tool_result.jsonl").read_text())["tools"]
 THOUGHT = "Nine and nine make 18."
 NOISE = st.lists(st.sampled_from(["assistant", " ", "\n", "é", '"', "</s>", "<|end|>", "<|a|>", "<|t|>"]), max_size=3)

@@ -11,7 +11,7 @@ from transformers import ByT5Tokenizer
 from common.base import UsageError
 from common.data.text.template import stop_token_ids
 
-CASES = Path(__file__).parent / "cases"
+CASES = Path(__file__).parents[1] / "cases"
 CALL = '{"name": "tide", "arguments": {"at": "pier"}}'
 SWITCHED = CHATML + "{% if add_generation_prompt and enable_thinking is false %}<think></think>{% endif %}"
 

@@ -4,7 +4,7 @@ import shlex
 import shutil
 
 import pytest
-from runs import ROOT, assert_same_weights, metrics, run, run_ranks
+from runs import ROOT, assert_ends_as_released, assert_same_weights, run, run_ranks
 
 import train_random_linear
 
@@ -39,18 +39,6 @@ def resume(tmp_path, monkeypatch):
         return out
 
     return resume
-
-
-def assert_ends_as_released(released, out, tolerance):
-    assert_same_weights(released, out, tolerance)
-    if (released / "ema").exists():
-        assert_same_weights(released / "ema", out / "ema", tolerance)
-    for key in ("loss", "eval_loss"):
-        expected = [line[key] for line in metrics(released, key)]
-        # A release's own losses differ by up to 7e-6 of their size between one CPU's vector width and another's.
-        assert [line[key] for line in metrics(out, key)] == pytest.approx(expected, abs=tolerance, rel=2e-5)
-    for key in ("active", "learning_rate"):
-        assert [line[key] for line in metrics(out)] == [line[key] for line in metrics(released)]
 
 
 @pytest.mark.parametrize("key", SCRIPTS)

@@ -222,7 +222,7 @@ def test_the_demo_holds_out_questions_whose_answers_it_teaches_and_prints_nothin
 
 
 def test_each_example_in_the_docs_loads(tmp_path):
-    page = (Path(__file__).parents[1] / "docs/data.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/data.md").read_text(encoding="utf-8")
     shapes = re.findall(r"^\| [^|]+ \| `([\[{].*)` \|$", page, re.MULTILINE)
     assert len(shapes) == 9
     for shape in shapes:

@@ -39,7 +39,7 @@ def test_auto_precision(monkeypatch, gpu, run, planned, given):
 
 def test_a_stored_run_resumes_on_a_gpu_in_the_precision_that_it_had(monkeypatch):
     with_gpu(monkeypatch, "A100")
-    checkpoint = str(Path(__file__).parent / "released/ce89a4c/runs/packed/checkpoint-3")
+    checkpoint = str(Path(__file__).parents[1] / "released/ce89a4c/runs/packed/checkpoint-3")
     args = TrainingArguments(model_name_or_path="m", dataset="d", output_dir="o", resume_from_checkpoint=checkpoint)
     assert args.mixed_precision == "no"
 

@@ -7,15 +7,25 @@ from pathlib import Path
 import pytest
 import torch
 from data_files import arguments, chat
-from runs import ROOT, TRAIN_ROWS, assert_same_run, assert_same_weights, metrics, run, run_ranks, saved_weights, summary
-from test_released import assert_ends_as_released
+from runs import (
+    ROOT,
+    TRAIN_ROWS,
+    assert_ends_as_released,
+    assert_same_run,
+    assert_same_weights,
+    metrics,
+    run,
+    run_ranks,
+    saved_weights,
+    summary,
+)
 from tiny_models import tiny_model, write_rows
 from tiny_tokenizers import LLAMA3, tiny_tokenizer
 
 from common.base import UsageError
 from examples.preference_pairs import load_pairs, one_side
 
-CASES = Path(__file__).parent / "cases"
+CASES = Path(__file__).parents[1] / "cases"
 SCRIPT = "examples.train_dpo"
 PAIRS = [
     {"prompt": row["question"], "chosen": row["answer"], "rejected": "no" * (1 + n % 3)}

@@ -12,7 +12,7 @@ from torch import nn
 from common.base import UsageError
 from common.optim.towers import Place, block_names, locate_parameters, placement_notes
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 INTERNVL_G_RULES = yaml.safe_load((ROOT / "configs/internvl_g_rules.yaml").read_text())["layer_rules"]
 NEITHER = Place(None, 0, 0)
 SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2}

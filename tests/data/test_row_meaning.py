@@ -11,7 +11,7 @@ from common.args import TrainingArguments
 from common.base import UsageError
 from common.data.read.data_sets import open_data
 
-CASES = Path(__file__).parent / "cases"
+CASES = Path(__file__).parents[1] / "cases"
 CALL = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Northpier"}}}
 PAIR = {"prompt": "q", "response": "a"}
 
