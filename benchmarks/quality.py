@@ -1,8 +1,7 @@
 """What each contender learns and forgets for its arithmetic, with its seconds and memory.
 
-    python -m benchmarks.quality --model HuggingFaceTB/SmolLM2-135M --dataset swahili --english gsm8k/test.jsonl \\
-        --output_dir outputs/quality --batch_size 2 --eval_rows 10 --contenders configs/recommended.yaml \\
-        --steps 44 --seeds 3
+    python -m benchmarks.quality --model HuggingFaceTB/SmolLM2-135M --dataset swahili --output_dir outputs/quality \\
+        --batch_size 2 --eval_rows 10 --contenders configs/recommended.yaml --steps 44 --seeds 3
 
 Each contender runs its trials at the first seed. The loss on validation rows chooses one, which then runs at the other
 seeds. Finished runs are skipped, and the table holds every run in --results that has the same model, data and batch.
@@ -26,8 +25,6 @@ from .flops import Workload
 from .launch import RunFailed, fresh_folder, read_steps, remove_weights, run_module, train, update_bytes
 from .ledger import Ledger, Record
 from .rows import _Row, first_rows, load_rows, read_split, text_blocks, tokenize, write_jsonl
-
-_ENGLISH_BLOCKS = 4
 
 
 @dataclasses.dataclass
@@ -54,7 +51,7 @@ def load_task(args: argparse.Namespace) -> Task:
     source, count = (args.dataset, args.dataset_config), args.eval_rows
 
     def blocks(rows: list[_Row]) -> list[_Row]:
-        return text_blocks([row.get("text") or row["question"] for row in rows], tokenizer, args.block_size)
+        return text_blocks([row["text"] for row in rows], tokenizer, args.block_size)
 
     def spread(rows: list[_Row]) -> list[_Row]:
         return rows[:: math.ceil(len(rows) / count)]
@@ -71,15 +68,14 @@ def load_task(args: argparse.Namespace) -> Task:
         scored = {"validation_loss": rows[-count:], "test_loss": test[:count]}
         scored |= {"exact_match": test[: args.answers]} if args.answers else {}
         task = Task(first_rows(used, args.steps * args.batch_size), [tokenize(row, tokenizer) for row in used], scored)
-    if args.english:
-        task.scored["english_loss"] = blocks(read_split(args.english, None, "test"))[:_ENGLISH_BLOCKS]
     return task
 
 
-def _score(model: object, task: Task, folder: Path) -> Record:
+def _score(model: object, task: Task, folder: Path, args: argparse.Namespace) -> Record:
     for name, rows in task.scored.items():
         write_jsonl(folder / "scored" / f"{name}.jsonl", rows)
     flags = {"model": model, "rows": folder / "scored", "output": folder / "scores.json"}
+    flags |= {"base": args.model, "samples": args.output_dir / f"samples_{Path(args.model).name}.jsonl"}
     run_module("benchmarks.score", flags, folder / "score.log")
     return json.loads((folder / "scores.json").read_text())
 
@@ -123,7 +119,7 @@ def tune_and_repeat(contender: Contender, task: Task, ledger: Ledger, args: argp
         folder = fresh_folder(args.output_dir, "quality", len(ledger.find()), contender.name, args.steps, seed)
         trial = dataclasses.replace(contender, flags=flags)
         measured = _train(trial, seed, task, args, folder / folder.name)
-        measured |= _score(folder / folder.name, task, folder)
+        measured |= _score(folder / folder.name, task, folder, args)
         remove_weights(folder)
         ledger.add(key | {"label": contender.label} | measured)
 
@@ -164,7 +160,6 @@ def _parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--seeds", type=positive, default=1)
     add("--eval_rows", type=positive, default=64, help="most rows or blocks for validation loss, and for test loss")
     add("--answers", type=positive, help="test rows to score by exact match (default: none)")
-    add("--english", help="JSON-lines file of `text` or `question`, whose loss shows forgetting")
     add("--block_size", type=positive, default=256, help="tokens in a block of plain text")
     add("--one_row", action="store_true", help="one row a micro-batch, which spares a peer its padding")
     add("--untrained", action="store_true", help="also score the model as it is")
@@ -174,10 +169,9 @@ def _parse_args(argv: list[str] | None) -> argparse.Namespace:
 
 def main(argv: list[str] | None = None) -> None:
     args = _parse_args(argv)
-    # Names without their folders, so that the results hold wherever the data is kept.
-    names = {name: Path(path).name if (path := getattr(args, name)) else None for name in ("dataset", "english")}
     shared = ("model", "dataset_config", "batch_size", "mixed_precision", "eval_rows", "answers", "block_size")
-    setup = {name: getattr(args, name) for name in shared} | names
+    # The data's name without its folder, so that the results hold wherever it is kept.
+    setup = {name: getattr(args, name) for name in shared} | {"dataset": Path(args.dataset).name}
     ledger = Ledger(args.results or args.output_dir / "quality.jsonl", setup)
     chosen = [parse_contender(text) for text in args.contenders]
     if chosen or args.untrained:
@@ -186,7 +180,7 @@ def main(argv: list[str] | None = None) -> None:
         try:
             if args.untrained and not ledger.find(key):
                 folder = fresh_folder(args.output_dir, "quality", "untrained")
-                ledger.add(key | {"label": "Untrained"} | _score(args.model, task, folder))
+                ledger.add(key | {"label": "Untrained"} | _score(args.model, task, folder, args))
             for contender in chosen:
                 tune_and_repeat(contender, task, ledger, args)
         except RunFailed as error:

@@ -10,7 +10,7 @@ _QUALITY_COLUMNS = {  # title, unit and format
     "useful_flops": ("TFLOP", 1e12, ".1f"),
     "test_loss": ("Test loss", 1, ".3f"),
     "exact_match": ("Exact match", 1, ".1%"),
-    "english_loss": ("English loss", 1, ".2f"),
+    "drift": ("Drift", 1, ".3f"),
     "train_seconds": ("Seconds", 1, ",.0f"),
     "process_cpu_seconds": ("CPU seconds", 1, ",.0f"),
     "peak_memory_bytes": ("Peak MiB", MIB, ",.0f"),

@@ -79,7 +79,7 @@ def test_a_run_is_finished_only_for_its_own_setup_and_flags(tmp_path):
 def test_our_scripts_and_the_peers_get_the_same_rows_and_none_that_is_scored(model_folder, tmp_path):
     write_rows(tmp_path / "train.jsonl", TRAIN_ROWS)
     write_rows(tmp_path / "test.jsonl", EVAL_ROWS)
-    sizes = {"steps": 3, "batch_size": 2, "eval_rows": 4, "answers": None, "english": None}
+    sizes = {"steps": 3, "batch_size": 2, "eval_rows": 4, "answers": None}
     task = load_task(Namespace(model=model_folder("llama"), dataset=str(tmp_path), dataset_config=None, **sizes))
     questions = [row["question"] for row in TRAIN_ROWS]
     assert [row["prompt"] for row in task.rows] == questions[:6] and len(task.in_training_order(6, seed=0)) == 6
