@@ -20,17 +20,16 @@ from common.data.read.rows import column_name
 def load_pairs(args: TrainingArguments, tokenizer: Any, model: Any) -> Splits:
     unused = ["dataset_weights", "prompt_column", "response_column", "text_column", "train_on_prompt", "eval_generate"]
     refuse_unused(args, unused, "on preference pairs")
-    old_rules = args.run_version < 2  # a resumed run of version 0.1 keeps the pairs that it had
 
     def load(side: str) -> Splits:
-        edit_row = functools.partial(one_side, side=side, old_rules=old_rules)
-        return load_text_data(args, tokenizer, model, edit_row, keep_columns={} if old_rules else {"pair": str})
+        edit_row = functools.partial(one_side, side=side)
+        return load_text_data(args, tokenizer, model, edit_row, keep_columns={"pair": str})
 
     chosen, template, rejected = load("chosen"), tokenizer.chat_template, load("rejected")
     if tokenizer.chat_template != template:  # a rejected answer needed the default template
         chosen = load("chosen")
-    train = _join(chosen.train, rejected.train, old_rules)
-    held_out = _join(chosen.eval, rejected.eval, old_rules) if chosen.eval and rejected.eval else None
+    train = _join(chosen.train, rejected.train)
+    held_out = _join(chosen.eval, rejected.eval) if chosen.eval and rejected.eval else None
     dropped = len(chosen.train) - len(train)
     reason = "whose answers are the same within --max_length, or of which only one can be used"
     if not train:
@@ -51,12 +50,9 @@ def load_pairs(args: TrainingArguments, tokenizer: Any, model: Any) -> Splits:
     )
 
 
-def one_side(row: Any, side: str, old_rules: bool = False) -> dict[str, Any]:
+def one_side(row: Any, side: str) -> dict[str, Any]:
     """The row with its "chosen" or its "rejected" answer as the response. Both sides have the same `pair`."""
     cells = {column_name(key): cell for key, cell in row.items() if cell is not None} if isinstance(row, dict) else {}
-    if old_rules:
-        cells["prompt"] = cells.get("prompt") or cells.get("question")
-        cells = {name: cells[name] for name in ("prompt", "chosen", "rejected", "system", "tools") if cells.get(name)}
     if thought := next((name for name in cells if THOUGHT.fullmatch(name) and cells[name]), None):
         raise BadRow(f"`{thought}` may belong to either answer. Name it `chosen_{thought}`, or remove it")
 
@@ -71,9 +67,9 @@ def one_side(row: Any, side: str, old_rules: bool = False) -> dict[str, Any]:
         while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
             shared += 1
         prompt, chosen, rejected = chosen[:shared] or prompt, chosen[shared:], rejected[shared:]
-        if not old_rules and any(isinstance(one, dict) and role_of(one) == "user" for one in (chosen[0], rejected[0])):
+        if any(isinstance(one, dict) and role_of(one) == "user" for one in (chosen[0], rejected[0])):
             raise BadRow("the two conversations ask different questions. Give both answers the same prompt")
-    if prompt and not old_rules and str(cells.get("instruction", "")).strip() not in "\n".join(texts_in(prompt)):
+    if prompt and str(cells.get("instruction", "")).strip() not in "\n".join(texts_in(prompt)):
         raise BadRow("`instruction` belongs to the prompt, whose messages do not hold it. Write it into them")
     if not prompt and cells.keys().isdisjoint(PROMPTS):
         raise BadRow("the pair has no `prompt`, and its answers are not conversations that begin alike. Add one")
@@ -84,7 +80,7 @@ def one_side(row: Any, side: str, old_rules: bool = False) -> dict[str, Any]:
         edited[name.removeprefix(f"{side}_")] = edited.pop(name)
     edited |= {"prompt": prompt} if prompt else {}
     edited["response"] = chosen if side == "chosen" else rejected
-    return edited if old_rules else edited | {"pair": hashlib.sha256(ascii(row).encode()).hexdigest()[:32]}
+    return edited | {"pair": hashlib.sha256(ascii(row).encode()).hexdigest()[:32]}
 
 
 def _first(cells: dict[str, Any], *names: str) -> Any:
@@ -130,10 +126,8 @@ class Pairs:
         return [self.indices[index][side] for index in indices]
 
 
-def _join(chosen: Rows, rejected: Rows, old_rules: bool) -> Pairs:
+def _join(chosen: Rows, rejected: Rows) -> Pairs:
     """Each side has left out its own bad rows, so they are matched by `pair`. Equal answers teach nothing."""
-    if old_rules:
-        return Pairs(chosen, rejected, [(index, index) for index in range(len(chosen))])
     partners = {rejected.columns([index])["pair"][0]: index for index in range(len(rejected))}
     indices = []
     for index in range(len(chosen)):

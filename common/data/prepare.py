@@ -24,7 +24,6 @@ def prepare_splits(
     args: TrainingArguments, encoder: Encoder, train_sets: list[Selection], eval_sets: list[Selection]
 ) -> Splits:
     """No held-out score comes from a row that trains, unless a flag names nothing but such rows."""
-    is_new = args.run_version >= 2  # an older run goes on with the rows and scores that it had
     size, report = args.eval_dataset_size, list(encoder.report)
 
     def hashes(selection: Selection) -> np.ndarray:
@@ -33,7 +32,7 @@ def prepare_splits(
     def unseen(found: np.ndarray, trained: list[np.ndarray], name: str, is_named: bool) -> np.ndarray:
         """Which evaluation rows to score, by their hashes and those of the training rows."""
         seen = np.isin(found, np.concatenate([found[:0], *trained]))
-        if seen.any() and (not is_new or (is_named and seen.all())):
+        if seen.any() and is_named and seen.all():
             report.append(f"Warning: {seen.sum():,} evaluation row(s) of {name} also train, so scores are too good.")
             return np.ones_like(seen)
         if seen.any():
@@ -45,8 +44,7 @@ def prepare_splits(
     held_out: list[Part | Selection] = []
     for one in train_sets:
         groups = hashes(one) if one.holds_out else np.empty(0)
-        groups = groups if is_new else np.arange(len(groups))
-        others = (hashes(other) for other in train_sets if other is not one and other.is_cut and is_new)
+        others = (hashes(other) for other in train_sets if other is not one and other.is_cut)
         # Blocks exist only once a text is cut. But copies of a document are cut at different places, so where
         # there are any, whole documents are held out.
         if one.holds_out and one.is_cut and _are_unique(groups, others):

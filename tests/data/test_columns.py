@@ -72,10 +72,9 @@ def test_settings_and_text_that_the_row_already_holds_add_nothing(row):
         ({"text": "t", "weight": 0.5}, "only rows with an answer can have a weight"),
     ],
 )
-def test_what_cannot_be_used_is_refused_unless_an_old_run_resumes(row, message):
+def test_what_cannot_be_used_is_refused(row, message):
     with pytest.raises(BadRow, match=message):
         parse(row)
-    parse(row, old_rules=True)
 
 
 def test_flags_take_a_column_alone():
@@ -101,12 +100,6 @@ def test_a_weight_is_used_and_the_summary_says_so(cell, weight, answers):
     conversation = parser.parse(Row(QA | {"weight": cell}, "here"))
     assert (conversation.weight, conversation.answers) == (weight, answers)
     assert list(parser.shapes_seen) == ["prompts and responses (question, answer, weight)"]
-
-
-def test_a_resumed_old_run_reads_only_the_columns_that_it_read_before():
-    row = QA | {"reasoning": "Think.", "passage": "P.", "weight": 0.5, "chat_template_kwargs": {"x": 1}}
-    assert parse(row, old_rules=True) == parse(QA)
-    assert parse(row | {"weight": 0}, old_rules=True).answers == []
 
 
 @pytest.mark.parametrize("name, cell", [("weight", 0.5), ("completion_mask", [0, 1]), ("train", False)])

@@ -14,7 +14,6 @@ from data_files import chat, examples, pairs, selection, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common.args import TrainingArguments
 from common.base import UsageError
 from common.data.read.rows import MAX_MESSAGES, MAX_NESTING, MAX_ROW_CHARACTERS
 
@@ -141,20 +140,6 @@ def test_a_stray_byte_in_utf8_spoils_only_its_row(tmp_path):
     with pytest.raises(UsageError, match=r"a\.jsonl, line 5: the response has a broken character"):
         pairs(path)
     assert pairs(path, skip_bad_rows=True) == PAIRS
-
-
-@pytest.mark.parametrize(
-    "name, content, second",
-    [
-        ("a.csv", "prompt,response\nq,a\nq,£5\n".encode("cp1252"), "Ł5"),
-        ("a.jsonl", lines(ROWS).encode() + b"\xff\n", "one\ntwo"),
-        ("lines.csv", lines(ROWS), "one\ntwo"),
-        ("table.json", table(ROWS), "one\ntwo"),
-    ],
-)
-def test_a_resumed_run_of_version_0_1_reads_files_as_it_did(tmp_path, monkeypatch, name, content, second):
-    monkeypatch.setattr(TrainingArguments, "run_version", 1)
-    assert pairs(saved(tmp_path, name, content), skip_bad_rows=True)[1][1] == second
 
 
 SAVED_OTHERWISE = {

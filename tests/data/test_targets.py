@@ -177,8 +177,6 @@ def test_an_answer_whose_thought_history_lacks_gets_a_row_of_its_own(tmp_path):
         ["late\n</think>\n\nb<|im_end|>"],
     ]
     assert "early" not in tokenizer.decode(data.train.batch([2])["input_ids"][0]) and not warnings(data)
-    (old,) = ChatRenderer(tokenizer, old_rules=True).rows(examples(path)[1])
-    assert [old.text[start:end] for start, end in old.spans] == ["a<|im_end|>", "late\n</think>\n\nb<|im_end|>"]
 
 
 def test_rows_with_images_are_split_for_their_thoughts_too(tmp_path):
@@ -364,14 +362,6 @@ def test_a_run_whose_template_prints_the_date_resumes_a_day_later_from_an_empty_
     monkeypatch.setattr(run_date.datetime, "date", Tomorrow)
     flags |= {"resume_from_checkpoint": first / "checkpoint-1", "cache_dir": tmp_path / "cache"}
     assert_same_weights(first, run("train_lisa", **flags, output_dir=tmp_path / "later"))
-
-
-def test_a_released_checkpoint_whose_rows_changed_says_how_to_go_on(refusal, tmp_path, monkeypatch):
-    monkeypatch.chdir(ROOT / "tests/released/ce89a4c")
-    checkpoint, flags = "runs/lora/checkpoint-3", {"config": "runs/lora/run_config.yaml", "output_dir": tmp_path}
-    message = refusal("train_lisa", **flags, resume_from_checkpoint=checkpoint, chat_template=CASES / "turns.jinja")
-    assert "an earlier release wrote it" in message and f"--model_name_or_path {checkpoint}" in message
-    assert (run("train_lisa", **flags, model_name_or_path=checkpoint, max_steps=1) / "summary.json").exists()
 
 
 def test_the_alpaca_template_gives_mt_benchs_prompt(tmp_path):

@@ -23,7 +23,7 @@ from tiny_models import tiny_model, write_rows
 from tiny_tokenizers import LLAMA3, tiny_tokenizer
 
 from common.base import UsageError
-from examples.preference_pairs import load_pairs, one_side
+from examples.preference_pairs import load_pairs
 
 CASES = Path(__file__).parents[1] / "cases"
 SCRIPT = "examples.train_dpo"
@@ -198,11 +198,6 @@ def test_a_pair_with_one_bad_answer_is_skipped_whole(tmp_path):
     rows = [good | {"chosen": broken, "rejected": "c"}, good | {"chosen": "d", "rejected": broken}, good]
     data, texts = loaded(write_rows(tmp_path / "a.jsonl", rows), skip_bad_rows=True)
     assert (texts, data.dropped_rows) == ([["q|a|", "q|b|"]], 2)
-
-
-def test_a_resumed_run_of_version_0_1_keeps_its_prompts():
-    row = {"question": "q", "context": "c", "reasoning": "r", "system": "s", "chosen": "a", "rejected": "b"}
-    assert one_side(row, "rejected", old_rules=True) == {"prompt": "q", "system": "s", "response": "b"}
 
 
 def test_the_plan_counts_both_rows_and_the_scripts_point_here(pairs, tmp_path, refusal):

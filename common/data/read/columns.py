@@ -61,9 +61,7 @@ class Shape:
         return {name: cells[name] for name, its_part in self.extras.items() if its_part == part}
 
 
-def recognise(
-    cells: dict[str, Any], nulls: list[str], chosen: dict[str, str], kept: list[str], images: bool, old_rules: bool
-) -> Shape:
+def recognise(cells: dict[str, Any], nulls: list[str], chosen: dict[str, str], kept: list[str], images: bool) -> Shape:
     """The shape of a row that has these `cells`, and null in the columns `nulls`. Flags have `chosen` some parts."""
     found = f"The row has the columns {', '.join(repr(name[:40]) for name in list(cells)[:30])}"
     lacking = [name for name in nulls if name in (*CONVERSATIONS, *PROMPTS, *RESPONSES)]
@@ -84,7 +82,7 @@ def recognise(
     prompts, responses = free(PROMPTS), free(RESPONSES)
     if "text" in chosen:
         parts = {"caption": chosen["text"], **image} if image else parts
-    elif "input_ids" in cells and not (chosen or images or old_rules):
+    elif "input_ids" in cells and not (chosen or images):
         parts = {name: name for name in _TOKENS if name in cells}
     elif not chosen and free(CONVERSATIONS):
         parts = first("messages", CONVERSATIONS) | first("response", ("response", "completion", "output", "answer"))
@@ -112,10 +110,9 @@ def recognise(
     extras = {}
     if "prompt" in parts or "messages" in parts:
         parts |= first("system", _SYSTEMS) | first("tools", ("tools", "functions", "available_tools")) | image
-        if not old_rules:
-            parts |= first("template_kwargs", ("chat_template_kwargs",))
-            others = (name for name in free(tuple(cells)) if name not in kept)
-            extras = {name: role for name in others if (role := _extra_part(name, cells, parts, chosen))}
+        parts |= first("template_kwargs", ("chat_template_kwargs",))
+        others = (name for name in free(tuple(cells)) if name not in kept)
+        extras = {name: role for name in others if (role := _extra_part(name, cells, parts, chosen))}
     unused = [name for name in free(tuple(cells)) if name and name not in extras and name not in kept]
     not_used = "; not used: " + ", ".join(name[:40] for name in unused[:10]) if unused else ""
     return Shape(f"{kind} ({', '.join([*parts.values(), *extras])}{not_used})", parts, extras, unused)

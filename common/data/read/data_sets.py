@@ -34,7 +34,6 @@ def open_data(args: TrainingArguments, demo: Demo, images: bool = False) -> tupl
         cache_dir=args.cache_dir,
         own_folders=[Path(one).resolve() for one in (args.output_dir, args.cache_dir) if one],
         eval_splits=as_values(args.eval_dataset_split),
-        old_rules=args.run_version < 2,
     )
     names, eval_names = as_values(args.dataset), as_values(args.eval_dataset)
     is_mixed = len(names) > 1 or len(eval_names) > 1
@@ -46,7 +45,7 @@ def open_data(args: TrainingArguments, demo: Demo, images: bool = False) -> tupl
         for name, short_name, split, config in zip(names, _short_names(names), splits, configs, strict=False):
             source = open_source(request(flag, name, split, config), demo)
             chosen = _columns_present(wanted, source) if is_mixed else dict(wanted)
-            parser = RowParser(chosen, images, args.train_on_prompt, old_rules=source.request.old_rules)
+            parser = RowParser(chosen, images, args.train_on_prompt)
             selections.append(Selection(source, parser, args.skip_bad_rows, label, short_name))
         _refuse_unused_split(args, f"{flag}_split", [one.source for one in selections])
         return selections

@@ -28,10 +28,8 @@ def find_encoding(start: bytes, path: Path, request: Request) -> str:
     if 2 * as_utf8.count("\ufffd") <= len(as_utf8) - len(as_utf8.encode("ascii", "ignore")):
         return "utf-8"
 
-    if request.old_rules:
-        sample = b"".join(line for line in start.splitlines(keepends=True) if not line.isascii())
-    else:  # much ASCII around the accents makes any text look English, and none makes Italian look Russian
-        sample = _LONG_ASCII.sub(rb"\1 \2", start)
+    # Much ASCII around the accents makes any text look English, and none makes Italian look Russian.
+    sample = _LONG_ASCII.sub(rb"\1 \2", start)
     era = chardet.EncodingEra.MODERN_WEB
     guesses = chardet.detect_all(sample, True, encoding_era=era, prefer_superset=True, max_bytes=len(sample))
     likely = [guess["encoding"] for guess in guesses if guess["confidence"] >= _CLOSE * guesses[0]["confidence"]]
@@ -39,7 +37,7 @@ def find_encoding(start: bytes, path: Path, request: Request) -> str:
     if len(set(sample) - set(_ASCII)) < _ENOUGH:
         rivals.append("cp1252")
     text = sample.decode(best, "replace")
-    for rival in [] if request.old_rules else rivals:
+    for rival in rivals:
         for ours, other in zip(text.split(), sample.decode(rival, "replace").split(), strict=False):
             if ours != other:
                 shown = f"{best} gives {ours[:80]!r}, and {rival} {other[:80]!r}"

@@ -14,7 +14,7 @@ from .readers import is_data_file
 from .request import Request
 
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
-_OTHER_SPLITS = ("testing", "testset", "devset", "valset", "devtest", "evaluation", "holdout", "heldout")  # since 0.2
+_OTHER_SPLITS = ("testing", "testset", "devset", "valset", "devtest", "evaluation", "holdout", "heldout")
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|changelog|notice)(\.\w+)?|(readme|licen[cs]e)[\W_].*\.(md|txt)|dataset_infos?\.json",
     re.IGNORECASE,
@@ -45,7 +45,7 @@ def _is_output(path: Path, root: Path, request: Request) -> bool:
     # The data may also lie in the output folder itself, so there only the names can tell.
     if is_run_folder(root) and _WRITTEN_BY_A_RUN.fullmatch(inner.parts[0]):
         return True
-    return not request.old_rules and _is_score_or_plan(path)
+    return _is_score_or_plan(path)
 
 
 def _is_score_or_plan(path: Path) -> bool:
@@ -84,7 +84,7 @@ def _split_files(folder: Path, files: list[Path], request: Request) -> list[Path
     def named(split: str) -> list[Path]:
         return [path for path in files if f" {' '.join(_words(split))} " in words[path]]
 
-    usual = EVAL_SPLITS if request.old_rules else EVAL_SPLITS + _OTHER_SPLITS
+    usual = EVAL_SPLITS + _OTHER_SPLITS
     held_out = {path for name in usual for path in named(name)} - set(named("train"))
     if split:
         chosen = named(split)
@@ -96,7 +96,7 @@ def _split_files(folder: Path, files: list[Path], request: Request) -> list[Path
     else:
         chosen = next(filter(None, map(named, usual)), files)
     doubtful = _doubtful([names[path] for path in files if path in held_out], names)
-    if doubtful and not (split or request.old_rules) and (chosen != files or len(doubtful) < len(files)):
+    if doubtful and not split and (chosen != files or len(doubtful) < len(files)):
         raise UsageError(
             f"--{flag} {folder}: it is unclear from its name whether {doubtful[0]} is held out. If it is, rename it as "
             f"in test.jsonl, or move it into a folder `test`. If not, rename it, or give a glob: '{folder}/*'."

@@ -93,7 +93,6 @@ class RowParser:
     images: bool = False
     train_on_prompt: bool = False
     keep: Collection[str] = ()  # columns to hand on as they are
-    old_rules: bool = False  # for a resumed run of version 0.1, which used fewer columns
     edit_row: Callable[[Any], Any] | None = field(default=None, repr=False)  # a fork's, applied first
 
     def __post_init__(self) -> None:
@@ -154,7 +153,7 @@ class RowParser:
             if "messages" in cells or "input_ids" in cells or _ROW_MASK.fullmatch(name) or is_switched_off(name, cell)
         }
         if "prompt" not in cells and "messages" not in cells:
-            if not (self.chosen or self.old_rules) and _weight({k: v for k, v in unused.items() if k in WEIGHT}) != 1:
+            if not self.chosen and _weight({k: v for k, v in unused.items() if k in WEIGHT}) != 1:
                 remedy = (
                     "Give each token one, in `weights`" if "input_ids" in cells else "Remove it, or pass --text_column"
                 )
@@ -173,9 +172,8 @@ class RowParser:
         conversation = self._conversation(cells, row.image_folder, shape.extra(columns, "passage"))
         if not self.chosen:
             require_no_marked_medium(conversation.messages, unused)
-        if not self.old_rules:
-            _require_in_messages(conversation, shape, columns)
-            _add_thoughts(conversation, shape.extra(columns, "thought"))
+        _require_in_messages(conversation, shape, columns)
+        _add_thoughts(conversation, shape.extra(columns, "thought"))
         conversation.columns, conversation.weight = kept, _weight(shape.extra(columns, "weight"))
         if is_learnt(masks) is False or not conversation.weight:
             conversation.answers = []
@@ -197,7 +195,7 @@ class RowParser:
             cells = {name: row.value[key] for name, key in keys.items()}
             self._refuse_preferences(row, cells)
             kept, lacking = (list(map(column_name, names)) for names in (self.keep, nulls))
-            self._shapes[layout] = recognise(cells, lacking, self.chosen, kept, self.images, self.old_rules), keys
+            self._shapes[layout] = recognise(cells, lacking, self.chosen, kept, self.images), keys
         if len(self.shapes_seen) < 4:
             self.shapes_seen[self._shapes[layout][0].description] = None
         return self._shapes[layout]
@@ -231,7 +229,7 @@ class RowParser:
         if is_list_of_objects(response):
             answer = read_messages(response, self.train_on_prompt)
             repeats_prompt = answer[0]["role"] != "assistant" and all(message in answer for message in messages)
-            if repeats_prompt and not self.old_rules:
+            if repeats_prompt:
                 messages = answer
             elif "prompt" in cells or not messages or messages[-1]["role"] != "assistant":
                 messages += answer
@@ -243,7 +241,7 @@ class RowParser:
             first_answer += 1
         elif system.strip() and not message_text(messages[0]).strip():
             messages[0]["content"] = system
-        elif system.strip() and system.strip() not in message_text(messages[0]) and not self.old_rules:
+        elif system.strip() and system.strip() not in message_text(messages[0]):
             raise BadRow("the row has a system message, and another one in a column. Keep one")
         if not any(message["role"] == "assistant" for message in messages):
             raise BadRow("the conversation has no message of the assistant. Add one")

@@ -131,8 +131,8 @@ def _text_file_rows(file: io.TextIOWrapper, path: Path, request: Request) -> Ite
         return []
     if head.count("\0") > 4 + len(head) // 100:
         raise UsageError(f"{path} is not text. Give JSON, JSON Lines, CSV, TSV, Parquet or plain text.")
-    # Excel and Flickr save tables as .txt, so that extension names no format. Version 0.1 trusted none.
-    by_content = request.old_rules or suffix not in (*_JSON_SUFFIXES, *_TABLE_SUFFIXES, ".md")
+    # Excel and Flickr save tables as .txt, so that extension names no format.
+    by_content = suffix not in (*_JSON_SUFFIXES, *_TABLE_SUFFIXES, ".md")
     if by_content and _holds_json(head):
         return json_rows(file, str(path))
     if suffix in _TABLE_SUFFIXES and _JSON_START.match(head):

@@ -17,7 +17,6 @@ class Request:
     cache_dir: str | None
     own_folders: list[Path]  # the run's output and cache
     eval_splits: list[str]
-    old_rules: bool  # a resumed run of version 0.1 keeps the rows that it had
     notes: dict[str, None] = field(default_factory=dict)  # lines for the summary
 
     def note(self, line: str) -> None:

@@ -68,12 +68,10 @@ class ChatRenderer:
     With `split_special_tokens`, control tokens in a row's text stay text.
     """
 
-    def __init__(
-        self, owner: Any, date: str | None = None, split_special_tokens: bool | None = None, old_rules: bool = False
-    ) -> None:
-        self.template = ChatTemplate(owner, date, old_rules)
+    def __init__(self, owner: Any, date: str | None = None, split_special_tokens: bool | None = None) -> None:
+        self.template = ChatTemplate(owner, date)
         self._splits = split_special_tokens is not False
-        self._takes_rendered = not (old_rules or split_special_tokens)
+        self._takes_rendered = not split_special_tokens
         self.notes: dict[str, None] = {}  # lines for the start-up summary; rendering adds to them
         if eos := self.template.added_eos:
             self.notes[f"The chat template ends no answer with a special token, so {eos} is added."] = None
@@ -81,7 +79,7 @@ class ChatRenderer:
     def rows(self, conversation: Conversation) -> list[Rendered]:
         """Many templates drop the thoughts of earlier turns. Such answers get further rows, which end with them."""
         rows = []
-        while (rendered := self.render(conversation)).lost and not self.template.old_rules:
+        while (rendered := self.render(conversation)).lost:
             answers = conversation.answers
             lost = [answers[number] for number in rendered.lost]
             if lost[-1] == answers[-1] or conversation.columns:  # a fork's columns describe a single row
@@ -124,7 +122,7 @@ def use_template(encoder: Encoder, args: TrainingArguments, owner: Any) -> ChatR
     elif not owner.chat_template:
         set_chat_template(owner, "default")
         encoder.report.append("The model has no chat template, so the default one is used, and saved with it.")
-    renderer = ChatRenderer(owner, template_date(args, owner), args.split_special_tokens, args.run_version < 2)
+    renderer = ChatRenderer(owner, template_date(args, owner), args.split_special_tokens)
     encoder.template_date, encoder.end_token = renderer.template.date, renderer.template.end_token
     return renderer
 
@@ -136,7 +134,7 @@ def _with_options(template: ChatTemplate, options_json: str) -> ChatTemplate:
     if taken := options.keys() & ({"messages", *parameters} - {"documents"}):
         raise BadRow(f"`chat_template_kwargs` cannot set `{min(taken)}`. Remove it")
     try:
-        return ChatTemplate(template.owner, template.date, template.old_rules, options)
+        return ChatTemplate(template.owner, template.date, options)
     except UsageError as problem:
         raise BadRow(f"the chat template does not take these `chat_template_kwargs`. {problem}") from None
 
@@ -218,7 +216,7 @@ class _MarkedChat:
         without_tools = None
         with contextlib.suppress(BadRow):  # another template may serve rows without tools, and refuse calls
             without_tools = template.apply(messages) if tools else None
-        if without_tools == stock and not (template.shows_calls and template.old_rules):
+        if without_tools == stock:
             remedy = f"{OTHER_TEMPLATE}, or move them from `tools` into the system message"
             raise BadRow(f"the row has tools, and the chat template does not show them. {remedy}")
 
@@ -249,7 +247,7 @@ class _MarkedChat:
             if index == answers[-1] and prompt and text.startswith(prompt):
                 start = min(start, len(prompt))  # the answer may repeat the prompt's words, after an empty thought
             stop = template.stop.search(text, start, end)
-            if stop and stop.end() < end and AS_TOKENS not in self._warnings and not template.old_rules:
+            if stop and stop.end() < end and AS_TOKENS not in self._warnings:
                 raise BadRow(
                     f"the chat template puts {stop[0]} inside message {index + 1}, so generation would stop before "
                     "the rest of it. Pass another --chat_template, such as `default`"

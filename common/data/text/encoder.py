@@ -112,7 +112,7 @@ class TextEncoder(Encoder):
         if not self._control.pattern.search(whole):
             return texts
         if splits is None:
-            splits = not (selection.parser.old_rules or self._control.is_rendered(whole, len(texts) == 1))
+            splits = not self._control.is_rendered(whole, len(texts) == 1)
         texts, warnings = self._control.escaped(texts, splits, in_answer=not self._splits_tokens)
         selection.warn(place, warnings)
         return texts
@@ -127,7 +127,7 @@ class TextEncoder(Encoder):
             selection.notes |= renderer.notes
         elif example.is_pair:
             prompt, answer = self._untemplated(selection, place, list(map(message_text, example.messages)))
-            if selection.parser.old_rules or not self._control.opens_answer(prompt):
+            if not self._control.opens_answer(prompt):
                 prompt += "\n"
             rows = [Rendered(prompt + answer, [(len(prompt), len(prompt + answer))], [answer.replace(FILLER, "")])]
         else:

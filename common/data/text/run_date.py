@@ -15,7 +15,7 @@ def template_date(args: TrainingArguments, owner: Any) -> str | None:
         return None
     with contextlib.suppress(ValueError):
         return datetime.date.fromisoformat(str(args.resumed.get("template_date"))).isoformat()
-    # The first release recorded no date, and a finished run may have no checkpoint left. The files' age must do.
+    # A finished run may have no checkpoint left, or one without a date. The files' age must do.
     files = []
     if args.resume_from_checkpoint == "auto":
         files = [*Path(args.output_dir).glob(f"checkpoint-*/{MANIFEST}"), Path(args.output_dir, RUN_CONFIG)]

@@ -96,10 +96,8 @@ def shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
 class ChatTemplate:
     """The template of a tokenizer or a processor, with a row's `options`. `date` is today."""
 
-    def __init__(
-        self, owner: Any, date: str | None = None, old_rules: bool = False, options: dict[str, Any] | None = None
-    ) -> None:
-        self.owner, self.date, self.old_rules, self._options = owner, date, old_rules, options or {}
+    def __init__(self, owner: Any, date: str | None = None, options: dict[str, Any] | None = None) -> None:
+        self.owner, self.date, self._options = owner, date, options or {}
         tokenizer = getattr(owner, "tokenizer", owner)
         self.eos: str = tokenizer.eos_token or ""
         added = any_of([token for token in tokenizer.get_added_vocab() if token.strip()])
@@ -168,7 +166,7 @@ class ChatTemplate:
         `is_next` says that no message without text lies in between.
         """
         header = self._header_after_result if after_role == "tool" else self._header
-        if is_next and self.has_prompt and after_role in ("user", "tool") and not self.old_rules:
+        if is_next and self.has_prompt and after_role in ("user", "tool"):
             if header and text.startswith(header):
                 return len(header)
             # An empty turn may stand before a call. Its stop token then belongs to the answer.
@@ -214,7 +212,7 @@ class ChatTemplate:
         after_question = self._token.findall(self._header)
         opens_question = self._token.findall(before_question)[-1:]
         wraps_text = opens_question and self._token.findall(self.opening)[-1:] == opens_question
-        if not self.old_rules and wraps_text and after_question[1:2] and after_question[1] in closers:
+        if wraps_text and after_question[1:2] and after_question[1] in closers:
             del after_question[0]  # it closes the text, and the next token the turn
         self._usual_ends = {self.eos, *after_question[:1]}
         thoughtful = self._sample(_ASKING, _ANSWERING | dict.fromkeys(THOUGHT_KEYS, _THOUGHT))
@@ -274,7 +272,7 @@ class ChatTemplate:
         own = [token for token in closers if token not in self._header]
         # A token that also closes a thought does not end the turn, if the turn has a closer of its own.
         candidates = [one for one in closers if one in self._usual_ends and not (own and one in self._after_thought)]
-        if not self.old_rules and self.eos in candidates:  # whatever else closes the turn, generation stops here
+        if self.eos in candidates:  # whatever else closes the turn, generation stops here
             return self.eos
         candidates += [token for token in (*reversed(own), *ahead) if token not in between_calls]
         return next(iter(candidates + own[::-1]), "")

@@ -41,7 +41,7 @@ class ImageEncoder(Encoder):
         super().__init__(limit)
         self.processor, self.tokenizer, self.names_files = processor, processor.tokenizer, False
         self._cache_dir, self._splits_tokens = args.cache_dir, args.split_special_tokens
-        self._side = _decoded_side(processor.image_processor, args.image_size) if args.run_version >= 2 else None
+        self._side = _decoded_side(processor.image_processor, args.image_size)
 
     @abstractmethod
     def rows(self, example: Example, images: list[CheckedImage], selection: Selection, place: str) -> list[ImageRow]:

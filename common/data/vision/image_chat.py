@@ -182,7 +182,7 @@ class PaliGemmaEncoder(ChatEncoder):
             raise BadRow("the row has tools, which PaliGemma has no way to show. Remove them")
         if any(map(has_masked_part, conversation.messages)):
             raise BadRow("a part of an answer is masked, and PaliGemma learns an answer whole. Remove that part")
-        if any("reasoning_content" in one for one in conversation.messages) and not selection.parser.old_rules:
+        if any("reasoning_content" in one for one in conversation.messages):
             raise BadRow("the row has a thought, for which PaliGemma has no place. Write it into the answer")
         texts = [message_text(message).strip() for message in conversation.messages]
         texts, warnings = self._control.escaped(texts, self._splits_tokens is not False)
