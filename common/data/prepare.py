@@ -72,7 +72,8 @@ def prepare_splits(
         # Rows that differ in the files may still be the same once prepared.
         wanted = unseen(rows.hashes(), [part.hashes() for part in train], rows.name, is_named)
         scored.append(replace(rows, positions=rows.positions[wanted]))
-    return checked_splits(args, train, scored, encoder, report)
+    files = dict.fromkeys(path for one in train_sets + eval_sets for path in one.source.files)
+    return replace(checked_splits(args, train, scored, encoder, report), files=tuple(files))
 
 
 def row_hashes(selection: Selection, cache_dir: str | None) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What a data module hands to a script, and the last checks that text and vision data share."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 from common.args.flags import EVALUATION_FLAGS, TrainingArguments
@@ -45,6 +46,7 @@ class Splits:
     template_date: str | None = None  # if the chat template prints it
     end_token: str | None = None  # with which the chat template ends an answer
     sources: dict[str, dict[str, int]] = field(default_factory=dict)  # of mixed data: the rows of each data set
+    files: tuple[Path, ...] = ()  # the local files that the rows are read from, without images
 
 
 def checked_splits(

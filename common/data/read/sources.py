@@ -39,6 +39,7 @@ class Source:
     signature: Any  # JSON that changes when the rows do
     read: Callable[[], Iterator[Row]]
     uses: set[str]  # which of "split", "config" and "encoding" apply to this kind of data
+    files: tuple[Path, ...] = ()  # the local ones that it reads
 
 
 def open_source(request: Request, demo: Demo) -> Source:
@@ -77,7 +78,8 @@ def _files(request: Request, paths: list[Path], uses: set[str]) -> Source:
             yield from itertools.islice(_tidy(read_file(path, request), request, folder, max(1, int(repeat))), share)
 
     signature = [[_file_signature(path), str(folder.absolute()), repeat] for path, folder, repeat in entries]
-    return Source(request, request.name, [signature, request.encoding], read, uses)
+    files = (*paths, *(path for path, _, _ in entries))
+    return Source(request, request.name, [signature, request.encoding], read, uses, files)
 
 
 def _meta_entries(request: Request, path: Path) -> list[tuple[Path, Path, float]]:
@@ -108,7 +110,8 @@ def _saved(request: Request, path: Path) -> Source:
     except Exception as error:  # the library has no common base for these
         raise UsageError(f"--{request.flag} {path} cannot be loaded as a saved data set: {error}") from error
     source = _table(request, data, path, uses={"split"} if isinstance(data, dict) else set())
-    source.signature += map(_file_signature, sorted(path.rglob("*.arrow")))
+    source.files = tuple(sorted(path.rglob("*.arrow")))
+    source.signature += map(_file_signature, source.files)
     return source
 
 
