@@ -233,8 +233,7 @@ class TrainingArguments:
             if getattr(self, name):
                 setattr(self, name, os.path.expanduser(getattr(self, name)))  # no shell does it for a config file
         self.model_revision = self.model_revision or self._resumed_revision()
-        if self.max_length is None and self.run_version < 2:  # such a run always had a length
-            self.max_length = self._resumed_setting("--max_length")
+        self.max_length = self.max_length or self._resumed_setting("--max_length")
         if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
             self.fsdp = True
             self.gradient_checkpointing |= os.environ.get("FSDP_ACTIVATION_CHECKPOINTING", "").lower() in ("true", "1")
@@ -335,11 +334,6 @@ class TrainingArguments:
             return {}
         folders = checkpoint_folders(Path(self.output_dir)) if wanted == "auto" else [Path(wanted)]
         return next(filter(None, map(saved_manifest, reversed(folders))), {})
-
-    @property
-    def run_version(self) -> int:
-        """Which rules make the rows and rates: 1 before release 0.2.0, and 2 since. A resumed run keeps its own."""
-        return self.resumed.get("run_version", 1) if self.resumed else 2
 
     def _resumed_setting(self, key: str) -> Any:
         return self.resumed.get("settings", {}).get(key)

@@ -47,8 +47,6 @@ def added_tokens(args: TrainingArguments) -> dict[int, list[int]]:
 
 def new_stops(args: TrainingArguments) -> dict[int, str]:
     """The tokens that end an answer or a call, if the base was not trained to stop at the end of an answer."""
-    if args.run_version < 2:  # a run that release 0.1 began goes on without their rows
-        return {}
     tokens = tuple(args.add_tokens or ())
     stops = _new_stops(args.source(), args.tokenizer_source(), tokens, args.chat_template)
     return {} if stops and _is_plain_text(args, stops.values()) else stops

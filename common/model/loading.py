@@ -50,7 +50,7 @@ def load_config(args: TrainingArguments, longest_default: int | None = None) -> 
     source = args.source()
     config = source.load(AutoConfig)
     tied = [part for part in (config, config.get_text_config()) if getattr(part, "tie_word_embeddings", False)]
-    if tied and args.run_version > 1 and weight_files.has_own_head(source, download=not args.dry_run):
+    if tied and weight_files.has_own_head(source, download=not args.dry_run):
         for part in tied:
             part.tie_word_embeddings = False
     if packing := getattr(config, "quantization_config", None):
@@ -159,7 +159,7 @@ def require_trained(
     if args.add_tokens and token_tables(model).keys() - trained:
         raise UsageError("--add_tokens needs embeddings that train, and this script keeps them frozen.")
     untrained = [name for name in getattr(model, "new_weights", []) if name not in trained or name in rows]
-    if untrained and args.run_version > 1:
+    if untrained and not args.resumed:
         raise UsageError(
             f"The model's files lack {untrained[0]}, and this run would leave it random. Give a model that has it, "
             "or let it train: do not freeze the embeddings or the projector."
@@ -220,7 +220,7 @@ def read_model(empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path
         model._weight_conversions = None
     unused = outcome["unexpected_keys"]
     model.new_weights = weight_files.new_weights(model, outcome["missing_keys"], unused, source.name)
-    if args.run_version > 1:  # a run that release 0.1 began goes on as it was
+    if not args.resumed:  # a run that has begun is not turned away
         weight_files.refuse_unread(model, unused, source.name)
         if token_tables(model).keys() - token_tables(empty).keys():
             raise UsageError(f"{source} has a head of its own. Set tie_word_embeddings to false in its config.json.")

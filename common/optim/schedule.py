@@ -52,8 +52,6 @@ def _factor(args: TrainingArguments, peak: float, warmup: int, total_steps: int)
         raise UsageError(
             f"--lr_scheduler_type {args.lr_scheduler_type} needs other --lr_scheduler_kwargs: {error}."
         ) from error
-    if args.run_version < 2:
-        return factor
     if last <= 0 and total_steps > warmup:
         raise UsageError(
             f"--lr_scheduler_kwargs bring the rate to 0 before step {total_steps}, the last, so it would not learn. "

@@ -20,7 +20,6 @@ from common.base.files import (
     matching,
     move_files,
     read_record,
-    saved_manifest,
     set_aside,
     settle,
     write_atomically,
@@ -51,7 +50,7 @@ def finish_install(folder: Path) -> None:
             set_aside(path)
         for path in files_in(whole):
             path.rename(path.with_name(_free_place(path, folder / path.relative_to(whole)).name))
-        _record(folder, edited | checksums(whole))
+        write_record(folder, edited | checksums(whole))
         whole.rename(moving)
     if moving.exists():
         move_files(moving, folder)
@@ -69,7 +68,7 @@ def add_file(folder: Path, name: str, content: bytes) -> None:
     scratch = folder / (SCRATCH_PREFIX + name)
     scratch.write_bytes(content)
     target = _free_place(scratch, folder / name)
-    _record(folder, _recorded(folder) | {target.name: file_checksum(scratch)})
+    write_record(folder, _recorded(folder) | {target.name: file_checksum(scratch)})
     scratch.replace(target)
 
 
@@ -96,20 +95,7 @@ def is_part_of_run(subfolder: Path) -> bool:
 
 def claim_model(folder: Path, keeps_edits: bool) -> None:
     """Start or renew the record. A new run drops the user's edits from it, since they were meant for the old model."""
-    _record(folder, _recorded(folder) if keeps_edits else _unchanged(folder))
-
-
-def record_first_release(folder: Path, checkpoint: Path | None) -> None:
-    """It kept no record. Its checkpoints show what its small files held, and its card ends in a known line."""
-    saved = saved_manifest(checkpoint).get("files", {}) if checkpoint else {}
-    record = {}
-    for path in matching(folder, PATTERNS):
-        name = path.relative_to(folder).as_posix()
-        if name in saved and name != "config.json" and not any(map(path.match, WEIGHTS)):
-            record[name] = saved[name]
-        elif name != "README.md" or path.read_bytes().rstrip().rpartition(b"\n")[2].startswith(b"Library versions: {"):
-            record[name] = file_checksum(path)
-    _record(folder, record)
+    write_record(folder, _recorded(folder) if keeps_edits else _unchanged(folder))
 
 
 def _free_place(new: Path, wanted: Path) -> Path:
@@ -132,5 +118,5 @@ def _unchanged(folder: Path) -> dict[str, str]:
     return {name: checksum for name, checksum in present.items() if file_checksum(folder / name) == checksum}
 
 
-def _record(folder: Path, record: dict[str, str]) -> None:
+def write_record(folder: Path, record: dict[str, str]) -> None:
     write_atomically(folder / RECORD, json.dumps(record, indent=2) + "\n")

@@ -40,6 +40,7 @@ from common.base.files import (
 from . import model_files
 
 _LOCK = ".lock"
+_SAME_RUN = ["output_dir", "skip_bad_rows"]  # flags that do not make it another run
 _LOGS = ["summary.json", "metrics.jsonl", "layer_norms.jsonl", "param_groups.json"]
 _LOGS += ["generations/step-*[0-9].jsonl", "generations/ema_step-*[0-9].jsonl"]
 _OUTPUTS = [RUN_CONFIG, *_LOGS, *model_files.PATTERNS, "checkpoint-[0-9]*", "ema", "adapter", "generations"]
@@ -57,7 +58,7 @@ def locked(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise UsageError(f"--output_dir {folder} cannot be written to ({error}). Choose another folder.") from error
     try:
-        for place in _model_folders(folder):
+        for place in model_folders(folder):
             model_files.finish_install(place)
         yield
     finally:
@@ -100,16 +101,16 @@ def require_inputs_outside(folder: Path, args: TrainingArguments) -> None:
 
 def require_free(folder: Path, args: TrainingArguments) -> None:
     """For a run that does not continue the one in `folder`."""
-    models = [path for place in _model_folders(folder) for path in matching(place, model_files.PATTERNS)]
+    models = [path for place in model_folders(folder) for path in matching(place, model_files.PATTERNS)]
     found = [*checkpoint_folders(folder), *matching(folder, [RUN_CONFIG, *_LOGS]), *models]
     found += matching(folder, ["adapter/adapter_*"])
     if not found:
         return
-    if args.eval_only and (_holds_run(folder) or matching(folder, model_files.WEIGHTS)):
+    if args.eval_only and (holds_run(folder) or matching(folder, model_files.WEIGHTS)):
         raise UsageError(f"--output_dir {folder} already holds a run or a model. Give --eval_only another folder.")
     if args.overwrite_output_dir or _restarts(folder, args, found):
         return
-    if _holds_run(folder) or matching(folder, ["checkpoint-*", "*.safetensors"]):
+    if holds_run(folder) or matching(folder, ["checkpoint-*", "*.safetensors"]):
         can_resume = matching(folder, [f"checkpoint-*/{MANIFEST}"])
         resume = "--resume_from_checkpoint auto to continue it, " if can_resume else ""
         raise UsageError(
@@ -124,44 +125,40 @@ def _restarts(folder: Path, args: TrainingArguments, found: list[Path]) -> bool:
     """A run that was killed before its first checkpoint starts again, but no other run may replace its model."""
     if args.resume_from_checkpoint != "auto" or (folder / "summary.json").exists():
         return False
-    if not _holds_run(folder):
+    if not holds_run(folder):
         return found == [folder / RUN_CONFIG] and _has_same_flags(folder, args)
     return not matching(folder, ["config.json", *model_files.WEIGHTS]) or _has_same_flags(folder, args)
 
 
-def _holds_run(folder: Path) -> bool:
+def holds_run(folder: Path) -> bool:
     """Whether a run wrote here. A config alone proves nothing, since users copy it."""
     return (folder / RUN_CONFIG).exists() and bool(matching(folder, [model_files.RECORD, "param_groups.json"]))
 
 
 def _has_same_flags(folder: Path, args: TrainingArguments) -> bool:
-    """The folder may have moved, and a flag that is newer than the run was at its default."""
+    """A flag that is newer than the run was at its default."""
     defaults = {field.name: field.default for field in dataclasses.fields(args)}
     defaults["model_revision"] = args.model_revision  # a run that recorded no commit may have had any
-    return defaults | saved_flags(folder) | {"output_dir": args.output_dir} == run_config(args)
+    return defaults | saved_flags(folder) | {name: getattr(args, name) for name in _SAME_RUN} == run_config(args)
 
 
-def finished_fingerprint(folder: Path, args: TrainingArguments, steps: int) -> str | None:
+def finished_fingerprint(folder: Path, args: TrainingArguments) -> str | None:
     """The fingerprint of the complete run with these very flags that `folder` holds, if it holds one."""
     summary = read_record(folder / "summary.json")
     has_model = matching(folder, model_files.WEIGHTS) and (folder / "config.json").exists()
-    # An earlier release kept its flags only in the file in which the user may have raised the length.
-    has_length = (folder / RUN_FLAGS).exists() or summary.get("steps") == steps
-    return summary.get("fingerprint") if has_model and has_length and _has_same_flags(folder, args) else None
+    return summary.get("fingerprint") if has_model and _has_same_flags(folder, args) else None
 
 
 def claim_folder(folder: Path, args: TrainingArguments, continues_from: Path | None, done: int) -> None:
     """Make `folder` this run's. A model in it stays until the new one is whole."""
-    holds_run = _holds_run(folder)
-    for place in reversed(_model_folders(folder)):  # the folder's own record goes last
+    is_a_runs = holds_run(folder)
+    for place in model_folders(folder):
         for path in place.glob(f"{SCRATCH_PREFIX}*"):
             remove_path(path)
-        if holds_run and not (folder / model_files.RECORD).exists():
-            model_files.record_first_release(place, continues_from)
-        elif place == folder or (place / model_files.RECORD).exists():
+        if place == folder or (place / model_files.RECORD).exists():
             model_files.claim_model(place, keeps_edits=continues_from is not None)
 
-    if not holds_run:
+    if not is_a_runs:
         for path in matching(folder, _LOGS if _has_same_flags(folder, args) else [*_LOGS, RUN_CONFIG]):
             set_aside(path)
     elif continues_from is None:
@@ -208,7 +205,7 @@ def _remove_logs(folder: Path, args: TrainingArguments) -> None:
             os.removedirs(path.parent)  # as far as they are empty; the folder itself holds the lock
 
 
-def _model_folders(folder: Path) -> list[Path]:
+def model_folders(folder: Path) -> list[Path]:
     return [folder, folder / "ema"] if model_files.is_part_of_run(folder / "ema") else [folder]
 
 

@@ -1,14 +1,16 @@
 """What a release stored opens in every later one. See released/README.md."""
 
+import os
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
-from runs import ROOT, assert_ends_as_released, assert_same_weights, run, run_ranks
+import yaml
+from runs import ROOT, assert_ends_as_released, assert_same_weights, metrics, run, run_ranks
 
 import train_random_linear
 
-RELEASED = ROOT / "tests/released"
 SCRIPTS = {
     "ce89a4c/text": "train_lisa",
     "ce89a4c/lora": "train_lisa",
@@ -22,46 +24,81 @@ SCRIPTS = {
     "028660e/templates": "train_lisa",
     "028660e/vision": "train_vlm_layerdecay",
 }
+OTHER_TOKENS = ["ce89a4c/retrieval", "028660e/recommended", "028660e/templates"]  # under today's rules
+OTHER_RULES = [*OTHER_TOKENS, "028660e/lora"]  # its end token now trains
+
+
+@pytest.fixture(scope="module")
+def releases(tmp_path_factory):
+    """A copy whose files are all of one age, which those of a checkout need not be."""
+    folder = shutil.copytree(ROOT / "tests/released", tmp_path_factory.mktemp("releases"), dirs_exist_ok=True)
+    for path in folder.rglob("*"):
+        os.utime(path, (1e9, 1e9))
+    return folder
 
 
 @pytest.fixture
-def resume(tmp_path, monkeypatch):
-    """Resumes a stored run with an empty cache, and checks that it ends as it did in its release."""
+def stored(releases, tmp_path, monkeypatch):
+    """A stored run's folder, and the flags that resume it with an empty cache."""
 
-    def resume(key, checkpoint, folder="out", **flags):
+    def stored(key, checkpoint="checkpoint-3"):
         release, name = key.split("/")
-        monkeypatch.chdir(RELEASED / release)  # its paths are relative
-        released, start = RELEASED / release / "runs" / name, run_ranks if name == "sharded" else run
-        flags |= {"cache_dir": tmp_path / "cache", "resume_from_checkpoint": released / checkpoint}
-        out = start(SCRIPTS[key], config=released / "run_config.yaml", output_dir=tmp_path / folder, **flags)
-        # Another CPU rounds differently, and in 16 bits a weight can then land on the neighbouring value.
-        assert_ends_as_released(released, out, tolerance=4e-3 if name == "packed" else 2e-5)
-        return out
+        monkeypatch.chdir(releases / release)  # its paths are relative
+        folder = releases / release / "runs" / name
+        flags = {"config": folder / "run_config.yaml", "resume_from_checkpoint": folder / checkpoint}
+        return folder, flags | {"cache_dir": tmp_path / "cache", "output_dir": tmp_path / "out"}
 
-    return resume
+    return stored
 
 
-@pytest.mark.parametrize("key", SCRIPTS)
-def test_released_checkpoints_resume_to_the_same_result(key, resume):
-    resume(key, "checkpoint-3")
+@pytest.mark.parametrize("key", [key for key in SCRIPTS if key not in OTHER_RULES])
+def test_released_checkpoints_resume_to_the_same_result(key, stored):
+    released, flags = stored(key)
+    out = (run_ranks if key.endswith("sharded") else run)(SCRIPTS[key], **flags)
+    # Another CPU rounds differently, and in 16 bits a weight can then land on the neighbouring value.
+    assert_ends_as_released(released, out, tolerance=4e-3 if key.endswith("packed") else 2e-5)
 
 
-def test_a_released_run_keeps_its_rows_and_rates_when_it_is_saved_and_resumed_again(resume):
-    first = resume("028660e/recommended", "checkpoint-3", "first", save_steps=1, save_total_limit=0)
-    resume("028660e/recommended", first / "checkpoint-4", "second")  # still in the warm-up
+@pytest.mark.parametrize("key", OTHER_RULES)
+def test_under_other_rules_a_run_goes_on_from_its_own_weights_and_step(key, stored, tmp_path, capsys):
+    released, flags = stored(key)
+    out = run(SCRIPTS[key], **flags)
+    assert ("makes other tokens of the same data" in capsys.readouterr().out) == (key in OTHER_TOKENS)
+    assert metrics(out)[:3] == metrics(released)[:3]
+    assert [line["active"] for line in metrics(out)] == [line["active"] for line in metrics(released)]
+    unmoved = run(SCRIPTS[key], **flags | {"max_steps": 3, "output_dir": tmp_path / "unmoved"})
+    assert_same_weights(released / "checkpoint-3", unmoved, tolerance=1e-7)
 
 
-def test_a_released_run_resumes_from_its_first_command_which_names_no_length(tmp_path, monkeypatch):
-    monkeypatch.chdir(RELEASED / "028660e")
-    released = RELEASED / "028660e/runs/templates"
-    shutil.copytree(released / "checkpoint-3", tmp_path / "checkpoint-3")
-    out = run("train_lisa", config=released / "command.yaml", resume_from_checkpoint="auto", output_dir=tmp_path)
-    assert_ends_as_released(released, out, tolerance=2e-5)
+def test_a_released_run_resumes_twice_from_its_first_command_which_names_no_length(stored, tmp_path, capsys):
+    released, _ = stored("028660e/templates")
+    shutil.copytree(released / "checkpoint-3", tmp_path / "a/checkpoint-3")
+    flags = {"config": released / "command.yaml", "resume_from_checkpoint": "auto", "save_steps": 1}
+    first = run("train_lisa", **flags, save_total_limit=0, output_dir=tmp_path / "a")
+    shutil.copytree(first / "checkpoint-4", tmp_path / "b/checkpoint-4")
+    assert_same_weights(first, run("train_lisa", **flags, output_dir=tmp_path / "b"))
+    assert capsys.readouterr().out.count("makes other tokens") == 1
 
 
-def test_a_run_whose_recipe_has_changed_is_told_the_flags_that_resume_it(tmp_path, monkeypatch, refusal):
-    monkeypatch.chdir(RELEASED / "028660e")
-    released = RELEASED / "028660e/runs/recommended"
+@pytest.mark.parametrize("change", ["edited", "another file", "fewer rows"])
+def test_data_that_really_changed_is_refused(change, releases, tmp_path, monkeypatch, refusal):
+    monkeypatch.chdir(shutil.copytree(releases, tmp_path / "releases") / "ce89a4c")
+    flags = {"config": "runs/text/run_config.yaml", "resume_from_checkpoint": "runs/text/checkpoint-3"}
+    data = Path(yaml.safe_load(Path(flags["config"]).read_text())["dataset"])
+    if change == "fewer rows":
+        flags["max_train_samples"] = 9
+    elif change == "edited":
+        data.write_text(data.read_text().replace("1", "2"))
+    else:
+        flags["dataset"] = tmp_path / data.name
+        flags["dataset"].write_text(data.read_text().replace("1", "2"))
+        os.utime(flags["dataset"], (1e9, 1e9))
+    message = refusal("train_lisa", **flags, output_dir=tmp_path / "out")
+    assert "The data has changed" in message and "the training rows" in message
+
+
+def test_a_run_whose_recipe_has_changed_is_told_the_flags_that_resume_it(stored, tmp_path, refusal):
+    released, _ = stored("028660e/recommended")
     out = shutil.copytree(released, tmp_path / "out", ignore=lambda *_: ["summary.json"])
     (out / "model.safetensors").unlink()
     first = {"config": ROOT / "configs/recommended.yaml", "model_name_or_path": "models/llama", "max_steps": 6}
@@ -69,17 +106,18 @@ def test_a_run_whose_recipe_has_changed_is_told_the_flags_that_resume_it(tmp_pat
     message = refusal("train_random_linear", **first, resume_from_checkpoint="auto")
     assert "--optim: was adafactor, is now spectral" in message
     train_random_linear.main(shlex.split(message.partition("these flags: ")[2].splitlines()[0]))
-    assert_ends_as_released(released, out, tolerance=2e-5)
+    assert metrics(out)[:3] == metrics(released)[:3] and len(metrics(out)) == 6
 
 
-def test_a_best_model_that_a_release_saved_is_exported(resume):
-    resume("028660e/mixed", "checkpoint-5")
+def test_a_best_model_that_a_release_saved_is_exported(stored):
+    released, flags = stored("028660e/mixed", "checkpoint-5")
+    assert_ends_as_released(released, run("train_lisa", **flags), tolerance=2e-5)
 
 
 def test_a_released_sharded_checkpoint_is_consolidated(tmp_path):
     from common.consolidate import main
 
-    released = RELEASED / "ce89a4c/runs/sharded"
+    released = ROOT / "tests/released/ce89a4c/runs/sharded"
     checkpoint = shutil.copytree(released / "checkpoint-3", tmp_path / "checkpoint-3")
     main([str(checkpoint)])
     assert_same_weights(released, checkpoint, tolerance=5e-3)  # three steps short of the end

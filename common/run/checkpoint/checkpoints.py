@@ -36,7 +36,7 @@ from common.run.log import RunLog, end_token_warning
 from common.run.plan.planner import require_fitted
 from common.run.signals import StopSignal
 
-from . import manifest, resume
+from . import manifest, migration, resume
 from .state_files import load_training_state, save_training_state
 
 _EXPORT = "export"  # within the best checkpoint: the model as it would be exported
@@ -53,6 +53,8 @@ class Checkpoints:
         self._manifest: dict[str, Any] = {}
         self._shards = accelerator.num_processes if args.fsdp else 1
         self._started = False
+        if migration.migrated(args.resumed).get("skips_bad_rows"):
+            args.skip_bad_rows = True
 
     def __enter__(self) -> "Checkpoints":
         if not self._args.dry_run:
@@ -90,9 +92,11 @@ class Checkpoints:
         if is_auto and on_main(lambda: resume.is_finished(args, self._settings, total_steps)):
             on_main(lambda: say(f"{self._folder} holds this run, finished. There is nothing to do."))
             raise SystemExit(0)
-        self._latest, self._manifest = on_main(lambda: resume.find_checkpoint(args))
-        if self._latest is None:
+        found, saved = on_main(lambda: resume.find_checkpoint(args))
+        if found is None:
             return None
+        self._latest = found
+        self._manifest = on_main(lambda: resume.with_todays_rows(found, saved, self._settings, args, data))
         resume.require_resumable(self._latest, self._manifest, self._settings, args, total_steps, self._shards)
         # Sharded weights are restored later, and adapters need the base that they were not yet merged into.
         return self._latest if self._manifest["shards"] == 1 and self._manifest["adapter_scale"] is None else None
@@ -105,7 +109,7 @@ class Checkpoints:
             optimizer.require_shardable()
         optimizer.require_countable(weights.parameters, self._shards)
         members = [name for group in optimizer.param_groups for name in group["members"]]
-        # For a fork that leaves out `added_rows`, and for a run that began before those rows trained.
+        # For a fork that leaves out `added_rows`.
         for line in end_token_warning(weights.model, processor, self._end_token, members, "Train the embeddings"):
             log.say(line)
         prepare_export(weights.model, processor, self._args)
@@ -128,6 +132,7 @@ class Checkpoints:
             log.load_state_dict(self._manifest["history"])
         continued = resumed if resumed and resume.is_own(resumed, self._args) else None
         best = resume.best_checkpoint(resumed, done, log.best.step) if self._args.load_best_model_at_end else None
+        on_main(lambda: migration.record_model(self._folder, continued))
         on_main(lambda: output_dir.claim_folder(self._folder, self._args, continued, done))
         if best:
             on_main(lambda: self._fetch(best, f"checkpoint-{log.best.step}"))
@@ -209,9 +214,9 @@ class Checkpoints:
         self._log.save_to(scratch)
         content = {
             "step": step,
-            "run_version": self._args.run_version,
             "settings": self._settings,
             "template_date": self._template_date,
+            "skips_bad_rows": self._args.skip_bad_rows,
             "shards": self._shards,
             "model_class": own_class(model).__name__,
             "given": sorted(self._args.given),
@@ -228,7 +233,7 @@ class Checkpoints:
         sync_path(self._folder)
 
     def _rotate(self) -> None:
-        found = {path: saved_manifest(path) for path in checkpoint_folders(self._folder)}
+        found = {path: migration.migrated(saved_manifest(path)) for path in checkpoint_folders(self._folder)}
         own = [
             path
             for path, saved in found.items()

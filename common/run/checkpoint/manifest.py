@@ -12,6 +12,8 @@ from common.args import TrainingArguments
 from common.base import UsageError
 from common.base.files import MANIFEST, checksums, file_checksum, saved_manifest, settle, sync_path, write_atomically
 
+from .migration import RELEASE, migrated
+
 _FORMAT_VERSION = 1
 
 
@@ -22,14 +24,14 @@ class DamagedCheckpoint(UsageError):
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:
     """Seal a checkpoint whose other files are all written."""
     settle(folder)
-    content = content | {"files": checksums(folder)}
+    content = content | {"release": RELEASE, "files": checksums(folder)}
     sealed = {"format_version": _FORMAT_VERSION, **content, "checksum": content_checksum(content)}
     write_atomically(folder / MANIFEST, json.dumps(sealed))
     sync_path(folder)
 
 
 def verified_manifest(folder: Path) -> dict[str, Any]:
-    """The manifest of a checkpoint that has been checked to be whole, and safe to load."""
+    """The manifest of a checkpoint that has been checked to be whole and safe to load, with today's records."""
     if (folder / "trainer_state.json").exists() and not (folder / MANIFEST).exists():
         raise UsageError(
             f"transformers' Trainer wrote {folder}, and these scripts cannot resume it. To go on from its weights, "
@@ -56,13 +58,12 @@ def verified_manifest(folder: Path) -> dict[str, Any]:
             torch.load(path, map_location="cpu", weights_only=True)
         except Exception as error:
             raise DamagedCheckpoint(f"{damaged} {path.name} holds more than tensors and plain values.") from error
-    return content
+    return migrated(content)
 
 
 def changed_settings(saved: dict[str, Any], current: dict[str, Any], args: TrainingArguments) -> dict[str, str]:
     """A line for each difference, by name. A flag that is newer than the checkpoint was at its default."""
     defaults = {f"--{field.name}": field.default for field in dataclasses.fields(args)}
-    defaults["--frozen_dtype"] = saved.get("--mixed_precision", "no").replace("no", "fp32")
     saved = {name: default for name, default in defaults.items() if name in current} | saved
     return {
         name: f"  {name}: was {saved[name]}, is now {current.get(name, 'not a setting of this script')}"

@@ -1,7 +1,9 @@
 """Chooses the checkpoint that a run resumes from, and checks that it fits the run."""
 
 import dataclasses
+import re
 import shlex
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from common.data.splits import Splits
 from common.model.loading import model_fingerprint
 from common.run import output_dir
 
-from . import manifest
+from . import manifest, migration
 
 _ROWS = "the training rows (--dataset, its flags, --tokenizer, --chat_template)"
 
@@ -36,7 +38,8 @@ def is_finished(args: TrainingArguments, settings: dict[str, Any], steps: int) -
     folder = Path(args.output_dir)
     known = saved_flags(folder)  # a flag that is newer than the run is not in its fingerprint
     then = {name: value for name, value in settings.items() if not name.startswith("--") or name[2:] in known}
-    return output_dir.finished_fingerprint(folder, args, steps) == manifest.content_checksum(then)
+    is_same = output_dir.finished_fingerprint(folder, args) == manifest.content_checksum(then)
+    return is_same and not migration.was_lengthened(folder, steps)
 
 
 def is_own(checkpoint: Path, args: TrainingArguments) -> bool:
@@ -71,14 +74,33 @@ def find_checkpoint(args: TrainingArguments) -> tuple[Path | None, dict[str, Any
     return None, {}
 
 
+def with_todays_rows(
+    checkpoint: Path, saved: dict[str, Any], settings: dict[str, Any], args: TrainingArguments, data: Splits
+) -> dict[str, Any]:
+    """The manifest `saved`, with the fingerprints of the tokens that this release makes of the same data."""
+    changes = manifest.changed_settings(saved["settings"], settings, args)
+    remade = {name: settings[name] for name in changes.keys() & settings if re.search(r"\(--(eval_)?dataset", name)}
+    held_out = getattr(data.eval, "fingerprint", lambda: None)()
+    competes = args.load_best_model_at_end and saved["history"].get("held_out", held_out) != held_out
+    if saved["release"] == migration.RELEASE or changes.keys() - remade or not (remade or competes):
+        return saved
+    if evidence := migration.changed_data(checkpoint, args, data):
+        say(f"The data has changed: {evidence}", sys.stderr)
+        return saved
+    say(
+        f"warning: release {saved['release']} wrote {checkpoint}, and this one makes other tokens of the same data. "
+        "The run goes on with those, so its losses may step, and some rows of this epoch may come twice or not at all."
+    )
+    history = saved["history"] | ({"held_out": held_out} if competes else {})
+    return saved | {"settings": saved["settings"] | remade, "history": history}
+
+
 def require_resumable(
     checkpoint: Path, saved: dict[str, Any], settings: dict[str, Any], args: TrainingArguments, steps: int, shards: int
 ) -> None:
     """`saved` is the checkpoint's manifest; the rest describes the run that would resume from it."""
     if changes := manifest.changed_settings(saved["settings"], settings, args):
         lines = [f"The checkpoint {checkpoint} comes from a run with other settings:", *changes.values()]
-        if list(changes) == [_ROWS] and "template_date" not in saved:  # the first release made some wrong targets
-            lines.append("If you changed none of these, an earlier release wrote it, and this one corrects some rows.")
         if (config := checkpoint.parent / RUN_CONFIG).exists():
             own = ["--config", config, "--output_dir", args.output_dir, "--resume_from_checkpoint", checkpoint]
             lines.append(f"To resume with the run's own settings, use only these flags: {shlex.join(map(str, own))}")
@@ -87,7 +109,7 @@ def require_resumable(
             + (f", after `python -m common.consolidate {checkpoint}`." if saved["shards"] > 1 else ".")
         )
         raise UsageError("\n".join(lines))
-    if saved.get("model_revision") not in (None, args.model_revision):
+    if saved["model_revision"] not in (None, args.model_revision):
         raise UsageError(
             f"The checkpoint {checkpoint} comes from commit {saved['model_revision']} of {args.model_name_or_path}, "
             f"and --model_revision names {args.model_revision}. Remove the flag, or start a new run."
