@@ -175,15 +175,15 @@ class TargetLoss:
         return losses, auxiliary * len(targets)
 
     def _chunks_for(self, mask: torch.Tensor, limit: int) -> Chunks | None:
-        """Runs of rows with at most `limit` tokens, or one longer row. None if that is the whole batch."""
+        """Runs of rows with at most `limit` tokens, or one longer row. None if the whole batch is within it."""
         lengths = mask.sum(dim=1).tolist() if self.joins_rows else [mask.shape[1]] * len(mask)
-        runs = list(_runs(lengths, int, limit))
-        if len(runs) == 1:
+        if sum(lengths) <= limit:
             return None
+        runs = list(_runs(lengths, int, limit))
         if not self.joins_rows:
-            return Chunks(0, [len(run) for run in runs], [{} for _ in runs], self._offloader)
+            return Chunks(0, [len(run) for run in runs], [{} for _ in runs], self._offloader, limit)
         options = upload([attention.row_ends(run, self._own_attention) for run in runs], self._accelerator.device)
-        return Chunks(1, [sum(run) for run in runs], options, self._offloader)
+        return Chunks(1, [sum(run) for run in runs], options, self._offloader, limit)
 
     def use_attention(self, joined: bool) -> None:
         """Switch between attention over joined rows and the model's own, which `generate` needs."""
@@ -258,7 +258,7 @@ class TargetLoss:
     def _check_chunks(self, row: torch.Tensor) -> str:
         """Why the blocks cannot run a chunk at a time, or nothing."""
         expected, own_auxiliary = self._probe(row, self.joins_rows)
-        cut, auxiliary = self._probe(row, self.joins_rows, limit=1)
+        cut, auxiliary = self._probe(row, self.joins_rows, limit=math.ceil(row.shape[1] / 2))
         if not is_close(cut, expected, self._tolerance):
             return "chunks would get other logits"
         if not math.isclose(auxiliary, own_auxiliary, rel_tol=self._tolerance):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from unittest.mock import patch
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from common.freezing.copies import Copier, Transfer
@@ -19,6 +20,8 @@ from common.freezing.host import HostAllocator
 from common.freezing.layers import find_blocks
 from common.freezing.storage import LazyWeight
 from common.freezing.streaming import in_backward
+
+_TOKENWISE = re.compile("MLP|Moe|MoE|Norm")  # classes that treat each token alone. `TargetLoss` checks that they do
 
 
 def expanded(tensor: torch.Tensor) -> torch.Tensor:
@@ -80,12 +83,13 @@ class Offloader:
 
 @dataclass
 class Chunks:
-    """How a micro-batch is cut between its rows."""
+    """How a micro-batch is cut between its rows. Only attention sees a row of more than `limit` tokens whole."""
 
     dim: int  # 0 for padded rows, and 1 for joined ones
     sizes: list[int]
     options: list[dict[str, Any]]  # for each chunk, the blocks' keyword arguments that describe its rows
     offloader: Offloader
+    limit: int
 
     @contextlib.contextmanager
     def applied(self, model: Any) -> Iterator[None]:
@@ -130,7 +134,7 @@ class Chunks:
         def run_chunk(index: int, part: torch.Tensor) -> torch.Tensor:
             own_args, own_options = tree_map_only(torch.Tensor, functools.partial(self._cut, index), (args, options))
             own_options |= {name: value for name, value in self.options[index].items() if name in options}
-            with _without_checkpoint(module):  # this is its checkpoint
+            with _without_checkpoint(module), self._in_stretches(module):  # this is its checkpoint
                 return forward(self.offloader.fetch(part), *own_args, **own_options)
 
         outputs = []
@@ -138,6 +142,26 @@ class Chunks:
             outputs.append(self.offloader.send(checkpoint(run_chunk, index, part, use_reentrant=False)))
             torch.clear_autocast_cache()  # a shared 16-bit copy of a weight would sum its gradients in 16 bits
         return self._joined(outputs)
+
+    @contextlib.contextmanager
+    def _in_stretches(self, block: nn.Module) -> Iterator[None]:
+        """Let the block's MLP and norms take a long row a stretch at a time, each under a checkpoint of its own."""
+
+        def run(forward: Callable, hidden: torch.Tensor, *args: Any, **options: Any) -> Any:
+            if args or options or hidden.ndim != 3 or hidden.shape[1] <= self.limit:
+                return forward(hidden, *args, **options)
+            outputs = []
+            for stretch in hidden.split(self.limit, dim=1):
+                outputs.append(checkpoint(forward, stretch, use_reentrant=False))
+                torch.clear_autocast_cache()
+            # Some mixtures also return their router's scores.
+            return tree_map(lambda *parts: None if parts[0] is None else torch.cat(parts, dim=-2), *outputs)
+
+        with contextlib.ExitStack() as stack:
+            for part in block.children():
+                if _TOKENWISE.search(type(part).__name__):
+                    stack.enter_context(patch.object(part, "forward", functools.partial(run, part.forward)))
+            yield
 
     def _cut(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
         """Positions, masks and rotary tables are cut as the hidden states are."""

@@ -62,6 +62,22 @@ def test_chunks_give_the_models_own_loss_and_gradients(build, monkeypatch, name)
     assert_same_gradients(model, stock)
 
 
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mixture", "convolutional"])
+def test_a_long_row_goes_through_the_mlp_and_the_norms_in_stretches(build, name):
+    stock, model, widths = tiny_model(name), tiny_model(name), []
+    batch = Batch(padded_batch(TRAIN_ROWS[:1]), [0])
+    expected = stock(**batch.inputs, use_cache=False).loss
+    expected.backward()
+    target_loss = build(model, **CHUNKED | {"max_chunk_tokens": 8})
+    mlp = next(part for name, part in model.named_modules() if name.endswith(("1.mlp", "1.feed_forward")))
+    next(mlp.children()).register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[:-1].numel()))
+    loss = target_loss(batch) / batch.targets
+    loss.backward()
+    assert max(widths) == 8 < batch.tokens / 2
+    torch.testing.assert_close(loss, expected)
+    assert_same_gradients(model, stock)
+
+
 def test_held_out_batches_that_share_an_upload_keep_to_the_size_of_a_chunk(build, monkeypatch):
     LateStreams(monkeypatch)
     model, widths = tiny_model("llama"), []
