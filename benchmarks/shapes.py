@@ -13,9 +13,12 @@ from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
     CLIPConfig,
+    GptOssConfig,
     LlamaConfig,
     PreTrainedConfig,
     Qwen2_5_VLConfig,
+    Qwen3_5TextConfig,
+    Qwen3MoeConfig,
 )
 
 
@@ -32,14 +35,47 @@ def _llama_3(hidden: int, intermediate: int, layers: int, heads: int) -> LlamaCo
     )
 
 
-SHAPES = {"Llama-3.1-8B": _llama_3(4096, 14336, 32, 32), "Llama-3.1-70B": _llama_3(8192, 28672, 80, 64)}
-
-
 def _tower(hidden: int, intermediate: int, layers: int, heads: int) -> dict[str, int]:
     sizes = {"hidden_size": hidden, "intermediate_size": intermediate}
     return sizes | {"num_hidden_layers": layers, "num_attention_heads": heads}
 
 
+SHAPES = {
+    "Llama-3.1-8B": _llama_3(4096, 14336, 32, 32),
+    "Llama-3.1-70B": _llama_3(8192, 28672, 80, 64),
+    # Its language model, in which three blocks in four have linear attention.
+    "Qwen3.5-9B": Qwen3_5TextConfig(
+        **_tower(4096, 12288, 32, 16),
+        vocab_size=248320,
+        num_key_value_heads=4,
+        head_dim=256,
+        max_position_embeddings=262144,
+        dtype=torch.bfloat16,
+    ),
+    "Qwen3-30B-A3B": Qwen3MoeConfig(
+        **_tower(2048, 6144, 48, 32),
+        vocab_size=151936,
+        num_key_value_heads=4,
+        head_dim=128,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+        norm_topk_prob=True,
+        max_position_embeddings=40960,
+        dtype=torch.bfloat16,
+    ),
+    # With its experts unpacked from MXFP4, as they train.
+    "gpt-oss-20b": GptOssConfig(
+        **_tower(2880, 2880, 24, 64),
+        vocab_size=201088,
+        num_key_value_heads=8,
+        head_dim=64,
+        num_local_experts=32,
+        num_experts_per_tok=4,
+        sliding_window=128,
+        dtype=torch.bfloat16,
+    ),
+}
 _QWEN_ROTARY = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
 IMAGE_SHAPES = {  # for plans alone
     "Qwen2.5-VL-7B": Qwen2_5_VLConfig(
@@ -79,7 +115,7 @@ def main() -> None:
     parser.add_argument("--weights", action="store_true", help="also write random weights; a plan needs none")
     args = parser.parse_args()
     if args.weights and args.shape not in SHAPES:
-        parser.error(f"--weights takes only {' and '.join(SHAPES)}.")
+        parser.error(f"--weights takes only {', '.join(SHAPES)}.")
     (SHAPES | IMAGE_SHAPES)[args.shape].save_pretrained(args.folder)
     if args.tokenizer:
         AutoTokenizer.from_pretrained(args.tokenizer).save_pretrained(args.folder)
