@@ -8,8 +8,7 @@ from .eval_only import score_only
 from .export import export_model
 from .launch import exit_codes, launch_options, launched
 from .monitor import Monitor, dry_run
-from .plan.fit import fit_memory
-from .plan.outline import Outline
+from .outline import Outline, fit_memory
 
 __all__ = [
     "BestModel",

@@ -15,7 +15,7 @@ from common.model.evaluation import score_with_ema
 
 from .best import BestModel
 from .log import RunLog, describe_run, layer_norms, planned_steps
-from .plan.outline import Outline
+from .outline import Outline
 
 
 def dry_run(outline: Outline, args: RotationArguments, accelerator: Accelerator, notes: Iterable[str] = ()) -> None:

@@ -33,7 +33,7 @@ from common.run.export import (
 )
 from common.run.launch import resume_command
 from common.run.log import RunLog, end_token_warning
-from common.run.plan.planner import require_fitted
+from common.run.outline import require_fitted
 from common.run.signals import StopSignal
 
 from . import manifest, migration, resume

@@ -18,7 +18,7 @@ from common.data import count_steps
 from common.freezing import Rotation
 from common.model.added_tokens import describe_tokens
 from common.model.lora import describe_adapters
-from common.run.plan.workload import read_data
+from common.run.outline import read_data
 
 from .report import short_count
 

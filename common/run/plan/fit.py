@@ -9,7 +9,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from accelerate import Accelerator, PartialState
@@ -20,17 +20,16 @@ from common.base.console import say
 from common.base.distributed import on_main
 from common.base.files import checkpoint_folders
 from common.data import Splits
-from common.freezing.policy import FLOAT_DTYPES, StoragePolicy
+from common.freezing.policy import FLOAT_DTYPES
 from common.model.recompute import recomputable_parts
+from common.run.outline import Outline, device_kind, has_limit, read_data
 
 from .describe import size_text
 from .hardware import free_gpu_bytes, free_host_bytes, needed_bytes, usable_bytes
-from .outline import Outline
 from .planner import plan_memory
 from .trace import TRACED
-from .workload import Workload, read_data
+from .workload import Workload
 
-_Args = TypeVar("_Args", bound=TrainingArguments)
 _Flags = dict[str, Any]
 _MOST_WRITES = 10e12  # bytes in a run: a sixtieth of the life of a common drive
 # Tokens at once beyond which memory is better spent on not recomputing: resident, and with copies to hide.
@@ -53,33 +52,12 @@ _REASONS = {
 }
 
 
-def fit_memory(outline_run: Callable[[_Args], Outline], args: _Args, accelerator: Accelerator) -> Outline:
-    """The script's outline of the run, once the memory flags in `args` fit the machine. Call it on every rank.
-
-    `args` is frozen afterwards. Also refuses a run whose working files would fill the disk.
-    """
-    outline = _fitted(outline_run, args, accelerator)
-    args.freeze()
-    return outline
-
-
-def _fitted(outline_run: Callable[[_Args], Outline], args: _Args, accelerator: Accelerator) -> Outline:
-    outline = outline_run(args)
-    policy = StoragePolicy(args)
-    if args.frozen_device and not (policy.offloads_active or args.eval_only):
-        active = outline.rotation.parameters_of(outline.rotation.forecast(1)[0])
-        if policy.offloaded(outline.model, outline.linear_layers) <= set(active):
-            accelerator.print(
-                "warning: --frozen_device offloads no weight, since all train at once. "
-                "Add --optim spectral, or let layers take turns"
-            )
-    kind = args.dry_run_device if args.dry_run else "cpu" if accelerator.device.type == "cpu" else "gpu"
-    has_limit = args.max_memory or args.max_host_memory or (kind == "gpu" and torch.cuda.is_available())
-    if not (has_limit or args.frozen_device == "disk"):
-        return outline
+def fitted(outline_run: Callable[[Any], Outline], outline: Outline, args: Any, accelerator: Accelerator) -> Outline:
+    """Change `args` to fit, and return the outline for them. `outline` is that of `args` as they are."""
+    kind = device_kind(args, accelerator)
     machine = on_main(lambda: _Machine.of(args, kind, accelerator.num_processes))
     search = _Search(outline_run, args, machine, read_data(outline.model, args, outline.load_data), outline.traces)
-    if not has_limit:
+    if not has_limit(args, accelerator):
         search.require_disk({})
         return outline
 

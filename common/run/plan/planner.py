@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from common.args import TrainingArguments
 from common.base import UsageError
 from common.base.console import say
 from common.base.distributed import on_main
 from common.base.files import set_aside, write_atomically
 from common.optim import lr_schedule
+from common.run.outline import require_fitted
 
 from .describe import describe_plan
 from .footprint import Footprint, Usage
@@ -49,11 +49,6 @@ def report_plan(work: Workload, report: list[str]) -> None:
                 raise UsageError(f"--output_dir {args.output_dir} cannot be written: {error.strerror}.") from error
 
     on_main(plan_and_report)
-
-
-def require_fitted(args: TrainingArguments) -> None:
-    if (args.max_memory or args.max_host_memory) and args.chosen is None:
-        raise UsageError("--max_memory and --max_host_memory have no effect: this script does not call fit_memory.")
 
 
 def plan_memory(work: Workload, traced: bool = True) -> dict[str, Any]:

@@ -4,45 +4,30 @@ import functools
 import inspect
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from common.args import TrainingArguments, VisionArguments
+from common.args import VisionArguments
 from common.base import UsageError
-from common.data import Splits, count_steps, load_processor, load_text_data, load_vision_data
+from common.data import Splits, count_steps
 from common.data.batches import Batch, global_batch
 from common.data.lengths import block_length
 from common.data.vision.processors import side_in_pixels
 from common.freezing.layers import embedding_names, parameter_aliases
 from common.freezing.policy import StoragePolicy
-from common.model import load_config, load_tokenizer
+from common.model import load_config
+from common.run.outline import Outline
 
 _FLEXIBLE_SIDE = 448  # pixels, for towers whose config states no size
 _SAMPLED_ROWS = 32  # for the mean length
 
 
-def read_data(model: Any, args: TrainingArguments, load: Callable[[], Splits] | None = None) -> Splits | str:
-    """The run's data, or why there is none: --dry_run needs no more than the model's config. Call it on every rank."""
-    if not (args.dataset or args.eval_only):
-        return "no --dataset is given"
-    try:
-        if load:
-            return load()
-        if isinstance(args, VisionArguments):
-            return load_vision_data(args, load_processor(args, model.config), model)
-        return load_text_data(args, load_tokenizer(args), model)
-    except UsageError as error:
-        if not args.dry_run:
-            raise
-        return f"the data cannot be read ({str(error).rstrip('.')})"
-
-
 @dataclass
 class Workload:
-    outline: Any
+    outline: Outline
     args: Any
     ranks: int
     data: Splits | str  # see `read_data`
