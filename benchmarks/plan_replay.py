@@ -144,6 +144,7 @@ def record_steps(work: Workload, steps: int) -> list[Event]:
             optimizer.follow(run.weights, work.policy.frozen_state)
             for _ in range(min(2, math.ceil(work.step_rows / work.micro_batch_rows))):
                 run.loss(run.micro_batch(work.micro_batch_rows)[0]).backward()
+            run.weights.calls.note("reduce_gradients")  # which itself needs values
             for name, master in run.weights.masters.items():
                 master.grad = run.weights.gradients[name].take(dense=False)
             for group in optimizer.param_groups:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from common.args import TrainingArguments
 from common.base.devices import named_device
-from common.freezing import Weights
+from common.freezing import Settings, Weights
+from common.freezing.call_order import misuse
 from common.freezing.storage import PIECE
 
 
@@ -18,10 +18,10 @@ class Ema:
 
     A frozen weight does not move, so its shadow is brought up to date only when needed: after steps whose
     decays multiply to p, it is `weight + p * (shadow - weight)`. Buffers are not averaged; the averaged model
-    uses the live ones. With --ema_decay 0 there are no shadows, and the methods do nothing.
+    uses the live ones. With an `ema_decay` of 0 there are no shadows, and the methods do nothing.
     """
 
-    def __init__(self, weights: Weights, names: Iterable[str], args: TrainingArguments) -> None:
+    def __init__(self, weights: Weights, names: Iterable[str], args: Settings | Any) -> None:
         self.enabled = args.ema_decay > 0
         self._weights, self._args = weights, args
         device = named_device(args.ema_device, "ema_device", weights.device)
@@ -35,9 +35,11 @@ class Ema:
                 self._shadows[name] = weights.stored(name).to(device, torch.float32, copy=True)
         self._log_decay = 0.0  # summed over all steps
         self._updated_at: dict[str, float] = {}  # that sum when each shadow was last up to date
+        self._updates_seen = weights.calls.updates
 
     def catch_up(self) -> None:
         """Call after `Weights.activate`, before the newly active weights change."""
+        self._require_updated("ema.catch_up")
         for name in filter(self._shadows.__contains__, self._weights.masters):
             if self._writes:
                 self._shadows[name].copy_(self._average(name))
@@ -47,6 +49,9 @@ class Ema:
         if not self.enabled:
             return
         decay = min(self._args.ema_decay, (1 + step) / (10 + step)) if self._args.ema_warmup else self._args.ema_decay
+        self._updates_seen = self._weights.calls.updates
+        if any(self._updated_at.get(name) != self._log_decay for name in self._weights.masters):
+            raise misuse("No ema.catch_up has followed weights.activate")
         self._log_decay += math.log(decay)
         for name, master in self._weights.masters.items():
             pieces = zip(self._shadows[name].view(-1).split(PIECE), master.view(-1).split(PIECE), strict=True)
@@ -57,6 +62,7 @@ class Ema:
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Let the model compute with the averaged weights, and then restore its own, bit for bit."""
+        self._require_updated("ema.applied")
         weights, originals = self._weights, {}
         weights.reshard()
         weights.host.barrier()
@@ -85,9 +91,14 @@ class Ema:
     def held_bytes(self) -> int:
         return sum(shadow.nbytes for shadow in self._shadows.values())
 
+    def _require_updated(self, call: str) -> None:
+        if self.enabled and self._updates_seen != self._weights.calls.updates:
+            raise misuse(f"{call} was called with no ema.update since the last optimizer.step")
+
     def _average(self, name: str) -> torch.Tensor:
-        shadow = self._shadows[name]
-        missed = self._log_decay - self._updated_at.get(name, self._log_decay)
+        if name not in self._updated_at:  # it has never trained
+            return self._weights.stored(name)
+        shadow, missed = self._shadows[name], self._log_decay - self._updated_at[name]
         if not missed:
             return shadow
         return shadow.lerp(self._weights.stored(name).to(shadow.device, torch.float32), -math.expm1(missed))

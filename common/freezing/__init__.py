@@ -4,10 +4,12 @@ from . import budget
 from .gradients import reduce_gradients
 from .layers import find_blocks, find_linear_layers, parameters_outside
 from .rotation import Rotation
+from .settings import Settings
 from .weights import Weights
 
 __all__ = [
     "Rotation",
+    "Settings",
     "Weights",
     "budget",
     "find_blocks",

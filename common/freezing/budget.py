@@ -1,4 +1,4 @@
-"""--max_instant_params: reads the budget, and fills it with layers in the order that a script gives."""
+"""Reads the budget of parameters that train at once, and fills it with layers in the order that a script gives."""
 
 import itertools
 import math
@@ -7,23 +7,28 @@ from collections.abc import Callable, Iterator
 from common.base import UsageError
 
 
-def parse_budget(text: str) -> tuple[float, str]:
-    """The number and the unit of --max_instant_params."""
+def parse_budget(text: str, name: str = "--max_instant_params") -> tuple[float, str]:
+    """The number and the unit of a budget. `name` is what the user knows it by."""
     digits, percent, of = text.partition("%")
     try:
         number = float(digits)
     except ValueError:
         number = math.nan
     if of not in ("", "linear") or not (0 < number <= 100 if percent else 0 <= number < math.inf):
-        raise UsageError(
-            f"--max_instant_params takes millions, as in 350, or a share, as in 10% or 15%linear, not {text!r}."
-        )
+        raise UsageError(f"{name} takes millions, as in 350, or a share, as in 10% or 15%linear, not {text!r}.")
     return number, percent + of
 
 
-def budget_for_layers(text: str, layer_sizes: dict[str, int], model_size: int, taken: int, taken_by: str) -> int:
+def budget_for_layers(
+    text: str,
+    layer_sizes: dict[str, int],
+    model_size: int,
+    taken: int,
+    taken_by: str,
+    name: str = "--max_instant_params",
+) -> int:
     """The parameters that the layers may use, once `taken` have gone to what `taken_by` names."""
-    number, unit = parse_budget(text)
+    number, unit = parse_budget(text, name)
     if number == 0:
         return sum(layer_sizes.values())
     unit_size = {"": 1e6, "%": model_size / 100, "%linear": sum(layer_sizes.values()) / 100}[unit]
@@ -32,9 +37,9 @@ def budget_for_layers(text: str, layer_sizes: dict[str, int], model_size: int, t
     if budget < taken + layer_sizes[largest]:
         besides = f", beside the {taken:,} of {taken_by}" if taken else ""
         raise UsageError(
-            f"--max_instant_params {text} is {budget:,} parameters, "
+            f"{name} {text} is {budget:,} parameters, "
             f"too few for {largest} ({layer_sizes[largest]:,}){besides}. "
-            f"The smallest budget that works is --max_instant_params {(taken + layer_sizes[largest]) / 1e6:.6f}"
+            f"The smallest budget that works is {name} {(taken + layer_sizes[largest]) / 1e6:.6f}"
         )
     return budget - taken
 

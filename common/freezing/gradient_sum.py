@@ -55,11 +55,17 @@ class GradientSum:
         """The sum, after which the next step's begins. With `dense` it is a dense tensor, if need be of zeros."""
         if dense and self.dense is None:
             self.dense = self._host.zeros(self._shape) if self._host else self._zeros()
-        if self.dense is not None and self._sparse is not None:
-            self.dense.add_(self._sparse)
-        total = self._sparse if self.dense is None else self.dense
+        total = self.so_far()
         self._clear()
         return total
+
+    def so_far(self) -> torch.Tensor | None:
+        """The sum of the terms until now, to read or to change in place."""
+        if self.dense is not None and self._sparse is not None:
+            self.dense.add_(self._sparse)
+            self._sparse = None
+        self.norms = None
+        return self._sparse if self.dense is None else self.dense
 
     def _add_sparse(self, term: torch.Tensor) -> None:
         if self.dense is not None:
@@ -114,6 +120,6 @@ class OffloadedGradientSum(GradientSum):
         self._downloads.wait()
         self._add_sparse(torch.sparse_coo_tensor(rows, values, term.shape, is_coalesced=True, check_invariants=False))
 
-    def take(self, dense: bool) -> torch.Tensor | None:
+    def so_far(self) -> torch.Tensor | None:
         self._downloads.wait()
-        return super().take(dense)
+        return super().so_far()

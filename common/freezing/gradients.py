@@ -5,16 +5,19 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from accelerate.utils import reduce
 from torch.distributed.tensor import DTensor
 
 from common.base import RunError
 from common.base.distributed import gather_rows, sum_over_ranks
 
+from .call_order import misuse
+from .layers import parameters_outside
 from .sharding import own_part
 from .storage import PIECE
 from .weights import Weights
 
-_REDUCED_AT_ONCE = 1 << 24  # elements; `Accelerator.reduce` works on a copy
+_REDUCED_AT_ONCE = 1 << 24  # elements; Accelerate's `reduce` works on a copy
 
 
 def reduce_gradients(weights: Weights, accelerator: Accelerator, loss: torch.Tensor) -> tuple[float, torch.Tensor]:
@@ -23,12 +26,16 @@ def reduce_gradients(weights: Weights, accelerator: Accelerator, loss: torch.Ten
     The norm is not finite when fp16's loss scale overflowed, and then the step must be skipped.
     Any other value that is not finite ends the run.
     """
+    weights.calls.note("reduce_gradients")
     weights.drop_copies()
     sums = [weights.gradients[name] for name in weights.masters]
     reached, dense = [one.reached for one in sums], [one.dense is not None for one in sums]
     total_loss, *counts = sum_over_ranks(float(loss), *reached, *dense)
     if not math.isfinite(total_loss):
         raise _diverged("loss", weights)
+    # A step may miss a vision tower, but not the layers that text goes through.
+    if weights.step == 0 and not any(counts) and weights.masters.keys() & parameters_outside(weights.model, {}):
+        raise misuse("No gradient has reached the weights that train: backward must come before reduce_gradients")
 
     gradients: dict[str, torch.Tensor] = {}
     whole: list[torch.Tensor] = []
@@ -44,7 +51,7 @@ def reduce_gradients(weights: Weights, accelerator: Accelerator, loss: torch.Ten
                 norms = None
             gradients[name] = summed
             (shards if is_shard else whole).extend(norms or [summed.values() if summed.is_sparse else summed])
-    squares = _squared_norm(whole) + (sum_over_ranks(_squared_norm(shards))[0] if weights.policy.sharded else 0)
+    squares = squared_norm(whole) + (sum_over_ranks(squared_norm(shards))[0] if weights.policy.sharded else 0)
     norm = torch.tensor(math.sqrt(squares))
 
     scale = 1.0
@@ -57,6 +64,8 @@ def reduce_gradients(weights: Weights, accelerator: Accelerator, loss: torch.Ten
         if gradient.numel() or weights.policy.factored:  # Adafactor's sums need the empty shards too
             master = weights.masters[name]
             master.grad = (gradient if scale == 1 else gradient.div_(scale)).to(master.device)
+    weights.calls.is_finite = bool(norm.isfinite())
+    weights.guard_model_gradients(True)
     return total_loss, norm
 
 
@@ -66,7 +75,7 @@ def _summed(gradient: torch.Tensor | None, shape: torch.Size, accelerator: Accel
         return gradient
     if gradient is not None and not gradient.is_sparse:
         for piece in gradient.view(-1).split(_REDUCED_AT_ONCE):
-            piece.copy_(accelerator.reduce(piece.to(accelerator.device), "sum"))
+            piece.copy_(reduce(piece.to(accelerator.device), "sum"))
         return gradient
     rows, values = torch.zeros(0, dtype=torch.long), torch.zeros(0, *shape[1:])
     if gradient is not None:
@@ -82,7 +91,7 @@ def _keep_rows(gradient: torch.Tensor, rows: list[int], parameter: torch.Tensor)
     gradient.mul_(kept.view(-1, *[1] * (gradient.ndim - 1)))
 
 
-def _squared_norm(gradients: list[torch.Tensor]) -> float:
+def squared_norm(gradients: list[torch.Tensor]) -> float:
     # A CPU adds a tensor's squares up one after the other, and in a long sum fp32 drops the small ones.
     pieces = [piece for one in gradients for piece in (one.reshape(-1).split(PIECE) if one.is_cpu else [one])]
     return float(torch.nn.utils.get_total_norm([piece for piece in pieces if piece.numel()])) ** 2
@@ -98,8 +107,7 @@ def _unscale(norm: torch.Tensor, accelerator: Accelerator) -> torch.Tensor:
 
 
 def _diverged(what: str, weights: Weights) -> RunError:
-    remedy = "--bf16 in place of fp16, or " if weights.policy.autocast_dtype == torch.float16 else ""
+    remedy = "bf16 in place of fp16, or " if weights.policy.autocast_dtype == torch.float16 else ""
     return RunError(
-        f"The {what} is not finite at step {weights.step + 1}. "
-        f"Try {remedy}a lower --learning_rate or more --warmup_steps."
+        f"The {what} is not finite at step {weights.step + 1}. Try {remedy}a lower learning rate or a longer warm-up."
     )

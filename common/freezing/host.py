@@ -91,7 +91,7 @@ class HostAllocator:
 
     def _new_file(self, size: int, held: contextlib.ExitStack) -> str:
         if not hasattr(os, "memfd_create"):
-            raise UsageError("Working files need Linux. Use --frozen_device cpu on one rank.")
+            raise UsageError("Working files need Linux. Set frozen_device to cpu, on one rank.")
         if self._on_disk:
             number = held.enter_context(tempfile.TemporaryFile(dir=self._folder)).fileno()  # noqa: SIM115
             os.posix_fallocate(number, 0, size)  # a full disk is an error here, and a crash later

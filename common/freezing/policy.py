@@ -1,26 +1,27 @@
 """The rules for what is stored in which form. A run follows them, and --dry_run adds them up."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
-from common.args import RotationArguments, TrainingArguments
-
 from .layers import embedding_names, head_names
+from .settings import Settings
 
 FLOAT_DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class StoragePolicy:
-    """Takes the flags as they are when it is built."""
+    """Takes the settings as they are when it is built."""
 
-    def __init__(self, args: TrainingArguments) -> None:
+    def __init__(self, args: Settings | Any) -> None:
         self.autocast_dtype = FLOAT_DTYPES[str(args.mixed_precision)]
         self.frozen = args.frozen_dtype or str(args.mixed_precision).replace("no", "fp32")
         self.quantised = self.frozen not in FLOAT_DTYPES
         self.frozen_device = args.frozen_device
         self.gradient_device = args.gradient_device or "cpu"
         self.secondary_device = args.secondary_device
-        self.frozen_state = args.optimizer_state if isinstance(args, RotationArguments) else "reset"
+        self.frozen_state = getattr(args, "optimizer_state", "reset")  # a script in which nothing freezes has none
         self.flushes = args.flush_allocator
         self.sharded = args.fsdp
         self.factored = args.factored  # Adafactor rounds its updates into the weights itself

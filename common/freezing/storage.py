@@ -28,7 +28,7 @@ def require_finite(name: str, tensor: torch.Tensor) -> None:
         return
     if tensor.dtype == torch.float16:
         raise UsageError(f"{name} overflows fp16, whose largest value is 65504. Use --frozen_dtype bf16, or --bf16.")
-    raise UsageError(f"{name} holds infinite or NaN values. Check the files of --model_name_or_path.")
+    raise UsageError(f"{name} holds infinite or NaN values. Check the model's files.")
 
 
 @torch.no_grad()
@@ -121,6 +121,7 @@ class LazyWeight(torch.Tensor):
     outline: torch.Tensor
     source: torch.Tensor | None = None  # of a whole weight: the tensor that it stands for
     uploads: Copier | None = None
+    overwrite: Callable[[torch.Tensor], None] | None = None  # takes `copy_`, so that `load_state_dict` works
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, expand: Callable[[], torch.Tensor], layout: torch.Tensor, device: torch.device) -> "LazyWeight":
@@ -140,6 +141,9 @@ class LazyWeight(torch.Tensor):
         if op is torch.ops.aten.embedding.default and getattr(first, "source", None) is not None:
             rows = first.source[args[1].to(first.source.device)]  # only these travel
             return (first.uploads.upload(rows).result() if first.uploads else rows).to(first.device, first.dtype)
+        if op is torch.ops.aten.copy_.default and getattr(first, "overwrite", None):
+            first.overwrite(args[1].expand_fully() if isinstance(args[1], cls) else args[1])
+            return first
         if isinstance(first, cls) and op._schema.arguments[0].is_write:
             raise RuntimeError(f"{op} would change an offloaded or packed tensor in place, and be lost")
         is_cast = op is torch.ops.aten._to_copy.default and kwargs.get("device") in (None, first.device)

@@ -6,23 +6,24 @@ import operator
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import cast
+from typing import Any, cast
 
 import torch
 from accelerate import Accelerator
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from common.args import TrainingArguments
 from common.base import RunError
-from common.base.devices import configure_allocator, flush_allocator, keep_heap, named_device
+from common.base.devices import flush_allocator, named_device
 from common.base.distributed import sum_over_ranks
 
+from .call_order import CallOrder, MovedGradient, misuse
 from .copies import Copier
 from .gradient_sum import GradientSum, OffloadedGradientSum
 from .host import HostAllocator
 from .layers import head_names, parameter_aliases, replace_parameter
 from .policy import StoragePolicy
+from .settings import Settings
 from .sharding import local_part, shard_model
 from .storage import PIECE, LazyWeight, QuantisedWeight, lazy_weight, require_finite, round_into
 from .streaming import Streamer
@@ -45,7 +46,7 @@ class Weights:
     def __init__(
         self,
         model: nn.Module,
-        args: TrainingArguments,
+        args: Settings | Any,
         accelerator: Accelerator,
         blocks: Iterable[str],
         linear_layers: dict[str, list[str]] | None = None,
@@ -55,6 +56,7 @@ class Weights:
         self.device = torch.empty(0, device=accelerator.device).device  # with its index, as tensors report it
         self.master_device = named_device(self.policy.secondary_device, "secondary_device", self.device)
         self.seed, self.step, self._ranks = args.seed, 0, accelerator.num_processes
+        self.calls = CallOrder()
         self.masters: dict[str, torch.Tensor] = {}
         self.gradients: dict[str, GradientSum] = {}  # of the active parameters, until they are reduced
         self.trained_rows = trained_rows or {}
@@ -66,7 +68,6 @@ class Weights:
         self._scratch = HostAllocator(self.policy.gradient_device, args.output_dir)
         self.uploads, self._downloads = Copier(self.device), Copier(self.device)
 
-        configure_allocator(self.device)
         blocks = list(blocks)
         for parameter in model.parameters():
             if parameter.dtype != self.policy.dtype:  # adapters that were added after loading
@@ -92,12 +93,13 @@ class Weights:
             if isinstance(module, nn.Embedding) and self.policy.lean_embeddings:
                 module.sparse = True
         flush_allocator(self.device)  # what loading left behind
-        if self.device.type == "cpu":
-            keep_heap()
 
     def activate(self, names: Iterable[str]) -> None:
         """Train exactly the parameters `names`. Those that are active already keep their masters."""
         wanted = set(names)
+        self.calls.note("weights.activate")
+        if any(self.gradients[name].reached for name in self.masters.keys() - wanted):
+            raise misuse("weights.activate was called after backward, and would drop its gradients")
         self._require_agreement(wanted)
         self.drop_copies()
         for name in [name for name in self.masters if name not in wanted]:
@@ -114,6 +116,12 @@ class Weights:
 
     def write_back(self, step: int) -> None:
         """Round the masters into the model without bias, and free the gradients. Call it after each update."""
+        self.require_reduced("weights.write_back")
+        # Later on, a loop may have its reasons to skip a step.
+        if self.calls.awaits_update and self.calls.is_finite and not self.calls.updates:
+            raise misuse("No optimizer.step came before weights.write_back (optimizer.zero_grad skips one on purpose)")
+        self.calls.note("weights.write_back")
+        self.guard_model_gradients(False)
         self.step, self._gradient_scale = step, 1.0
         self.drop_copies()
         for name, master in self.masters.items():
@@ -121,8 +129,18 @@ class Weights:
             if self._has_master(name):
                 round_into(self.stored(name), master, f"{self.seed}/{step}/{name}")
 
+    def require_reduced(self, call: str) -> None:
+        if any(one.reached for one in self.gradients.values()):
+            raise misuse(f"{call} was called with no reduce_gradients since the last backward pass")
+
+    def guard_model_gradients(self, guarded: bool) -> None:
+        """While the masters hold the gradients, code that looks for them on the model would silently find none."""
+        for name in () if self.policy.sharded else list(self.masters)[:1]:
+            self.parameters[name].grad = MovedGradient(self.parameters[name]) if guarded else None
+
     def scale_gradients(self, factor: float | torch.Tensor) -> None:
         """Multiply the masters' gradients by `factor`. Offloaded ones change only as the update uploads them."""
+        self.calls.note("weights.scale_gradients")
         if self.policy.offloads_active:
             self._gradient_scale *= float(factor)
             return
@@ -282,7 +300,9 @@ class Weights:
         replace_parameter(self.model, self.aliases[name], parameter)
 
     def _install_lazy(self, name: str, source: torch.Tensor, expand: Callable[[], torch.Tensor] | None = None) -> None:
-        self._install(name, lazy_weight(source, self.policy.dtype, self.device, expand, self.uploads))
+        weight = lazy_weight(source, self.policy.dtype, self.device, expand, self.uploads)
+        weight.overwrite = functools.partial(self.store, name, seed=name)
+        self._install(name, weight)
 
     def _stream(self, name: str, source: torch.Tensor) -> None:
         self._install_lazy(name, source, functools.partial(self._streamer.fetch, name))

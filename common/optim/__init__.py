@@ -1,5 +1,6 @@
 """Optimizer groups, optimizers whose parameters change during a run, and the learning rate."""
 
+from .adafactor import Spectral
 from .auto_rate import AutoRate
 from .groups import decay_groups, model_supplied_groups
 from .optimizer import RotatingOptimizer, optimizer_from_flags
@@ -8,6 +9,7 @@ from .schedule import lr_schedule
 __all__ = [
     "AutoRate",
     "RotatingOptimizer",
+    "Spectral",
     "decay_groups",
     "lr_schedule",
     "model_supplied_groups",

@@ -1,15 +1,17 @@
 """Adafactor (Shazeer and Stern, arXiv 1804.04235), with the settings that transformers' Trainer gives it."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from accelerate.utils import reduce
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import ParamsT
 
-from common.freezing import Weights
-from common.freezing.layers import embedding_names, head_names
+from common.base import UsageError
 from common.freezing.storage import PIECE, round_into
 
+from .placement import Placement, Role
 from .spectral import flatten_spectrum, floored_rows
 
 _EPSILON = 1e-30
@@ -20,43 +22,67 @@ class Adafactor(torch.optim.Optimizer):
 
     No temporary grows with a tensor's size: `step` turns each gradient into its update in place. A gradient may be
     sparse in its rows. A weight may be a shard, be on the host, or be 16-bit, in which case its update is rounded
-    into it without bias. For `spectral`, see spectral.py.
+    into it without bias.
     """
 
-    weights: Weights  # set by the `RotatingOptimizer` that holds this one
+    placement = Placement()  # a `RotatingOptimizer` sets another
+    _spectral = False
 
-    def __init__(self, groups: list[dict[str, Any]], spectral: bool) -> None:
-        super().__init__(groups, {"lr": 1e-3, "weight_decay": 0.0})
-        self._spectral = spectral
+    def __init__(self, params: ParamsT, lr: float, weight_decay: float = 0.0) -> None:
+        if not (lr >= 0 and weight_decay >= 0):
+            raise UsageError(f"lr and weight_decay must be at least 0, not {lr} and {weight_decay}.")
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        for weight in self.param_groups[-1]["params"]:
+            if weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+                raise UsageError(f"{type(self).__name__} updates fp32, bf16 and fp16 weights, not {weight.dtype}.")
+            if isinstance(weight, DTensor):
+                raise UsageError(f"{type(self).__name__} needs whole matrices, and this model is sharded.")
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """torch would round the moments to each weight's dtype."""
+        super().load_state_dict(state_dict)
+        numbers = (number for group in state_dict["param_groups"] for number in group["params"])
+        weights = (weight for group in self.param_groups for weight in group["params"])
+        for number, weight in zip(numbers, weights, strict=True):
+            for key, value in state_dict["state"].get(number, {}).items():
+                self.state[weight][key] = value.to(weight.device, copy=True) if torch.is_tensor(value) else value
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self._update_all()
+        return loss
 
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        updates = [
-            (name, weight, group)
-            for group in self.param_groups
-            for name, weight in zip(group["active"], group["params"], strict=True)
+    def _update_all(self) -> None:
+        updates: list[Any] = [
+            (weight, group, role)
+            for weight, group, role in self.placement.roles(self.param_groups, self.state)
             if weight.grad is not None
         ]
-        for _, weight, _ in updates:
+        for weight, _, _ in updates:
             weight.grad = weight.grad.coalesce() if weight.grad.is_sparse else weight.grad
-        values = (weight.grad.values() if weight.grad.is_sparse else weight.grad for _, weight, _ in updates)
-        gradients = self.weights.gradients_to_apply(values)
-        for name, weight, group in updates:
-            self._update(name, weight, next(gradients), group["lr"], group["weight_decay"])
+        values = (weight.grad.values() if weight.grad.is_sparse else weight.grad for weight, _, _ in updates)
+        gradients = self.placement.gradients_to_apply(values)
+        for weight, group, role in updates:
+            self._update(weight, role, next(gradients), group["lr"], group["weight_decay"])
 
-    def _update(self, name: str, weight: Any, gradient: torch.Tensor, lr: float, weight_decay: float) -> None:
+    def _update(self, weight: Any, role: Role, gradient: torch.Tensor, lr: float, weight_decay: float) -> None:
         """`gradient` has the rows that were seen, if the weight's own is sparse."""
-        seed, whole = f"{self.weights.seed}/{self.weights.step}/{name}", self.weights.parameters[name].shape
+        seed, whole = role.seed, role.whole
         seen = weight.grad.indices()[0].to(gradient.device) if weight.grad.is_sparse else None
 
         state = self.state[weight]
         state["step"] = state.get("step", 0) + 1
         if weight.ndim > 1:
-            update = self._scale_by_factors(name, gradient, seen, whole, state)
+            update = self._scale_by_factors(role, gradient, seen, state)
         else:
             update = gradient.mul_(_average(state, "exp_avg_sq", gradient.square()).rsqrt())
         # A stack of matrices is cut into shards between them, and a single one between its rows.
-        if self._spectral and weight.ndim in (2, 3) and name not in self._tables:
+        if self._spectral and weight.ndim in (2, 3) and not role.is_embedding:
             for matrix in update if weight.ndim == 3 else [update]:
                 flatten_spectrum(matrix, whole[-2], seed, functools.partial(self._summed, is_cut=weight.ndim == 2))
 
@@ -76,7 +102,7 @@ class Adafactor(torch.optim.Optimizer):
         self, weight: torch.Tensor, shrink: float, update: torch.Tensor | None, step_size: torch.Tensor, seed: str
     ) -> torch.Tensor:
         """`weight = shrink * weight + step_size * update`, in fp32, a piece at a time."""
-        for number, stored in enumerate(self.weights.pieces_to_update(weight)):
+        for number, stored in enumerate(self.placement.pieces_to_update(weight)):
             exact, start = stored.to(step_size.device).float(), number * PIECE
             if shrink != 1:
                 exact.mul_(shrink)
@@ -87,9 +113,10 @@ class Adafactor(torch.optim.Optimizer):
         return weight
 
     def _scale_by_factors(
-        self, name: str, gradient: torch.Tensor, seen: torch.Tensor | None, whole: torch.Size, state: dict
+        self, role: Role, gradient: torch.Tensor, seen: torch.Tensor | None, state: dict
     ) -> torch.Tensor:
         """Divide the gradient by the root of its second moment, as estimated from its rows and columns."""
+        whole = role.whole
         column_sums, row_means = gradient.new_zeros(*gradient.shape[:-2], whole[-1]), []
         for piece in gradient.split(max(1, PIECE // max(1, column_sums.numel())), dim=-2):
             squares = piece.square()
@@ -102,20 +129,24 @@ class Adafactor(torch.optim.Optimizer):
         rows = _average(state, "exp_avg_sq_row", row_mean)
         columns = _average(state, "exp_avg_sq_col", self._summed(column_sums, is_cut=len(whole) == 2) / whole[-2])
         mean = columns.mean(dim=-1, keepdim=True)  # rows and columns have the same mean
-        is_floored = self._spectral and name in self._tables
+        is_floored = self._spectral and role.is_embedding
         row_factors = (floored_rows(rows / mean, row_mean / mean) if is_floored else rows / mean).rsqrt_()
         row_factors = row_factors if seen is None else row_factors[seen]
         return gradient.mul_(row_factors.unsqueeze(-1)).mul_(columns.rsqrt().unsqueeze(-2))
 
     def _summed(self, values: torch.Tensor, is_cut: bool) -> torch.Tensor:
         """Over the ranks, if the weights are sharded and that cuts up what `values` are sums of."""
-        if not (is_cut and self.weights.policy.sharded):
-            return values
-        return reduce(values.to(self.weights.device), "sum").to(values.device)
+        return self.placement.summed_over_shards(values) if is_cut else values
 
-    @functools.cached_property
-    def _tables(self) -> set[str]:
-        return {*embedding_names(self.weights.model), *head_names(self.weights.model)}
+
+class Spectral(Adafactor):
+    """Adafactor with the largest singular directions of each matrix's update shrunk; see spectral.py.
+
+    Embeddings and the output head get another update. They are taken to be the one or two tallest matrices, if those
+    have at least 4,096 rows. A parameter group can say otherwise, with `"embedding": True` or `False`.
+    """
+
+    _spectral = True
 
 
 def state_elements(shape: torch.Size) -> int:

@@ -10,13 +10,14 @@ import torch
 from accelerate import PartialState
 from torch.optim import Optimizer
 
-from common.args import TrainingArguments
 from common.base import UsageError
 from common.base.kernels import bitsandbytes
 from common.freezing import Weights
+from common.freezing.call_order import misuse
 from common.freezing.layers import embedding_names
 
-from .adafactor import Adafactor, state_elements
+from .adafactor import Adafactor, Spectral, state_elements
+from .placement import MasterPlacement
 
 _State = dict[str, Any]
 _TRIAL_SIDES = (257, 263, 269)  # unlike each other, so that a state's shape shows which sides it follows
@@ -26,7 +27,8 @@ class RotatingOptimizer(Optimizer):
     """Steps any torch optimizers as one, on whichever parameters are active.
 
     Build them from the groups of `decay_groups`, each group in one of them. In a group, `members` names all that
-    can train, and `active` what `params` holds now.
+    can train, and `active` what `params` holds now. A group's first rate is multiplied by its `lr_scale`, and torch's
+    schedulers start from that.
     """
 
     def __init__(self, *optimizers: Optimizer) -> None:
@@ -34,15 +36,31 @@ class RotatingOptimizer(Optimizer):
         super().__init__([group for optimizer in self.optimizers for group in optimizer.param_groups], defaults={})
         self.parked_state: dict[str, _State] = {}  # of frozen parameters
         self._owners: dict[str, Optimizer] = {}  # of each parameter
+        self._weights: Weights | None = None
         for optimizer in self.optimizers:
             optimizer.state = self.state
             for group in optimizer.param_groups:
                 group["members"], group["active"] = group["param_names"], []
+                group["lr"] *= group.get("lr_scale", 1)
                 self._owners |= dict.fromkeys(group["members"], optimizer)
 
     def step(self) -> None:  # type: ignore[override]
+        weights, followed = self._weights, {id(master) for group in self.param_groups for master in group["params"]}
+        if weights is None or followed != set(map(id, weights.masters.values())):
+            raise misuse("No optimizer.follow has followed weights.activate")
+        if any(math.isnan(group["lr"]) for group in self.param_groups):
+            raise misuse('The learning rate is measured, so the loop must set each group\'s "lr" before optimizer.step')
+        weights.require_reduced("optimizer.step")
+        weights.calls.note("optimizer.step")
         for optimizer in self.optimizers:
             optimizer.step()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Not needed. Between `reduce_gradients` and `step`, it gives up the step."""
+        super().zero_grad(set_to_none)
+        if self._weights and self._weights.calls.awaits_update:
+            self._weights.calls.note("optimizer.zero_grad")
+            self._weights.guard_model_gradients(False)
 
     def follow(self, weights: Weights, frozen_state: str = "reset") -> None:
         """Point the groups at the present masters. The state of what froze is freed, kept, or moved to the host."""
@@ -57,9 +75,10 @@ class RotatingOptimizer(Optimizer):
             group["params"] = [weights.masters[name] for name in group["active"]]
         for name in self.parked_state.keys() & weights.masters.keys():
             self.state[weights.masters[name]] = self._moved(name, self.parked_state.pop(name), weights.master_device)
+        self._weights = weights
         for optimizer in self.optimizers:
             if isinstance(optimizer, Adafactor):
-                optimizer.weights = weights
+                optimizer.placement = MasterPlacement(weights)
             elif weights.policy.factored:
                 kind = type(optimizer).__name__
                 raise UsageError(f"This --optim leaves no masters for the script's {kind}. Use --optim adamw.")
@@ -116,12 +135,13 @@ class RotatingOptimizer(Optimizer):
         return state | {key: state[key].to(device) for key in moving}
 
 
-def optimizer_from_flags(groups: list[dict[str, Any]], args: TrainingArguments) -> Optimizer:
-    """The torch optimizer that --optim names."""
+def optimizer_from_flags(groups: list[dict[str, Any]], args: Any) -> Optimizer:
+    """The torch optimizer that a script's --optim names."""
+    rate = math.nan if args.learning_rate == "auto" else args.learning_rate
     # Another optimizer may have taken all groups, and torch builds none from nothing.
-    groups = [group | {"params": []} for group in groups or [{"param_names": []}]]
-    if args.factored:  # the loop sets each group's rate
-        return Adafactor(groups, spectral=args.optim == "spectral")
+    groups = [group | {"params": [], "lr": rate} for group in groups or [{"param_names": []}]]
+    if args.factored:
+        return (Spectral if args.optim == "spectral" else Adafactor)(groups, lr=0.0)
     device = (args.secondary_device or PartialState().device.type).partition(":")[0]
     has_kernels = device in ("cpu", "cuda", "xpu") or args.dry_run
     options: _State = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}

@@ -1,4 +1,4 @@
-"""--optim spectral: Adafactor, with the largest singular directions of each matrix's update shrunk.
+"""The spectral update: Adafactor, with the largest singular directions of each matrix's update shrunk.
 
 A few directions, mostly those of a layer's mean input, take up most of Adafactor's update. They bound the rate, and
 the others learn slowly. Muon (Jordan et al., 2024) gives all directions the same size. This does so only for the

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from common.args import TrainingArguments, UsageError
 from common.args.parsing import changed_flags
 from common.base.console import say
+from common.base.devices import keep_heap
 from common.base.distributed import on_main
 from common.base.files import matching, read_record, remove_path, set_aside, write_atomically
 from common.data.splits import Splits
@@ -42,6 +43,8 @@ def score_only(
         accelerator.print(f"warning: with --eval_only nothing trains, so these have no effect: --{', --'.join(idle)}")
     on_main(lambda: say("\n".join(data.report)))
     settle_generation(model, processor)
+    if accelerator.device.type == "cpu":
+        keep_heap()
     scores = score()
     answers, folder = scores.pop("answers", None), Path(args.output_dir)
     summary = {"model_name_or_path": args.model_name_or_path, "eval_rows": len(data.eval), **scores}

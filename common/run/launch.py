@@ -28,7 +28,7 @@ from accelerate.utils import ProjectConfiguration, parse_flag_from_env
 
 from common.args import TrainingArguments
 from common.base.console import say
-from common.base.devices import named_device, private_memory_watched
+from common.base.devices import configure_allocator, named_device, private_memory_watched
 from common.base.errors import RunError, UsageError, is_out_of_memory
 from common.base.files import RUN_CONFIG
 
@@ -78,7 +78,7 @@ def launch_options(args: TrainingArguments) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def launched(accelerator: Accelerator, args: TrainingArguments) -> Iterator[None]:
-    """Check that the ranks form one group; afterwards, let this process run `main` again."""
+    """Check that the ranks form one group, and set the process up; afterwards, let this process run `main` again."""
     try:
         expected = int(os.environ.get("WORLD_SIZE", "1"))
         if expected != accelerator.num_processes:
@@ -99,6 +99,8 @@ def launched(accelerator: Accelerator, args: TrainingArguments) -> Iterator[None
             # Accelerate leaves fp16 without autocast and loss scaling on a CPU.
             accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler(accelerator.device.type), True
         use_cores()
+        if not args.dry_run:
+            configure_allocator(accelerator.device)
         # On Hopper and later, cuDNN's attention would build a new plan for each new row length.
         torch.backends.cuda.enable_cudnn_sdp(False)
         if not accelerator.is_main_process:

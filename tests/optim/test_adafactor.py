@@ -17,7 +17,7 @@ from common.args import RotationArguments
 from common.data import Batch
 from common.freezing import Weights, reduce_gradients
 from common.model import TargetLoss
-from common.optim import RotatingOptimizer, adafactor, decay_groups, optimizer_from_flags
+from common.optim import RotatingOptimizer, Spectral, adafactor, decay_groups, optimizer_from_flags
 
 SCRIPT = "train_random_linear"
 RECIPE = {"config": ROOT / "configs/recommended.yaml", "optim": "adafactor"}
@@ -28,22 +28,34 @@ def stock_adafactor(parameters, **options):
 
 
 def optimizer_for(values, optim, lr, weight_decay=0.0):
-    """The master of a model's only weight, which starts at `values`, and its optimizer, as a script builds them."""
+    weight = values.clone()
+    return weight, {"adafactor": adafactor.Adafactor, "spectral": Spectral}[optim]([weight], lr, weight_decay)
+
+
+def step_in_place(values, gradient, optim, lr):
+    """One step as a script takes it. Returns the weight, and the sizes of the tensors that the update made."""
     model = torch.nn.ParameterDict({"weight": values.clone()})
     precision = "bf16" if values.dtype == torch.bfloat16 else "no"
-    args = RotationArguments(model_name_or_path="tiny", dry_run=True, optim=optim, mixed_precision=precision)
-    weights = Weights(model, args, Accelerator(cpu=True), [])
-    AcceleratorState._reset_state(True)
+    args = RotationArguments(
+        model_name_or_path="tiny", dry_run=True, optim=optim, mixed_precision=precision, learning_rate=lr
+    )
+    accelerator = Accelerator(cpu=True)
+    weights = Weights(model, args, accelerator, [])
     optimizer = RotatingOptimizer(optimizer_from_flags(decay_groups(model, "all", ["weight"], 1, 0), args))
-    optimizer.param_groups[0].update(lr=lr, weight_decay=weight_decay)
     weights.activate(["weight"])
     optimizer.follow(weights)
-    return weights.masters["weight"], optimizer
+    model["weight"].backward(gradient.to(values.dtype))
+    reduce_gradients(weights, accelerator, torch.zeros(()))
+    AcceleratorState._reset_state(True)
+    with NewTensors() as made:
+        optimizer.step()
+    return weights.masters["weight"], made.sizes
 
 
 def use_pieces_of(size, monkeypatch):
     monkeypatch.setattr(adafactor, "PIECE", size)
     monkeypatch.setattr("common.freezing.weights.PIECE", size)
+    monkeypatch.setattr("common.optim.placement.PIECE", size)
 
 
 @pytest.mark.parametrize("shape", [(), (7,), (40, 9), (3, 20, 9), (4, 3, 2, 2), "sparse"], ids=str)
@@ -61,7 +73,8 @@ def test_it_equals_transformers_own_in_pieces_of_any_size(shape, monkeypatch):
         for optimizer in optimizers:
             optimizer.step()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)
-    assert 4 * adafactor.state_elements(ours.shape) == (own_optimizer.state_bytes() if ours.ndim else 0)
+    moments = [value for key, value in own_optimizer.state[ours].items() if key != "step"]
+    assert adafactor.state_elements(ours.shape) == sum(moment.numel() for moment in moments if moment.ndim)
 
 
 class NewTensors(TorchDispatchMode):
@@ -81,11 +94,8 @@ class NewTensors(TorchDispatchMode):
 @pytest.mark.parametrize("shape", [(300, 200), (3, 200, 100)])
 def test_temporaries_are_bounded(shape, monkeypatch):
     use_pieces_of(1000, monkeypatch)
-    weight, optimizer = optimizer_for(torch.ones(shape, dtype=torch.bfloat16), "adafactor", lr=0.1)
-    weight.grad = torch.randn(shape)
-    with NewTensors() as made:
-        optimizer.step()
-    assert max(made.sizes) <= 1000 and weight.float().std().item() == pytest.approx(0.1, rel=0.05)
+    weight, sizes = step_in_place(torch.ones(shape, dtype=torch.bfloat16), torch.randn(shape), "adafactor", lr=0.1)
+    assert max(sizes) <= 1000 and weight.float().std().item() == pytest.approx(0.1, rel=0.05)
 
 
 @pytest.mark.parametrize("tied", [False, True])

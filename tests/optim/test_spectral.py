@@ -1,12 +1,15 @@
 """--optim spectral, against a plain version that decomposes each whole matrix."""
 
+import copy
+
 import pytest
 import torch
 from runs import TRAIN_ROWS, metrics, run, run_ranks, saved_weights
-from test_adafactor import NewTensors, optimizer_for, stock_adafactor, use_pieces_of
+from test_adafactor import optimizer_for, step_in_place, stock_adafactor, use_pieces_of
 from tiny_models import padded_batch, tiny_model
 
-from common.optim import spectral
+from common.base import UsageError
+from common.optim import Spectral, spectral
 
 SCRIPT = "train_random_linear"
 SPECTRAL = {"optim": "spectral", "max_instant_params": "40%linear", "reshuffle_steps": 1, "train_embeddings": True}
@@ -55,11 +58,8 @@ def test_the_sketch_finds_the_leading_directions_of_a_wide_matrix_with_small_tem
     use_pieces_of(1000, monkeypatch)
     torch.manual_seed(0)
     gradient = torch.randn(300, 200) + 10 * torch.randn(300, 4) @ torch.randn(4, 200)
-    weight, optimizer = ours(torch.zeros(300, 200))
-    weight.grad = gradient.clone()
-    with NewTensors() as made:
-        optimizer.step()
-    assert max(made.sizes) <= 300 * 16
+    weight, sizes = step_in_place(torch.zeros(300, 200), gradient, "spectral", lr=1.0)
+    assert max(sizes) <= 300 * 16
     plain = updates(theirs, [gradient])
     assert torch.cosine_similarity(-weight.flatten(), flattened(plain).flatten(), dim=0) > 0.99
     assert torch.cosine_similarity(plain.flatten(), flattened(plain).flatten(), dim=0) < 0.95
@@ -69,6 +69,45 @@ def test_an_expert_that_no_token_reached_stays_as_it_was():
     gradient = torch.randn(3, 20, 9)
     gradient[1] = 0
     assert updates(ours, [gradient]).square().mean((1, 2)).tolist() == pytest.approx([1, 0, 1], abs=1e-5)
+
+
+def test_alone_it_leaves_unused_tokens_almost_still_unless_told_that_a_matrix_is_no_embedding():
+    torch.manual_seed(0)
+    gradient = torch.randn(5000, 8) * torch.tensor([1.0, 1e-6]).repeat_interleave(2500)[:, None]
+
+    def moved(**group):
+        return updates(lambda weight: (weight, Spectral([{"params": [weight], **group}], 1.0)), [gradient])[2500:].std()
+
+    assert moved() == moved(embedding=True) < 1e-5 and moved(embedding=False) > 0.5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_alone_it_trains_any_model_keeps_its_gradients_and_resumes_exactly(dtype):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Conv2d(2, 4, 2), torch.nn.Flatten(), torch.nn.Linear(16, 8))
+    model.to(dtype, memory_format=torch.channels_last)
+    images, classes = torch.randn(8, 2, 3, 3, dtype=dtype), torch.arange(8)
+
+    def train(model, optimizer):
+        def closure():
+            optimizer.zero_grad()
+            (loss := torch.nn.functional.cross_entropy(model(images), classes)).backward()
+            gradients[:] = [parameter.grad.clone() for parameter in model.parameters()]
+            return loss.item()
+
+        gradients = []
+        losses = [optimizer.step(closure) for _ in range(8)]
+        assert all(map(torch.equal, gradients, (parameter.grad for parameter in model.parameters())))
+        return losses
+
+    start, optimizer = copy.deepcopy(model), Spectral(model.parameters(), lr=0.03)
+    losses = train(model, optimizer)
+    assert losses[-1] < losses[0] / 2 and not any(map(torch.equal, start.parameters(), model.parameters()))
+    resumed = copy.deepcopy(model)
+    (other := Spectral(resumed.parameters(), lr=1.0)).load_state_dict(optimizer.state_dict())
+    assert train(resumed, other) == train(model, optimizer)
+    with pytest.raises(UsageError, match="float64"):
+        Spectral(model.double().parameters(), lr=1.0)
 
 
 def test_a_run_equals_a_plain_loop_on_the_stock_model(flags, tmp_path):

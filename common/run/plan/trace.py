@@ -139,7 +139,7 @@ class MemoryTrace:
     def running(self) -> Iterator["MemoryTrace"]:
         work, memory, self._model = self._work, self.memory, copy.deepcopy(self._work.model)
         host = functools.partial(_FakeHost, memory)
-        idle: dict[str, Any] = dict.fromkeys(["flush_allocator", "keep_heap", "require_finite"], lambda *_: None)
+        idle: dict[str, Any] = dict.fromkeys(["flush_allocator", "require_finite"], lambda *_: None)
         with contextlib.ExitStack() as stack:
             for context in (
                 patch.multiple(weights_module, **idle, QuantisedWeight=self._quantised, sum_over_ranks=lambda n: [n]),
