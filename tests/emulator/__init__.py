@@ -98,7 +98,7 @@ def _why_unavailable():
 
 @functools.cache
 def _server():
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "tests", *ROOT.glob("tests/*/")]))}
     command = [sys.executable, _SOURCE.with_name("server.py"), _library()]
     server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
     atexit.register(server.communicate)
