@@ -21,7 +21,7 @@ import torch
 from accelerate.utils import convert_file_size_to_int
 
 import train_random_linear
-from common.run.plan import outline, trace
+from common.run.plan import planner, trace
 from common.run.plan.fake_tensors import LiveBytes
 from common.run.plan.workload import Workload
 
@@ -157,13 +157,13 @@ def record_steps(work: Workload, steps: int) -> list[Event]:
 
 def plan_and_record(folder: Any, flags: list[str], steps: int) -> list[Event]:
     """For the model whose config is in `folder`."""
-    planned, report_plan = [], outline.report_plan
+    planned, report_plan = [], planner.report_plan
 
     def note(work: Workload, report: list[str]) -> None:
         report_plan(work, report)
         planned.append(record_steps(work, steps))
 
-    with patch.object(outline, "report_plan", note):
+    with patch.object(planner, "report_plan", note):
         train_random_linear.main([f"--config={RECIPE}", f"--model_name_or_path={folder}", "--dry_run", *flags])
     return planned[0]
 

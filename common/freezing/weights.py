@@ -184,6 +184,19 @@ class Weights:
         return sum(part.nbytes for part in held)  # type: ignore[attr-defined]
 
     @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Without dropout and without gradients."""
+        modes = {module: module.training for module in self.model.modules()}
+        self.model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
+            self.reshard()
+
+    @contextlib.contextmanager
     def unquantised(self) -> Iterator[None]:
         """Compute with the precise copies, which pass through the device as they are needed."""
         try:

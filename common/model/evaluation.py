@@ -1,8 +1,7 @@
 """Scores a model on held-out rows. Every row counts once, on any number of processes."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -102,15 +101,7 @@ def _summed_loss(loss: TargetLoss, rows: Rows, args: TrainingArguments, accelera
     return sum_over_ranks(total, targets)
 
 
-@contextlib.contextmanager
-def evaluating(weights: Weights) -> Iterator[None]:
-    weights.model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        weights.model.train()
-        weights.reshard()
+evaluating = Weights.evaluating
 
 
 def _distinct(embeddings: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

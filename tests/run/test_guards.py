@@ -19,6 +19,7 @@ def test_ema_averages_parameters_and_uses_the_live_buffers():
     AcceleratorState._reset_state(True)
     ema = Ema(weights, ["weight"], args)
     weights.activate(["weight"])
+    ema.catch_up()
     model(torch.full((2, 3), 10.0))
     weights.masters["weight"].fill_(5)
     ema.update(1)

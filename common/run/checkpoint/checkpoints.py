@@ -14,6 +14,7 @@ from accelerate.utils import gather_object
 from common.args import TrainingArguments
 from common.base import RunError
 from common.base.console import say
+from common.base.devices import keep_heap
 from common.base.distributed import on_main
 from common.base.files import checkpoint_folders, saved_manifest, set_aside, staging, sync_path
 from common.data import Splits, Step
@@ -138,6 +139,8 @@ class Checkpoints:
             on_main(lambda: self._fetch(best, f"checkpoint-{log.best.step}"))
         self._cleanup.callback(log.close)
         log.open(done, resumed, optimizer, manifest.content_checksum(self._settings))
+        if accelerator.device.type == "cpu":
+            keep_heap()  # only now, since loading must give its memory back
         self._signal.listen()
         self._cleanup.callback(self._signal.close)
         self._started, self._saved_step, self._ended_step = True, done, done
