@@ -18,6 +18,7 @@ mixed_precision: bf16
 model_name_or_path: openai/clip-vit-large-patch14-336
 dataset: AnyModal/flickr30k
 text_column: original_alt_text  # the five original captions
+max_length: 77  # CLIP's positions, to which a longer caption is cut
 eval_dataset_split: validation
 per_device_train_batch_size: 128  # the published 1,024 rows a step on 8 GPUs; accumulation would add no negatives
 gradient_checkpointing: true

@@ -3,7 +3,7 @@
 import functools
 import math
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from common.base.distributed import sum_over_ranks
 from common.base.errors import STOP_SIGNALS
 
 from .micro_batches import fill_micro_batches
-from .mix import MixedRows
+from .mix import MixedRows, batchable
 from .splits import Rows
 
 PROBE_TARGETS, _PROBE_ROWS, _PROBE_BATCH_TOKENS = 256, 16, 512
@@ -82,7 +82,7 @@ def training_steps(
 
 def evaluation_batches(rows: Rows, args: TrainingArguments, accelerator: Accelerator) -> Iterator[Batch]:
     size, rank, ranks = args.per_device_eval_batch_size, accelerator.process_index, accelerator.num_processes
-    return _load(functools.partial(_batch, rows, filler=0), _split(list(range(len(rows))), size, rank, ranks), args)
+    return _load(functools.partial(_batch, rows, filler=0), _split(rows, range(len(rows)), size, rank, ranks), args)
 
 
 def probe_batches(rows: Rows, args: TrainingArguments) -> list[Batch]:
@@ -90,10 +90,11 @@ def probe_batches(rows: Rows, args: TrainingArguments) -> list[Batch]:
     indices = _epoch_order(args.seed, 0, len(rows))[::-1][:_PROBE_ROWS].tolist()
     batches: list[Batch] = []
     for index in rows.in_epoch(indices, 0) if isinstance(rows, MixedRows) else indices:
-        joined = _first_targets(rows, [*(batches[-1].indices if batches else []), index])
+        together = [*(batches[-1].indices if batches else []), index]
+        joined = _first_targets(rows, batchable(rows, together)[-1])
         is_text = joined.inputs.keys() <= _TEXT_INPUTS
         is_small = joined.inputs["input_ids"].numel() <= _PROBE_BATCH_TOKENS
-        if is_small and (is_text or len(joined.indices) <= args.per_device_train_batch_size):
+        if joined.indices == together and is_small and (is_text or len(together) <= args.per_device_train_batch_size):
             batches[-1:] = [joined]
         else:
             batches.append(_first_targets(rows, [index]))
@@ -117,9 +118,9 @@ def global_batch(args: TrainingArguments, ranks: int) -> int:
     return args.per_device_train_batch_size * args.gradient_accumulation_steps * ranks
 
 
-def _split(indices: list[int], batch_size: int, rank: int, ranks: int) -> list[list[int]]:
-    size = batch_size * ranks
-    return [indices[start : start + size][rank::ranks] for start in range(0, len(indices), size)]
+def _split(rows: Rows, indices: Iterable[int], batch_size: int, rank: int, ranks: int) -> list[list[int]]:
+    size, groups = batch_size * ranks, batchable(rows, indices)
+    return [group[start : start + size][rank::ranks] for group in groups for start in range(0, len(group), size)]
 
 
 def _batch(rows: Rows, indices: list[int], filler: int) -> Batch:
@@ -144,7 +145,7 @@ def _step_batches(rows: Rows, args: TrainingArguments, rank: int, ranks: int, jo
         lengths = {index: _batch(rows, [index], index).tokens for index in indices}
         shares = fill_micro_batches(lengths, args.max_batch_tokens, ranks, padded=not joined)[rank::ranks]
     else:
-        shares = _split(indices, args.per_device_train_batch_size, rank, ranks)
+        shares = _split(rows, indices, args.per_device_train_batch_size, rank, ranks)
     return [_batch(rows, share, filler=indices[0]) for share in shares]
 
 

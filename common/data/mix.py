@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,10 @@ class Encoder(ABC):
     @abstractmethod
     def records(self, selection: Selection, info: dict[str, Any]) -> Iterator[Record]:
         """What it adds to `info` is kept with them."""
+
+    def batch_key(self, records: Records, position: int) -> int:
+        """Only rows with the same key may share a forward pass."""
+        return 0
 
 
 @dataclass
@@ -99,13 +103,27 @@ class MixedRows:
             return self.parts[0].fingerprint
         return hashlib.sha256(repr(([part.fingerprint for part in self.parts], self.counts)).encode()).hexdigest()
 
+    def batch_key(self, index: int) -> int:
+        return self._encoder.batch_key(*self._place(index))
+
     def _read(self, index: int) -> Any:
+        return self._encoder.read(*self._place(index))
+
+    def _place(self, index: int) -> tuple[Records, int]:
         epoch, position = divmod(index, len(self))
         number = bisect.bisect_right(self._starts, position) - 1
         part, count = self.parts[number], self.counts[number]
         row = (epoch * count + position - self._starts[number]) % len(part)
         row = row if count == len(part) else _shuffled(len(part))[row]
-        return self._encoder.read(part.records, part.positions[row])
+        return part.records, part.positions[row]
+
+
+def batchable(rows: Any, indices: Iterable[int]) -> list[list[int]]:
+    """The indices, in groups of rows that may share a forward pass. For most models, that is one group."""
+    groups: dict[int, list[int]] = {}
+    for index in indices:
+        groups.setdefault(rows.batch_key(index) if isinstance(rows, MixedRows) else 0, []).append(index)
+    return list(groups.values())
 
 
 @functools.cache

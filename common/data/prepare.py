@@ -16,29 +16,33 @@ from common.base.progress import progress_bar
 
 from .cache import Records, cached_records
 from .mix import Encoder, Part
+from .read.rows import BadRow
 from .read.selection import Selection
-from .splits import Splits, checked_splits
+from .splits import HELD_OUT, Splits, checked_splits
 
 
 def prepare_splits(
     args: TrainingArguments, encoder: Encoder, train_sets: list[Selection], eval_sets: list[Selection]
 ) -> Splits:
-    """No held-out score comes from a row that trains, unless a flag names nothing but such rows."""
-    size, report = args.eval_dataset_size, list(encoder.report)
+    """No score comes from a row that trains, unless a flag names nothing else. The splits then say so."""
+    size, report, scored_on = args.eval_dataset_size, list(encoder.report), HELD_OUT
 
     def hashes(selection: Selection) -> np.ndarray:
         return row_hashes(selection, args.cache_dir)
 
     def unseen(found: np.ndarray, trained: list[np.ndarray], name: str, is_named: bool) -> np.ndarray:
         """Which evaluation rows to score, by their hashes and those of the training rows."""
+        nonlocal scored_on
         seen = np.isin(found, np.concatenate([found[:0], *trained]))
         if seen.any() and is_named and seen.all():
             report.append(f"Warning: {seen.sum():,} evaluation row(s) of {name} also train, so scores are too good.")
+            scored_on = "training rows"
             return np.ones_like(seen)
         if seen.any():
             report.append(f"{name}: {seen.sum():,} evaluation row(s) also train, and are not scored")
         return ~seen
 
+    train_sets = _without_named_rows(train_sets, eval_sets, hashes)
     train: list[Part] = []
     texts: list[Selection] = []  # the documents that train
     held_out: list[Part | Selection] = []
@@ -72,17 +76,38 @@ def prepare_splits(
         # Rows that differ in the files may still be the same once prepared.
         wanted = unseen(rows.hashes(), [part.hashes() for part in train], rows.name, is_named)
         scored.append(replace(rows, positions=rows.positions[wanted]))
-    files = dict.fromkeys(path for one in train_sets + eval_sets for path in one.source.files)
-    return replace(checked_splits(args, train, scored, encoder, report), files=tuple(files))
+    sources = [one.source for one in train_sets + eval_sets]
+    report += [line for source in sources for line in source.request.losses]
+    files = tuple(dict.fromkeys(path for source in sources for path in source.files))
+    return replace(checked_splits(args, train, scored, encoder, report), files=files, scored_on=scored_on)
+
+
+def _without_named_rows(
+    train_sets: list[Selection], eval_sets: list[Selection], hashes: Callable[[Selection], np.ndarray]
+) -> list[Selection]:
+    """The training sets without any evaluation set that they hold whole, as a glob may. None is left empty."""
+    if not (train_sets and eval_sets):
+        return train_sets
+    rows = np.concatenate(list(map(hashes, train_sets)))
+    named = [found[found >= 0] for found in map(hashes, eval_sets)]
+    inside, rest = np.concatenate([rows[:0], *(one for one in named if np.isin(one, rows).all())]), []
+    for one in train_sets:
+        is_named = np.isin(hashes(one), inside)
+        if is_named.any() and not is_named.all():
+            one.source.request.note(f"{one.source.name}: {is_named.sum():,} row(s) are scored, and so do not train")
+            one = one.where(~is_named)
+        rest.append(one)
+    return rest
 
 
 def row_hashes(selection: Selection, cache_dir: str | None) -> np.ndarray:
-    """A hash of what each row of the source says."""
+    """A hash of what each row of the source says. That of an unreadable row is negative."""
 
     def build(append: Callable[..., None]) -> dict[str, Any]:
         rows = itertools.islice(selection.source.read(), selection.limit)
         for row in progress_bar(rows, "Reading data", leave=False, unit=" rows"):
-            append(b"", xxhash.xxh3_64_intdigest(ascii(selection.parser.content(row)).encode()) >> 1)
+            digest = xxhash.xxh3_64_intdigest(ascii(selection.parser.content(row)).encode()) >> 1
+            append(b"", ~digest if isinstance(row.value, BadRow) else digest)
         return {}
 
     return cached_records(cache_dir, ["hashes", selection.key], build).hashes
@@ -135,22 +160,20 @@ def _prepare(args: TrainingArguments, encoder: Encoder, selection: Selection, li
     selection = replace(selection, limit=None if selection.is_cut else limit)
 
     def build(append: Callable[..., None]) -> dict[str, Any]:
-        count, info = 0, {"has_answers": True}
+        info = {"has_answers": True}
         for record in itertools.islice(encoder.records(selection, info), limit if selection.is_cut else None):
             append(*record)
-            count += 1
-        cut, length = selection.truncated, encoder.limit
-        # A model that seldom sees an end cannot learn to stop.
-        if not args.max_length and selection.label == "training" and cut > count / 2:
-            raise UsageError(
-                f"{selection.source.name}: {cut:,} of {count:,} rows are longer than {length}, and would lose their "
-                f"end. Shorten them, use another model, or pass --max_length {length.tokens} to cut them."
-            )
-        if cut:
-            selection.notes[f"Truncated {cut:,} {selection.label} row(s) to {length}"] = None
+        if selection.truncated:
+            selection.notes[f"Truncated {selection.truncated:,} {selection.label} row(s) to {encoder.limit}"] = None
         return selection.summary() | info
 
     records = cached_records(args.cache_dir, [selection.key, encoder.key(selection), encoder.limit, limit], build)
+    long_rows, first = records.info["long_rows"]
+    if long_rows and not encoder.limit.is_given:
+        selection.source.request.refuse(
+            f"{long_rows:,} {selection.label} row(s) are longer than {encoder.limit}. The first: {first}. Shorten "
+            f"them, pass --skip_bad_rows to leave them out, or --max_length {encoder.limit.tokens} to cut them."
+        )
     fingerprint = records.info.get("fingerprint") or _fingerprint(records, range(len(records)), [])
     return Part(selection.name, records, np.arange(len(records)), fingerprint)
 

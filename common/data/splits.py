@@ -9,6 +9,8 @@ from common.args.parsing import refuse_unused
 
 from .mix import Encoder, MixedRows, Part
 
+HELD_OUT = "held-out rows"
+
 
 class Rows(Protocol):
     """Prepared rows, read by index. Picklable, for loader workers."""
@@ -47,6 +49,7 @@ class Splits:
     end_token: str | None = None  # with which the chat template ends an answer
     sources: dict[str, dict[str, int]] = field(default_factory=dict)  # of mixed data: the rows of each data set
     files: tuple[Path, ...] = ()  # the local files that the rows are read from, without images
+    scored_on: str = HELD_OUT  # or "training rows", if the flags leave no others for an evaluation set
 
 
 def checked_splits(

@@ -13,6 +13,7 @@ from accelerate.utils import gather_object, send_to_device
 
 from common.args import TrainingArguments, VisionArguments
 from common.base.progress import progress_bar
+from common.data.mix import batchable
 from common.data.splits import Rows
 from common.data.text.control_tokens import THOUGHT_END
 
@@ -27,7 +28,7 @@ def generate_answers(
     stops = eos if isinstance(eos, list) else [eos]
     padding = stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     generate = functools.partial(_generate, model, args, accelerator, eos_token_id=stops, pad_token_id=padding)
-    decode = functools.partial(_decode, tokenizer, tokenizer.convert_tokens_to_ids(args.add_tokens or []))
+    added, special = tokenizer.convert_tokens_to_ids(args.add_tokens or []), tokenizer.get_added_vocab()
     config = model.config.get_text_config()
     positions = getattr(config, "max_position_embeddings", None) or math.inf
     padding_shows = fallback_reason(lambda: _check_padding(model, generate, args))
@@ -35,6 +36,7 @@ def generate_answers(
     own = range(accelerator.process_index, len(rows), accelerator.num_processes)
     lengths = {index: int(rows.prompts([index])[0]["attention_mask"].sum()) for index in own}
     batches = _batches(lengths, 0 if padding_shows else min(positions, _even_width(config)), args)
+    batches = [group for batch in batches for group in batchable(rows, batch)]
     if args.fsdp:  # every rank takes part in every call
         batches += [[]] * (max(gather_object([len(batches)])) - len(batches))
     answers = []
@@ -43,8 +45,11 @@ def generate_answers(
         width = inputs["input_ids"].shape[1]
         generated = generate(inputs, max_new_tokens=max(1, min(args.max_new_tokens, positions - width)))
         for index, tokens, reference in zip(batch, generated.sequences.tolist(), references, strict=False):
-            answer = decode(list(itertools.takewhile(lambda token: token not in stops, tokens[width:]))).strip()
-            texts = {"prompt": decode(tokens[width - lengths[index] : width]), "reference": reference, "answer": answer}
+            shown = [*added, *(number for token, number in special.items() if token in reference)]
+            written = list(itertools.takewhile(lambda token: token not in stops, tokens[width:]))
+            answer = _decode(tokenizer, shown, written).strip()
+            prompt = _decode(tokenizer, added, tokens[width - lengths[index] : width])
+            texts = {"prompt": prompt, "reference": reference, "answer": answer}
             answers.append({"row": index, **texts, "correct": _matches(answer, reference)})
     return sorted(gather_object(answers), key=lambda answer: answer["row"])
 
@@ -68,10 +73,10 @@ def _batches(lengths: dict[int, int], widest_padded: float, args: TrainingArgume
     return batches
 
 
-def _decode(tokenizer: Any, added: Collection[int], tokens: list[int]) -> str:
-    """Without special tokens, but for those of --add_tokens, which the reference has too."""
-    runs = itertools.groupby(tokens, added.__contains__)
-    return "".join(tokenizer.decode(list(run), skip_special_tokens=not is_added) for is_added, run in runs)
+def _decode(tokenizer: Any, shown: Collection[int], tokens: list[int]) -> str:
+    """Without special tokens, but for those `shown`, which a reference has too."""
+    runs = itertools.groupby(tokens, shown.__contains__)
+    return "".join(tokenizer.decode(list(run), skip_special_tokens=not is_shown) for is_shown, run in runs)
 
 
 def _generate(model: Any, args: TrainingArguments, accelerator: Accelerator, inputs: Any, **options: Any) -> Any:

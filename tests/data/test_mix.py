@@ -127,7 +127,7 @@ def test_a_mixed_run_overwrites_its_folder_but_none_of_its_data(flags, tmp_path,
     (tmp_path / "mix.json").write_text(json.dumps({"dataset": ["demo", str(inside)]}))
     assert "would delete --dataset" in refusal("train_lisa", **flags, config=tmp_path / "mix.json")
     (tmp_path / "mix.json").write_text(json.dumps({"dataset": ["demo", str(inside.rename(tmp_path / "b.jsonl"))]}))
-    assert not (run("train_lisa", **flags, config=tmp_path / "mix.json") / "checkpoint-7").exists()
+    assert not (run("train_lisa", **flags, config=tmp_path / "mix.json", max_length=128) / "checkpoint-7").exists()
 
 
 def test_scoring_alone_speaks_of_no_training_rows(tmp_path):

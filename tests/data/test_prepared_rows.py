@@ -40,14 +40,15 @@ def test_a_row_that_the_model_can_hold_is_kept_whole_and_text_keeps_its_blocks(t
     assert data.longest_row == rows.batch([index])["input_ids"].shape[1] == 5004
 
 
-def test_rows_that_the_model_cannot_hold_are_counted_or_if_they_are_most_refused(tmp_path):
-    data = load(pair_file(tmp_path / "a.jsonl", ("q", "x"), ("q", "y" * 200)))
-    assert targets(data.train) == ["x</s>", "y" * 125]
-    assert "Truncated 1 training row(s) to the model's 128 positions" in data.report
-    path = pair_file(tmp_path / "a.jsonl", ("q", "y" * 200))
-    with pytest.raises(UsageError, match=r"1 of 1 rows are longer than the model's 128 positions.*--max_length 128"):
+def test_rows_that_the_model_cannot_hold_need_a_flag_unless_the_run_has_begun(tmp_path, monkeypatch):
+    path = pair_file(tmp_path / "a.jsonl", ("q", "x"), ("q", "y" * 200), ("q" * 200, "z"))
+    with monkeypatch.context() as patch:
+        patch.setattr(TrainingArguments, "resumed", {"step": 1})
+        assert any("a new one would stop" in line for line in load(path).report)
+    with pytest.raises(UsageError, match=r"2 training row.* 128 positions. The first: .*line 2.*--max_length 128"):
         load(path)
-    assert targets(load(path, max_length=128).train) == ["y" * 125]
+    assert targets(load(path, skip_bad_rows=True).train) == ["x</s>"]
+    assert targets(load(path, max_length=128).train) == ["x</s>", "y" * 125]
     unanswered = write_jsonl(tmp_path / "b.jsonl", [{"messages": chat("q", "a", "r" * 200)}])
     assert targets(load(unanswered, tokenizer=tiny_tokenizer(CHATML)).train) == ["a<|im_end|>"]
 
@@ -64,8 +65,38 @@ def test_rows_with_images_follow_the_same_rules_of_length_and_weight(tmp_path):
     batch = data.train.batch([0])
     assert batch["weights"][batch["labels"] != -100].tolist() == [0.5] * 9001
     assert 0 <= data.longest_row - batch["labels"].shape[1] < 16
-    with pytest.raises(UsageError, match="1 of 1 rows are longer than the model's 512 positions"):
+    with pytest.raises(UsageError, match=r"1 training row.* longer than the model's 512 positions"):
         load_for(512)
+
+
+def test_token_rows_without_weight_are_dropped(tmp_path):
+    weights = [[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, -1]]
+    rows = [{"input_ids": [5, 6, 7], "labels": [5, -100, 7], "weights": one} for one in weights]
+    data = load(write_jsonl(tmp_path / "a.jsonl", rows))
+    assert (data.train.batch([0])["weights"].tolist(), data.dropped_rows) == ([[0, 0, -1]], 3)
+
+
+@pytest.mark.parametrize("weight", [float("nan"), float("inf"), -float("inf"), 1e39, 1e30])
+def test_a_weight_that_no_loss_can_take_is_a_bad_row(tmp_path, weight):
+    for row in (
+        {"prompt": "q", "response": "a", "weight": weight},
+        {"messages": [*chat("q"), {"role": "assistant", "content": "a", "weight": weight}]},
+        {"input_ids": [5, 6], "weights": [1, weight]},
+    ):
+        with pytest.raises(UsageError, match=r"line 1: `weights?` .*--skip_bad_rows"):
+            load(write_jsonl(tmp_path / "a.jsonl", [row]))
+
+
+@pytest.mark.parametrize("dataset", ["d/*.jsonl", "d/../d", "all.jsonl"])
+def test_an_evaluation_set_inside_the_training_data_does_not_train(tmp_path, dataset):
+    (tmp_path / "d").mkdir()
+    pair_file(tmp_path / "d/rows.jsonl", ("q", "a"))
+    pair_file(tmp_path / "all.jsonl", ("q", "a"), ("r", "b"))
+    exam = pair_file(tmp_path / "d/exam.jsonl", ("r", "b"))
+    exam.write_text(exam.read_text() + "{broken\n")
+    data = load(tmp_path / dataset, eval_dataset=str(exam), skip_bad_rows=True)
+    assert (targets(data.train), targets(data.eval), data.scored_on) == (["a</s>"], ["b</s>"], "held-out rows")
+    assert load(exam, eval_dataset=str(exam), skip_bad_rows=True).scored_on == "training rows"
 
 
 def test_the_copies_of_a_held_out_row_do_not_train(tmp_path):

@@ -157,7 +157,8 @@ def test_named_evaluation_rows_that_train_are_not_scored_unless_all_do(tmp_path,
 
     assert scored("three") == (["three"], [])
     assert scored("three", "two") == (["three"], ["eval: 1 evaluation row(s) also train, and are not scored"])
-    assert scored("two") == (["two"], ["Warning: 1 evaluation row(s) of eval also train, so scores are too good."])
+    assert scored("two") == (["two"], [])
+    assert "also train, so scores are too good" in scored("two", "one")[1][0]
 
 
 def test_the_cache_follows_the_file_the_tokenizer_the_template_and_the_flags(tmp_path):

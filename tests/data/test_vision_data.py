@@ -3,17 +3,19 @@ import io
 import json
 import pickle
 import shutil
+import types
 
 import numpy as np
 import pytest
 import torch
-from data_files import write_jsonl
+from data_files import arguments, write_jsonl
 from PIL import Image
-from tiny_vlms import RETRIEVAL, TINY_VLMS, tiny_processor
+from tiny_vlms import RETRIEVAL, TINY_VLMS, _image_processor, _tokenizer, tiny_processor
+from transformers import MllamaProcessor
 
 from common.args import VisionArguments
 from common.base import UsageError
-from common.data import load_vision_data
+from common.data import evaluation_batches, load_vision_data
 from common.data.vision import encoder
 
 CHAT = [name for name in TINY_VLMS if name not in RETRIEVAL]
@@ -253,6 +255,16 @@ def test_the_cache_is_reused_until_an_image_changes(folder, monkeypatch):
         load(folder, [ONE, TWO])
 
 
+def test_cross_attention_never_sees_the_blank_images_that_pad_a_batch(folder):
+    llava, accelerator = tiny_processor("llava"), types.SimpleNamespace(process_index=0, num_processes=1)
+    images = _image_processor("Mllama", size={"height": 32, "width": 32})
+    tokenizer = _tokenizer(extra_special_tokens={"image_token": "<image>"})
+    mllama = MllamaProcessor(images, tokenizer, chat_template=llava.chat_template)
+    for processor, expected in ((mllama, [[0, 3], [1], [2]]), (llava, [[0, 1, 2, 3]])):
+        rows = load(folder, [ONE, NONE, TWO, ONE], processor=processor).train
+        assert [batch.indices for batch in evaluation_batches(rows, arguments("a"), accelerator)] == expected
+
+
 def test_rows_are_held_out_with_their_copies(folder):
     splits = load(folder, [ONE | {"answer": str(number)} for number in range(6)], eval_dataset_size=2)
     answers = splits.train.prompts([0, 1, 2, 3])[1] + splits.eval.prompts([0, 1])[1]
@@ -266,8 +278,8 @@ def test_the_captions_of_an_image_stay_on_one_side(folder):
     rows = [{"image": f"{name}.png", "caption": f"{name} {number}"} for number in range(3) for name in "ab"]
     data = load(folder, rows, "clip", eval_dataset_size=1)
     assert len(data.train) == 3 and data.eval.batch([0])["image_id"] not in data.train.batch([0, 1, 2])["image_id"]
-    leaky = load(folder, rows, "clip", eval_dataset=str(write_jsonl(folder / "eval.jsonl", rows[:1])))
-    assert any("Warning: 1 evaluation row(s) of eval also train" in line for line in leaky.report)
+    named = load(folder, rows, "clip", eval_dataset=str(write_jsonl(folder / "eval.jsonl", rows[:1])))
+    assert len(named.train) == 3 and named.eval.batch([0])["image_id"] not in named.train.batch([0, 1, 2])["image_id"]
     shutil.copy(folder / "a.png", folder / "copy.png")
     others = [{"image": "copy.png", "caption": "new"}, rows[1]]
     data = load(folder, rows[:1], "clip", eval_dataset=str(write_jsonl(folder / "eval.jsonl", others)))

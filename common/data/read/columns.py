@@ -6,13 +6,12 @@ from typing import Any
 
 from .cells import is_list_of_objects
 from .messages import MASKS, role_of
-from .rows import BadRow, column_name
+from .rows import WEIGHT, BadRow, column_name
 
 CONVERSATIONS = ("messages", "conversations", "conversation", "dialog", "dialogue", "chat")
 PROMPTS = ("instruction", "prompt", "question", "query", "problem", "input", "source", "user", "human")
 RESPONSES = ("output", "response", "completion", "answer", "solution", "target", "assistant", "gpt")
 TEXTS = ("text", "content", "document")
-WEIGHT = ("weight", "weights", "sample_weight", "example_weight", "row_weight", "loss_weight", "loss_scale")
 _USUAL_PAIRS = {
     ("instruction", "output"),
     ("instruction", "response"),

@@ -34,6 +34,7 @@ def open_data(args: TrainingArguments, demo: Demo, images: bool = False) -> tupl
         cache_dir=args.cache_dir,
         own_folders=[Path(one).resolve() for one in (args.output_dir, args.cache_dir) if one],
         eval_splits=as_values(args.eval_dataset_split),
+        resumes=bool(args.resumed),
     )
     names, eval_names = as_values(args.dataset), as_values(args.eval_dataset)
     is_mixed = len(names) > 1 or len(eval_names) > 1

@@ -12,7 +12,7 @@ from typing import Any
 from common.base.errors import UsageError
 
 from .cells import as_list, as_structure, as_text, excerpt, is_blank, is_list_of_objects, texts_in
-from .columns import KNOWN_COLUMNS, NO_IMAGES, TEXTS, WEIGHT, Shape, is_message, recognise
+from .columns import KNOWN_COLUMNS, NO_IMAGES, TEXTS, Shape, is_message, recognise
 from .messages import (
     has_masked_part,
     is_learnt,
@@ -27,7 +27,7 @@ from .messages import (
     require_no_marked_medium,
     unread_medium,
 )
-from .rows import MAX_MESSAGES, MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Row, column_name
+from .rows import MAX_MESSAGES, MAX_ROW_CHARACTERS, MAX_WEIGHT, TOO_LONG, WEIGHT, BadRow, Row, column_name
 
 ImageSource = Path | bytes  # a file, not yet known to exist, or the content of one
 
@@ -131,7 +131,7 @@ class RowParser:
                 shape, keys = self._shape(row)
                 names = [*shape.parts.values(), *(name for name, part in shape.extras.items() if part == "passage")]
                 if "caption" in shape.parts:  # another caption of a training image is no fair test
-                    return row.image_folder, cells[keys[shape.parts["images"]]]
+                    return row.image_folder.absolute(), cells[keys[shape.parts["images"]]]
                 cells = [cells[keys[name]] for name in names]
         return row.place if isinstance(cells, BadRow) else " ".join(texts_in(cells)).split()
 
@@ -348,8 +348,9 @@ def _weight(columns: dict[str, Any]) -> float:
             weight *= float({"": "1", "true": "1", "false": "0"}.get(spelling, spelling))
         except ValueError:
             weight = math.nan
-        if not 0 <= weight < math.inf:
-            raise BadRow(f"`{name}` is {excerpt(cell)}, not a number of 0 or more. Correct it, or rename the column")
+        if not 0 <= weight <= MAX_WEIGHT:
+            expected = f"a number from 0 to {MAX_WEIGHT:g}"
+            raise BadRow(f"`{name}` is {excerpt(cell)}, not {expected}. Correct it, or rename the column")
     return weight
 
 

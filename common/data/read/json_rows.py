@@ -7,7 +7,17 @@ from typing import Any, TextIO
 
 from common.base.errors import UsageError
 
-from .rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Row, limited_lines, wrapped_rows
+from .rows import (
+    MAX_NESTING,
+    MAX_ROW_CHARACTERS,
+    TOO_LONG,
+    WEIGHT,
+    BadRow,
+    Row,
+    column_name,
+    limited_lines,
+    wrapped_rows,
+)
 
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")  # files that were joined have byte-order marks in the middle
 _LAST_COMMA = re.compile(r",(?=[\s\]}]*\Z)")
@@ -24,17 +34,23 @@ class _TypedNumber(float):
         return self._text
 
 
+_CONSTANTS = {name: _TypedNumber(name) for name in ("NaN", "Infinity", "-Infinity")}
+_NAN = _CONSTANTS["NaN"]
+
+
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | BadRow:
     value = dict(pairs)
     for key, item in pairs if len(value) < len(pairs) else ():
-        if value[key] != item:
+        if value[key] is not item and value[key] != item:
             return BadRow(f"the key {key!r} has two values. Keep one")
+    if _NAN in value.values():  # pandas writes it for a missing value, but a weight that failed must not count as 1
+        return {key: None if item is _NAN and column_name(key) not in WEIGHT else item for key, item in pairs}
     return value
 
 
-# pandas writes NaN for a missing value. Tabs typed into a string are not strictly JSON, but have one meaning.
+# Tabs typed into a string are not strictly JSON, but have one meaning.
 _DECODER = json.JSONDecoder(
-    parse_float=_TypedNumber, parse_constant=lambda _: None, object_pairs_hook=_object, strict=False
+    parse_float=_TypedNumber, parse_constant=_CONSTANTS.get, object_pairs_hook=_object, strict=False
 )
 
 

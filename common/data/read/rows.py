@@ -10,7 +10,9 @@ from common.base.errors import UsageError
 MAX_ROW_CHARACTERS = 2**24
 MAX_NESTING = 64
 MAX_MESSAGES = 2000
+MAX_WEIGHT = 1e9  # far larger ones overflow the gradient's norm
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it"
+WEIGHT = ("weight", "weights", "sample_weight", "example_weight", "row_weight", "loss_weight", "loss_scale")
 _WRAPPERS = {"instances", "data", "rows", "records", "examples", "items"}  # keys under which an object lists rows
 SHARED = {"instruction", "definition", "prompt", "context", "system", "system_prompt", "tools"}  # apply to those rows
 

@@ -11,6 +11,7 @@ import xxhash
 
 from common.base.errors import UsageError
 from common.base.progress import progress_bar
+from common.data.lengths import LengthLimit
 
 from .formats import Example, RowParser, is_cut
 from .rows import BadRow, Row
@@ -36,7 +37,8 @@ class Selection:
     def __post_init__(self) -> None:
         self.parser, self.is_cut = replace(self.parser), is_cut(self.first)
         self.key = [self.source.signature, repr(self.parser), self.skips_bad_rows, self.label, self.limit]
-        self.rows_read = self.truncated = 0
+        self.rows_read = self.truncated = self._long_rows = 0
+        self._first_long = ""
         self.notes: dict[str, None] = {}  # further lines for the summary
         self._counts: Counter[str] = Counter()  # rows, by the line of the summary that gives their number
         self._firsts: dict[str, str] = {}
@@ -77,6 +79,14 @@ class Selection:
         """Count a good row that has no target."""
         self._count(_DROPPED, f"{place}: {reason}.")
 
+    def skips_long_row(self, place: str, limit: LengthLimit) -> bool:
+        """Count a row that is over the limit. Unless --max_length set that, it is a bad row."""
+        if self.skips_bad_rows and not limit.is_given:
+            self.reject(place, f"the row is longer than {limit}")
+            return True
+        self._long_rows, self._first_long = self._long_rows + 1, self._first_long or place
+        return False
+
     def warn(self, place: str, warnings: Iterable[str]) -> None:
         """Count a row for each of the warnings, which complete "3 training row(s) …"."""
         for warning in warnings:
@@ -99,6 +109,7 @@ class Selection:
             "report": [*lines, *list(self.source.request.notes)[:10], *self.notes, *counted.values()],
             "rows_read": self.rows_read,
             "left_out": self._counts[_SKIPPED] + self._counts[_DROPPED],
+            "long_rows": [self._long_rows, self._first_long],
             "error_if_empty": error,
         }
 

@@ -15,7 +15,7 @@ from common.data.mix import Encoder, Record
 from common.data.read.cells import as_structure, as_text, excerpt, is_blank
 from common.data.read.formats import Conversation, PlainText, Tokens, is_cut
 from common.data.read.messages import message_text
-from common.data.read.rows import BadRow
+from common.data.read.rows import MAX_WEIGHT, BadRow
 from common.data.read.selection import Selection
 
 from .chat import ChatRenderer, Rendered
@@ -166,8 +166,10 @@ class TextEncoder(Encoder):
     def _given_row(self, selection: Selection, place: str, example: Tokens) -> Iterator[TokenRow]:
         lists = self._checked_lists(example)
         targets = np.flatnonzero(lists["labels"] != -100)
-        if not targets.any():  # nothing predicts the first token
-            selection.drop(place, "it has no label to learn")
+        # Nothing predicts the first token.
+        learnt = np.flatnonzero(((lists["labels"] != -100) & (np.float32(lists.get("weights", 1)) != 0))[1:]) + 1
+        if not learnt.size:
+            selection.drop(place, "its weights are 0" if targets.any() else "it has no label to learn")
             return
         # The last run of targets is the answer, which evaluation generates.
         start = targets[np.diff(targets, prepend=-2) > 1][-1]
@@ -179,7 +181,7 @@ class TextEncoder(Encoder):
             row.extra["labels"] = cut["labels"].tolist()
         if "weights" in cut:
             row.extra["weights"] = cut["weights"].tolist()
-        kept = row if is_target[1:].any() else None
+        kept = row if learnt[0] < len(ids) else None
         yield from self._finished(selection, place, example, kept, int(targets[-1]) + 1)
 
     def _checked_lists(self, example: Tokens) -> dict[str, np.ndarray]:
@@ -187,8 +189,10 @@ class TextEncoder(Encoder):
         cells = {name: cell for name, cell in example.cells.items() if name == "input_ids" or not is_blank(cell)}
         lists = {name: _numbers(cell, name, float if name == "weights" else int) for name, cell in cells.items()}
         for name, values in lists.items():
-            if values.ndim != 1 or not np.isfinite(values).all():
+            if values.ndim != 1:
                 raise BadRow(f"`{name}` is {excerpt(cells[name])}, not a list of finite numbers. Make it one")
+            if name == "weights" and (abs(values) > MAX_WEIGHT).any():
+                raise BadRow(f"`weights` holds {max(values, key=abs):g}, beyond ±{MAX_WEIGHT:g}. Scale them down")
             if len(values) != len(lists["input_ids"]):
                 raise BadRow(f"`{name}` has {len(values):,} values for {len(lists['input_ids']):,} `input_ids`")
         lists.setdefault("labels", lists["input_ids"])
@@ -208,6 +212,8 @@ class TextEncoder(Encoder):
             columns = {name: _column(example.columns[name], name, kind) for name, kind in self._keep_columns.items()}
         except BadRow as problem:
             selection.reject(place, problem)
+            return
+        if end > self.limit.tokens and selection.skips_long_row(place, self.limit):
             return
         if row is None:
             selection.drop(place, f"its prompt fills {self.limit}")
@@ -233,6 +239,6 @@ def _numbers(cell: Any, name: str, kind: type) -> np.ndarray:
         values = np.array(as_structure(cell, f"`{name}`"), dtype=float)  # a missing value becomes NaN
     except (ValueError, TypeError, OverflowError):
         values = np.array(np.nan)
-    if np.isnan(values).any() or (kind is int and ((values != values.round()) | (abs(values) > 2**53)).any()):
+    if not np.isfinite(values).all() or (kind is int and ((values != values.round()) | (abs(values) > 2**53)).any()):
         raise BadRow(f"`{name}` is {excerpt(cell)}, and must hold only {'whole ' * (kind is int)}numbers. Correct it")
     return values.astype(kind)

@@ -75,10 +75,14 @@ class ImageEncoder(Encoder):
         info.update(fingerprint=content.hexdigest(), image_bytes=image_bytes)
 
     def read(self, records: Records, position: int) -> DecodedRow:
+        text, sources = self.stored(records, position)
+        return text, [decode_image(source, self._side)[0] for source in sources]
+
+    def stored(self, records: Records, position: int) -> tuple[Any, list[str | bytes]]:
         text, sources = marshal.loads(records[position])
         if isinstance(sources, int):
             _, sources = marshal.loads(records[position - sources])
-        return text, [decode_image(source, self._side)[0] for source in sources]
+        return text, sources
 
     def _image_files(self, selection: Selection) -> Records:
         """The files that the rows name. Kept apart, so that each start can see quickly whether one has changed."""

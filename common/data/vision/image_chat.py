@@ -11,6 +11,7 @@ from PIL import Image
 from common.args.flags import VisionArguments
 from common.args.parsing import refuse_unused
 from common.base.errors import UsageError
+from common.data.cache import Records
 from common.data.lengths import LengthLimit
 from common.data.read.formats import Caption, Conversation, Example, PlainText, Tokens
 from common.data.read.messages import has_masked_part, message_text
@@ -42,6 +43,7 @@ class ChatEncoder(ImageEncoder):
         tokens = [self.marker, str(getattr(self.tokenizer, "image_token", self.marker))]
         self._image_ids = self.tokenizer.convert_tokens_to_ids(tokens)
         self._tokens_by_size: dict[tuple[int, int], int] = {}
+        self._attends_across = "cross_attention_mask" in processor.model_input_names
         self._set_up_template(args)
 
     def _set_up_template(self, args: VisionArguments) -> None:
@@ -68,10 +70,13 @@ class ChatEncoder(ImageEncoder):
                 sizes = [image.size for image in shown]
                 if (tokens := self._most_tokens(rendered, sizes)) > self.limit.tokens:
                     inputs = self.inputs([rendered], [[Image.new("RGB", size) for size in sizes]])
+                    is_long = inputs["input_ids"].shape[1] > self.limit.tokens
+                    if is_long and selection.skips_long_row(place, self.limit):
+                        continue
                     if not self._row(rendered, inputs, 0):
                         selection.drop(place, f"its prompt fills {self.limit}")
                         continue
-                    selection.truncated += inputs["input_ids"].shape[1] > self.limit.tokens
+                    selection.truncated += is_long
                 identity = content_digest(f"[{rendered.identity()}, {[image.digest for image in shown]}]".encode())
                 stored = replace(rendered, weight=conversation.weight).stored()
                 rows.append(ImageRow(identity, stored, shown, min(tokens, self.limit.tokens)))
@@ -146,6 +151,10 @@ class ChatEncoder(ImageEncoder):
         if row:
             row.is_target &= ~np.isin(row.ids, self._image_ids)  # with --train_on_prompt
         return row
+
+    def batch_key(self, records: Records, position: int) -> int:
+        """A batch is padded with blank images, which Llama 3.2 Vision's cross-attention would see."""
+        return self.stored(records, position)[0][0].count(self.marker) if self._attends_across else 0
 
     def batch(self, decoded: list[DecodedRow]) -> dict[str, Any]:
         inputs, rows = self._processed(decoded)

@@ -43,7 +43,8 @@ class _RetrievalEncoder(ImageEncoder):
     def __init__(self, args: VisionArguments, processor: Any, limit: LengthLimit) -> None:
         flags = ["chat_template", "train_on_prompt", "eval_generate", "prompt_column", "response_column"]
         refuse_unused(args, [*flags, "split_special_tokens"], "in retrieval")
-        super().__init__(args, processor, min(limit, LengthLimit(processor.tokenizer.model_max_length, False)))
+        tokens = min(limit.tokens, processor.tokenizer.model_max_length)
+        super().__init__(args, processor, LengthLimit(tokens, limit.is_given))
         # SigLIP reads the last position, and was trained to attend to the padding before it.
         self._attends_to_padding = type(processor).__name__.startswith("Siglip")
 
@@ -56,7 +57,10 @@ class _RetrievalEncoder(ImageEncoder):
             text = caption[: character_limit(self.limit.tokens)]
             ids = tokenizer(text, truncation=True, max_length=min(self.limit.tokens, 2**30))["input_ids"]  # with EOS
             # This call comes last, because a tokenizer is saved with the truncation of its last call.
-            selection.truncated += len(tokenizer(text, verbose=False)["input_ids"]) > len(ids)
+            if len(tokenizer(text, verbose=False)["input_ids"]) > len(ids):
+                if selection.skips_long_row(place, self.limit):
+                    continue
+                selection.truncated += 1
             content = ids, image.digest, content_digest(caption.encode())
             rows.append(ImageRow(image.digest, content, images, len(ids)))
         return rows
