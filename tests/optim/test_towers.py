@@ -1,4 +1,3 @@
-import json
 import re
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from torch import nn
 
 from common.base import UsageError
 from common.optim.towers import Place, block_names, locate_parameters, placement_notes
+from train_vlm_layerdecay import Arguments, lr_scale
 
 ROOT = Path(__file__).parents[2]
 INTERNVL_G_RULES = yaml.safe_load((ROOT / "configs/internvl_g_rules.yaml").read_text())["layer_rules"]
@@ -189,31 +189,21 @@ def test_a_bad_rule_is_named(rule, message):
         locate_parameters(TINY_VLMS["clip"](), [{"match": "text_projection", "tower": "projector"}, rule])
 
 
-@pytest.mark.parametrize("prefix", ["", "internvl."])
-def test_internvl_g_rules(prefix):
-    vision = {"vision_model.embeddings.class_embedding": 0, "clip_projector.cross_attn.q_bias": 13}
-    vision |= {f"vision_model.encoder.layers.{index}.ls1": index + 1 for index in range(12)}
-    language = {"query_tokens": 0, "logit_scale": 0, "qllama.model.embed_tokens.weight": 0}
-    language |= {f"qllama.model.layers.{index}.mlp.up_proj.weight": index + 1 for index in range(2)}
-    language |= dict.fromkeys(["qllama.model.norm.weight", "qllama.lm_head.weight", "text_projection"], 3)
-    language |= dict.fromkeys(["clip_projector2.cross_attn.q_bias", "itm_head.bias"], 3)
-    expected = {prefix + name: Place("vision", depth, 12) for name, depth in vision.items()}
-    expected |= {prefix + name: Place("language", depth, 2) for name, depth in language.items()}
-    assert locate_parameters(with_names(dict.fromkeys(expected, 1)), INTERNVL_G_RULES) == expected
+# InternVL's scales for 3 vision blocks at 0.9 and 4 language blocks at 0.8, before its language scale and its cap of 1.
+INTERNVL_VISION = {f"vision_model.encoder.layers.{block}.ls1": 0.9 ** (3 - block) for block in range(3)}
+INTERNVL_VISION |= {"vision_model.embeddings.class_embedding": 0.9**4, "clip_projector.cross_attn.q_bias": 1 / 0.9}
+INTERNVL_LANGUAGE = {f"qllama.model.layers.{block}.mlp.up_proj.weight": 0.8 ** (4 - block) for block in range(4)}
+INTERNVL_LANGUAGE |= dict.fromkeys(["query_tokens", "logit_scale", "qllama.model.embed_tokens.weight"], 0.8**5)
+INTERNVL_LANGUAGE |= dict.fromkeys(["qllama.model.norm.weight", "qllama.lm_head.weight", "text_projection"], 1 / 0.8)
+INTERNVL_LANGUAGE |= dict.fromkeys(["clip_projector2.cross_attn.q_bias", "itm_head.bias"], 1 / 0.8)
 
 
 @pytest.mark.parametrize("prefix", ["", "internvl."])
-def test_internvl_g_rules_give_internvls_own_table(prefix):
-    path = ROOT.parent / "shared/data/internvl_g_groups.json"
-    if not path.exists():
-        pytest.skip("the table computed by InternVL's code is absent")
-    table = json.loads(path.read_text())
-    model = with_names({prefix + row["name"]: row["ndim"] for row in table["parameters"]})
-    places = locate_parameters(model, INTERNVL_G_RULES)
-    for row in table["parameters"]:
-        place = places[prefix + row["name"]]
-        assert (place.tower, place.blocks) == (row["tower"], table[f"{row['tower']}_blocks"])
-        for setting, expected in zip(table["settings"], row["lr_scale"], strict=True):
-            exponent = -1 if place.depth > place.blocks else place.blocks + 1 - place.depth
-            scale = setting[f"{place.tower}_layer_decay"] ** exponent * setting.get(f"{place.tower}_lr_scale", 1)
-            assert min(scale, 1) == pytest.approx(expected), row["name"]
+@pytest.mark.parametrize("language_scale", [0.5, 2, 10])
+def test_internvl_g_rules_give_internvls_rates(prefix, language_scale):
+    scales = INTERNVL_VISION | {name: scale * language_scale for name, scale in INTERNVL_LANGUAGE.items()}
+    expected = {prefix + name: min(scale, 1) for name, scale in scales.items()}
+    rates = {"vision_layer_decay": 0.9, "language_layer_decay": 0.8, "language_lr_scale": language_scale}
+    args = Arguments(model_name_or_path="any", dry_run=True, **rates)
+    places = locate_parameters(with_names(dict.fromkeys(expected, 1)), INTERNVL_G_RULES)
+    assert {name: lr_scale(place, args) for name, place in places.items()} == pytest.approx(expected)
