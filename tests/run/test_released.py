@@ -23,6 +23,8 @@ SCRIPTS = {
     "028660e/mixed": "train_lisa",
     "028660e/templates": "train_lisa",
     "028660e/vision": "train_vlm_layerdecay",
+    "bc8edad/dpo": "examples.train_dpo",
+    "bc8edad/vision": "train_vlm_layerdecay",
 }
 OTHER_TOKENS = ["ce89a4c/retrieval", "028660e/recommended", "028660e/templates"]  # under today's rules
 OTHER_RULES = [*OTHER_TOKENS, "028660e/lora"]  # its end token now trains
@@ -68,6 +70,19 @@ def test_under_other_rules_a_run_goes_on_from_its_own_weights_and_step(key, stor
     assert [line["active"] for line in metrics(out)] == [line["active"] for line in metrics(released)]
     unmoved = run(SCRIPTS[key], **flags | {"max_steps": 3, "output_dir": tmp_path / "unmoved"})
     assert_same_weights(released / "checkpoint-3", unmoved, tolerance=1e-7)
+
+
+def test_a_measured_rate_is_kept(stored):
+    released, flags = stored("bc8edad/recommended", "checkpoint-12")
+    assert_ends_as_released(released, run("train_random_linear", **flags), tolerance=2e-5)
+
+
+def test_a_run_that_was_measuring_its_rate_goes_on_from_that_rate(stored):
+    released, flags = stored("bc8edad/recommended")
+    now, then = metrics(run("train_random_linear", **flags)), metrics(released)
+    assert now[:3] == then[:3] and len(now) == len(then)
+    for key in ("loss", "learning_rate"):
+        assert now[3][key] == pytest.approx(then[3][key], rel=1e-4)
 
 
 def test_a_released_run_resumes_twice_from_its_first_command_which_names_no_length(stored, tmp_path, capsys):
