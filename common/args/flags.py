@@ -1,7 +1,7 @@
 """The flags that the scripts share. Each script adds its own in a subclass."""
 
 import os
-from dataclasses import FrozenInstanceError, dataclass
+from dataclasses import FrozenInstanceError, dataclass, fields
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -24,6 +24,7 @@ _output = partial(flag, group="Output", may_change=True)
 
 # Refused when nothing is evaluated. The batch size is not: recipes set it to fit a card, whatever the data.
 EVALUATION_FLAGS = ["eval_steps", "eval_generate", "max_eval_samples", "eval_only"]
+_NO_INPUTS = ["output_dir", "cache_dir", "resume_from_checkpoint", "hub_model_id", "add_tokens"]
 
 
 def _launcher_precision() -> str:
@@ -206,6 +207,9 @@ class TrainingArguments:
     report_to: str = _output(
         "tensorboard", "Accelerate's trackers, separated by commas or spaces, or `none`", words=True
     )
+    push_to_hub: bool = _output(False, "upload the model and its card at the end; of a finished run, only upload")
+    hub_model_id: str | None = _output(None, "repository to upload to (default: yours, named as --output_dir)")
+    hub_private_repo: bool | None = _output(None, "keep that repository private (default: true)")
 
     def __post_init__(self) -> None:
         data = "eval_dataset" if self.eval_only and not self.dataset else "dataset"
@@ -282,7 +286,11 @@ class TrainingArguments:
         if not self.eval_steps:
             refuse_unused(self, ["load_best_model_at_end", "early_stopping_patience"], "without --eval_steps")
         if self.eval_only:
-            refuse_unused(self, ["resume_from_checkpoint", "dry_run"], "with --eval_only")
+            refuse_unused(self, ["resume_from_checkpoint", "dry_run", "push_to_hub"], "with --eval_only")
+        if not self.push_to_hub:
+            refuse_unused(
+                self, ["hub_model_id"] + ["hub_private_repo"] * bool(self.hub_private_repo), "without --push_to_hub"
+            )
 
     def _check_memory(self) -> None:
         if not self.gradient_checkpointing:
@@ -326,6 +334,16 @@ class TrainingArguments:
     def tokenizer_source(self) -> Source:
         return self.source(self.tokenizer, "tokenizer") if self.tokenizer else self.source()
 
+    def inputs(self) -> list[tuple[str, str]]:
+        """Each flag, a fork's too, with each of its texts that may name a file, a folder or a repository to read."""
+        names = [field.name for field in fields(self) if field.name not in _NO_INPUTS]
+        values = [(name, value) for name in names for value in as_values(getattr(self, name))]
+        return [(name, value) for name, value in values if value and isinstance(value, str)]
+
+    @cached_property
+    def licence(self) -> dict[str, Any]:
+        return self.source().licence()
+
     @cached_property
     def resumed(self) -> dict[str, Any]:
         """The manifest of the checkpoint to resume, or {} for a new run. `Checkpoints.choose` verifies it later."""
@@ -340,7 +358,8 @@ class TrainingArguments:
 
     def _resumed_revision(self) -> str | None:
         model, revision = self._resumed_setting(MODEL_SETTING), self.resumed.get("model_revision")
-        if self.resume_from_checkpoint == "auto" and not self.resumed:  # a finished run need not have a checkpoint
+        may_be_finished = self.resume_from_checkpoint == "auto" or (self.push_to_hub and not self.overwrite_output_dir)
+        if may_be_finished and not self.resumed:  # a finished run need not have a checkpoint
             flags = saved_flags(Path(self.output_dir))
             model, revision = flags.get("model_name_or_path"), flags.get("model_revision")
         return revision if model == self.model_name_or_path else None

@@ -1,22 +1,41 @@
 """Finds a model's files, in a folder or at one commit on the Hub."""
 
+import contextlib
+import json
+import os
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import cached_file
+import huggingface_hub
+import yaml
+from huggingface_hub.errors import EntryNotFoundError, OfflineModeIsEnabled
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from .errors import UsageError
-from .files import read_record
+from .files import files_in, read_record, write_atomically
 
 PROCESSOR_FILES = ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"]
+LICENCE_FILE = re.compile(
+    r"[\w-]*(LICEN[CS]E|NOTICE|COPYING|USE_POLICY)[\w.-]*(?<!\.py)(?<!\.json)(?<!\.jsonl)(?<!\.csv)"
+    r"|(?i:licen[cs]e|notice)(\.md|\.txt)?"
+)
+# transformers takes one of these that fails to download for one that the model does not have.
+_SMALL_FILE = re.compile(
+    r"((generation_|adapter_|tokenizer_|\w*processor_)?config|special_tokens_map|added_tokens|tekken|tokenizer)\.json"
+    r"|(vocab|merges|chat_template)\.\w+|additional_chat_templates/.+|[^/]+\.(model|tiktoken)|README\.md"
+    rf"|{LICENCE_FILE.pattern}"
+)
+_CARD_HEADER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
+_USUAL_FILES = ["config.json", "tokenizer_config.json", "adapter_config.json", "tokenizer.json"]
 _MISSING_PACKAGE = re.compile(r"(?:requires the (?=\w+ library)|optional dependencies: |`pip install (?=\w+`))(\w+)")
 
 
 @dataclass(frozen=True)
 class Source:
-    """The folder or Hub repository that --`flag` names."""
+    """The folder or Hub repository that --`flag` names. A file that it lists is read, or else that is an error."""
 
     flag: str
     name: str
@@ -26,27 +45,53 @@ class Source:
     modified: float  # so that a cache tells a folder from what it held before
 
     def load(self, auto_class: Any) -> Any:
-        options = {"cache_dir": self.cache_dir, "revision": self.revision, "trust_remote_code": self.trust_remote_code}
+        for name in self.listing:
+            if _SMALL_FILE.fullmatch(name):
+                self.file(name)
+        options = {"cache_dir": self.cache_dir, "revision": self.commit(), "trust_remote_code": self.trust_remote_code}
         try:
             return auto_class.from_pretrained(self.name, **options)
         except Exception as error:  # the libraries have no common base for theirs
             raise self.not_loaded(error) from error
 
-    def file(self, name: str, download: bool = True) -> Path | None:
+    def remote_class(self, reference: str) -> Any:
+        """The class that an entry of a config's `auto_map` names, from this commit's code."""
         try:
-            path = cached_file(
-                self.name,
-                name,
-                cache_dir=self.cache_dir,
-                revision=self.revision,
-                local_files_only=not download,
-                _raise_exceptions_for_gated_repo=False,
-                _raise_exceptions_for_missing_entries=False,
-                _raise_exceptions_for_connection_errors=False,
-            )
-        except (OSError, ValueError) as error:
+            return get_class_from_dynamic_module(reference, self.name, cache_dir=self.cache_dir, revision=self.commit())
+        except Exception as error:
             raise self.not_loaded(error) from error
-        return Path(path) if path else None
+
+    @cached_property
+    def listing(self) -> list[str]:
+        """The names of its files. Those of a commit are asked for once, and then kept in the cache."""
+        if os.path.exists(self.name):
+            return sorted(path.name for path in self._folder.glob("*") if path.is_file())
+        kept = self._folder.parents[1] / f"files-{self._folder.name}.json"
+        if names := read_record(kept).get("files"):
+            return names
+        try:
+            names = huggingface_hub.HfApi().list_repo_files(self.name, revision=self._folder.name)
+        except OfflineModeIsEnabled:
+            return [path.relative_to(self._folder).as_posix() for path in files_in(self._folder)]
+        except Exception as error:
+            raise UsageError(
+                f"The Hub did not list the files of {self}: {briefly(error)}\n"
+                "Try again. If the cache holds the whole model, set HF_HUB_OFFLINE=1."
+            ) from error
+        with contextlib.suppress(OSError):  # a shared cache may be read-only
+            write_atomically(kept, json.dumps({"files": names}))
+        return names
+
+    def file(self, name: str, download: bool = True) -> Path | None:
+        """None if it has no such file."""
+        if (path := self._folder / name).is_file():
+            return path
+        if not download or name not in self.listing:
+            return None
+        try:
+            return self._download(name, self._folder.name)
+        except Exception as error:
+            raise UsageError(f"{name} of {self} did not arrive from the Hub: {briefly(error)}\nTry again.") from error
 
     def json(self, name: str, download: bool = True) -> dict[str, Any]:
         """Empty if the file is missing or damaged."""
@@ -57,12 +102,38 @@ class Source:
 
     def commit(self) -> str | None:
         """The commit that `revision` names now, or None for a folder."""
-        if Path(self.name).exists():
+        if os.path.exists(self.name):
             if self.revision:
                 raise UsageError(f"--model_revision has no effect on {self.name}, which is not on the Hub. Remove it.")
             return None
-        config = self.file("config.json")  # without one, loading it gives the reason
-        return config.parent.name if config else self.revision  # the cache has a folder for each commit
+        return self._folder.name
+
+    def licence(self) -> dict[str, Any]:
+        """What its card's header says of the licence."""
+        card = self.file("README.md")
+        with contextlib.suppress(TypeError, ValueError, yaml.YAMLError):
+            header = _CARD_HEADER.match(card.read_text("utf-8-sig", "replace")) if card else None
+            values = dict(yaml.safe_load(header[1])) if header else {}
+            return {key: value for key, value in values.items() if str(key).startswith("license")}
+        return {}
+
+    @cached_property
+    def _folder(self) -> Path:
+        """The cache has one for each commit, and also knows a branch's commit when the Hub cannot be reached."""
+        if os.path.exists(self.name):
+            return Path(self.name)
+        absent = []
+        for name in _USUAL_FILES:
+            try:
+                return self._download(name, self.revision).parent
+            except EntryNotFoundError as error:
+                absent.append(error)
+            except Exception as error:
+                raise self.not_loaded(error) from error
+        raise self.not_loaded(absent[0])
+
+    def _download(self, name: str, revision: str | None) -> Path:
+        return Path(huggingface_hub.hf_hub_download(self.name, name, revision=revision, cache_dir=self.cache_dir))
 
     def not_loaded(self, error: Exception) -> UsageError:
         if "trust_remote_code" in str(error):

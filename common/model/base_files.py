@@ -1,4 +1,4 @@
-"""An export's config, tokenizer and processor files: the base's own, with only what the run has changed.
+"""An export's config, tokenizer, processor and licence files: the base's own, with only what the run has changed.
 
 `save_pretrained` would write them in this version's format, which older versions and converters misread. So it only
 serves to find the changes: what differs between saving the run's objects and saving freshly loaded ones.
@@ -14,7 +14,7 @@ from typing import Any
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
 
 from common.base.files import files_in
-from common.base.hub import PROCESSOR_FILES, Source
+from common.base.hub import LICENCE_FILE, PROCESSOR_FILES, Source
 
 _Json = dict[str, Any]
 _TOKENIZER = ["tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"]
@@ -35,6 +35,10 @@ def config_files(model: Any, class_name: str, source: Source) -> dict[str, bytes
             files["generation_config.json"], before = b"{}", {}
         _apply(files, "generation_config.json", before, before | model.generation_config.to_diff_dict())
     return _without_paths(files)
+
+
+def licence_files(source: Source) -> dict[str, bytes]:
+    return _read(source, filter(LICENCE_FILE.fullmatch, source.listing))
 
 
 def processor_files(processor: Any, model: Source, source: Source) -> dict[str, bytes]:

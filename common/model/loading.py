@@ -1,6 +1,7 @@
 """Loads configs, tokenizers and models."""
 
 import copy
+import functools
 import hashlib
 import re
 from collections.abc import Collection
@@ -22,11 +23,12 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
 from common.args import TrainingArguments
 from common.base.distributed import on_main
 from common.base.errors import UsageError, is_out_of_memory
-from common.base.hub import briefly
+from common.base.hub import Source, briefly
 from common.data.text.template import stop_token_ids
 from common.freezing.host import HostAllocator
 from common.freezing.layers import parameter_aliases, replace_parameter
@@ -85,12 +87,15 @@ def empty_model(auto_class: Any, config: PreTrainedConfig, args: TrainingArgumen
         )
     if auto_class is AutoModelForCausalLM:
         auto_class = _class_for_text(config, args)
-    options = {"dtype": StoragePolicy(args).dtype, "trust_remote_code": args.trust_remote_code}
+    options = {"dtype": StoragePolicy(args).dtype}
     if args.attn_implementation:
         options["attn_implementation"] = args.attn_implementation
+    build = functools.partial(auto_class.from_config, trust_remote_code=False)
+    if args.trust_remote_code and auto_class.__name__ in getattr(config, "auto_map", {}):
+        build = _remote_class(auto_class, config, args.source())._from_config
     try:
         with torch.device("meta"):
-            model = auto_class.from_config(copy.deepcopy(config), **options)
+            model = build(copy.deepcopy(config), **options)
     except (ValueError, ImportError) as error:
         attention = f" with --attn_implementation {args.attn_implementation}" if args.attn_implementation else ""
         raise UsageError(
@@ -101,6 +106,15 @@ def empty_model(auto_class: Any, config: PreTrainedConfig, args: TrainingArgumen
     with torch.device("meta"):
         grow_tables(model, added)
     return model
+
+
+def _remote_class(auto_class: Any, config: PreTrainedConfig, source: Source) -> Any:
+    """What `from_config` does for a model with its own code, except that it would take the code of `main`."""
+    model_class = source.remote_class(config.auto_map[auto_class.__name__])
+    if not type(config).__module__.startswith("transformers."):
+        auto_class.register(type(config), model_class, exist_ok=True)
+    model_class.register_for_auto_class(auto_class)
+    return add_generation_mixin_to_remote_model(model_class)
 
 
 def _class_for_text(config: PreTrainedConfig, args: TrainingArguments) -> Any:

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from common.base import UsageError
+from common.base.console import say
 from common.base.hub import Source
 
 # Constants that older versions saved, and the scales of quantised activations. Unpacked weights need neither.
@@ -101,7 +102,8 @@ def new_weights(model: PreTrainedModel, missing: set[str], unused: set[str], sou
             f"The files of {source} lack {len(essential)} of the weights of {type(model).__name__}, which would start "
             f"from random values: {_some(essential)}.{instead} Check that config.json belongs to these weights."
         )
-    PartialState().print(f"notice: the files of {source} lack {_some(absent)}, so these weights start from scratch.")
+    if PartialState().is_main_process:
+        say(f"notice: the files of {source} lack {_some(absent)}, so these weights start from scratch.")
     return [name for name in absent if ".pooler." not in name]
 
 

@@ -24,7 +24,7 @@ from common.freezing import Weights
 from common.freezing.layers import head_names
 from common.freezing.policy import FLOAT_DTYPES
 from common.freezing.storage import is_finite, round_into
-from common.model.base_files import config_files, processor_files, with_dtype
+from common.model.base_files import config_files, licence_files, processor_files, with_dtype
 from common.model.loading import own_class, settle_generation
 
 from .model_files import RECORD, install_model, remove_model_folder
@@ -38,6 +38,8 @@ def prepare_export(model: Any, processor: Any, args: TrainingArguments) -> None:
     model.export_files, base = {}, args.source()
     on_main(lambda: model.export_files.update(config_files(model, own_class(model).__name__, base)))
     on_main(lambda: model.export_files.update(processor_files(processor, base, args.tokenizer_source())))
+    on_main(lambda: model.export_files.update(licence_files(base)))
+    on_main(lambda: args.licence)  # is kept for the card
 
 
 def export_model(

@@ -7,6 +7,7 @@ an added file is not in the record, and an edited one has another checksum.
 import contextlib
 import filecmp
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from common.base.files import (
     settle,
     write_atomically,
 )
+from common.base.hub import LICENCE_FILE
 
 RECORD = ".written.json"
 WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
@@ -31,7 +33,7 @@ PATTERNS = ["config.json", "README.md", *WEIGHTS, "generation_config.json", "*pr
 PATTERNS += ["tokenizer.model", "tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"]
 PATTERNS += ["training.png"]
 # `from_pretrained` would let these override a new model that does not have them.
-_OVERRIDING = ["adapter_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json"]
+OVERRIDING = ["adapter_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json"]
 _WHOLE, _MOVING = ".whole-model", ".moving-model"
 
 
@@ -57,9 +59,10 @@ def finish_install(folder: Path) -> None:
 
 
 def _in_the_way(folder: Path, new: list[str], edited: Iterable[str]) -> list[Path]:
-    """The user's files that would spoil the `new` model. A card does not, nor an edit to this run's own settings."""
+    """The user's files that would spoil the `new` model. A card or a licence does not, nor an edit to the run's own."""
     weights = [*WEIGHTS, "adapter/adapter_*"] if "adapter/adapter_config.json" in new else WEIGHTS
-    others = set(matching(folder, [*PATTERNS, *_OVERRIDING, *new])) - {folder / name for name in ("README.md", *edited)}
+    harmless = ["README.md", *filter(LICENCE_FILE.fullmatch, new), *edited]
+    others = set(matching(folder, [*PATTERNS, *OVERRIDING, *new])) - {folder / name for name in harmless}
     return sorted({*matching(folder, weights), *others})
 
 
@@ -70,6 +73,12 @@ def add_file(folder: Path, name: str, content: bytes) -> None:
     target = _free_place(scratch, folder / name)
     write_record(folder, _recorded(folder) | {target.name: file_checksum(scratch)})
     scratch.replace(target)
+
+
+def own_files(folder: Path) -> dict[str, Path]:
+    """The model that a run wrote in `folder`, with the user's edits: each file, by its name in the model."""
+    names = sorted(_recorded(folder), key=len, reverse=True)  # an edited file wins over the run's own beside it
+    return {re.sub(r"(\.new)+$", "", name): folder / name for name in names}
 
 
 def _remove_model(folder: Path) -> dict[str, str]:

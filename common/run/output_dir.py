@@ -6,10 +6,10 @@ file stays, or is renamed if it is in the way. --overwrite_output_dir only lets 
 
 import contextlib
 import dataclasses
-import inspect
 import json
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ import filelock
 import yaml
 
 from common.args import TrainingArguments
-from common.args.parsing import as_values
 from common.base import RunError, UsageError
 from common.base.files import (
     MANIFEST,
@@ -39,8 +38,12 @@ from common.base.files import (
 
 from . import model_files
 
+PENDING_UPLOAD = ".pending-upload"
 _LOCK = ".lock"
-_SAME_RUN = ["output_dir", "skip_bad_rows"]  # flags that do not make it another run
+_MODEL_PARTS = ["config.json", "tokenizer*", *model_files.WEIGHTS]
+_SHARE_THE_FOLDER = ["--dataset", "--eval_dataset", "--image_folder", "--replay_dataset"]  # they skip a run's files
+# Flags that do not make it another run.
+_SAME_RUN = ["output_dir", "skip_bad_rows", "push_to_hub", "hub_model_id", "hub_private_repo"]
 _LOGS = ["summary.json", "metrics.jsonl", "layer_norms.jsonl", "param_groups.json"]
 _LOGS += ["generations/step-*[0-9].jsonl", "generations/ema_step-*[0-9].jsonl"]
 _OUTPUTS = [RUN_CONFIG, *_LOGS, *model_files.PATTERNS, "checkpoint-[0-9]*", "ema", "adapter", "generations"]
@@ -83,7 +86,7 @@ def require_usable(folder: Path) -> None:
         raise RunError(f"--output_dir {folder} can no longer be written to. Check its permissions and its disk.")
 
 
-def require_inputs_outside(folder: Path, args: TrainingArguments) -> None:
+def require_inputs_outside(folder: Path, args: TrainingArguments, data_files: Iterable[Path] = ()) -> None:
     """Refuse to write over the run's own inputs, or over another run's folder."""
     outputs = [output.resolve() for output in matching(folder, _OUTPUTS)]
 
@@ -92,11 +95,12 @@ def require_inputs_outside(folder: Path, args: TrainingArguments) -> None:
 
     if args.ema_decay and (folder / "ema" / RUN_CONFIG).exists():
         raise UsageError(f"--ema_decay would replace the run in {folder / 'ema'}. Choose another --output_dir.")
-    for flag in ("model_name_or_path", "tokenizer", "chat_template", "dataset", "eval_dataset"):
-        for source in map(Path, filter(os.path.exists, map(os.path.expanduser, as_values(getattr(args, flag))))):
-            is_model = flag in ("model_name_or_path", "tokenizer") and source.is_dir()
-            if is_output(source) or (is_model and (source.samefile(folder) or any(map(is_output, source.iterdir())))):
-                raise UsageError(f"A run in {folder} would delete --{flag} {source}. Choose another --output_dir.")
+    named = [(f"--{flag}", Path(os.path.expanduser(value))) for flag, value in args.inputs()]
+    for what, path in [*named, *(("the data file", path) for path in data_files)]:
+        # A model's files may be the output folder's own, or links to them.
+        parts = matching(path, _MODEL_PARTS) if os.path.isdir(path) and what not in _SHARE_THE_FOLDER else []
+        if os.path.exists(path) and any(map(is_output, [path, *parts])):
+            raise UsageError(f"A run in {folder} would delete {what} {path}. Choose another --output_dir.")
 
 
 def require_free(folder: Path, args: TrainingArguments) -> None:
@@ -163,15 +167,27 @@ def claim_folder(folder: Path, args: TrainingArguments, continues_from: Path | N
             set_aside(path)
     elif continues_from is None:
         _remove_logs(folder, args)
-    (folder / "summary.json").unlink(missing_ok=True)
+    for name in ("summary.json", PENDING_UPLOAD):
+        (folder / name).unlink(missing_ok=True)
     for path in checkpoint_folders(folder):
         if continues_from is None:
             remove_checkpoint(path)
         elif step_of(path) > done:  # or `auto` would take it
             set_aside(path)
-    flags = run_config(args)
+    _write_flags(folder, run_config(args))
+
+
+def _write_flags(folder: Path, flags: dict[str, Any]) -> None:
+    """A config that the user has edited stays in place if it says what this run does, and is set aside if not."""
+    config, written = folder / RUN_CONFIG, yaml.safe_dump(saved_flags(folder), sort_keys=False)
+    text = config.read_text("utf-8", "replace") if config.exists() else written
     write_atomically(folder / RUN_FLAGS, json.dumps(flags))
-    write_atomically(folder / RUN_CONFIG, yaml.safe_dump(flags, sort_keys=False))
+    if text != written:
+        with contextlib.suppress(ValueError, yaml.YAMLError):
+            if yaml.safe_load(text) == flags:
+                return
+        set_aside(config)
+    write_atomically(config, yaml.safe_dump(flags, sort_keys=False))
 
 
 def remove_checkpoint(folder: Path) -> None:
@@ -210,7 +226,8 @@ def model_folders(folder: Path) -> list[Path]:
 
 
 def script_name(args: TrainingArguments) -> str:
-    return Path(inspect.getfile(type(args))).stem
+    """Code that is pasted into a notebook has no file."""
+    return Path(getattr(sys.modules.get(type(args).__module__), "__file__", "notebook")).stem
 
 
 def run_config(args: TrainingArguments) -> dict[str, Any]:

@@ -1,20 +1,14 @@
 """A base is read whole or refused, and its export keeps its files but for what training changed."""
 
 import json
-import re
-import shlex
 import shutil
-import socket
 
 import peft
 import pytest
 import torch
 import transformers as hf
-import yaml
-from huggingface_hub.utils import filter_repo_objects
-from runs import ROOT, run, saved_weights, summary
+from runs import run, saved_weights, summary
 from safetensors.torch import save_file
-from tiny_models import write_rows
 from tiny_tokenizers import CHATML, LLAMA3
 
 from common.run.log import RunLog
@@ -149,31 +143,3 @@ def test_stale_shards_do_not_hide_a_head(job, base):
     edit(base / "config.json", tie_word_embeddings=True)
     (base / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": "gone.safetensors"}}')
     assert read(run("train_lisa", **job | {"max_steps": 1}) / "config.json")["tie_word_embeddings"] is False
-
-
-def test_the_documented_upload_holds_the_model_and_nothing_private(flags, tmp_path):
-    private = tmp_path / "private<h1>`"
-    base = shutil.copytree(flags["model_name_or_path"], private / "private_model")
-    rows = [{"question": f"private {number}?", "answer": "private"} for number in range(8)]
-    (private / "chat.jinja").write_text(CHATML)
-    settings = {"dataset": [str(write_rows(private / f"private_{name}.jsonl", rows[name::2])) for name in (0, 1)]}
-    settings |= {"add_tokens": ["```\n<h1>"], "chat_template": str(private / "chat.jinja"), "eval_dataset_size": 1}
-    (private / "job.json").write_text(json.dumps(settings))
-    more = {"method": "lora", "lora_r": 2, "eval_generate": True, "max_new_tokens": 2, "learning_rate": 1e-5}
-    out = run("train_lisa", config=private / "job.json", model_name_or_path=base, **more, output_dir=private / "out")
-
-    (command,) = re.findall(r"^hf upload (?:.*\\\n)*.*", (ROOT / "docs/walkthrough.md").read_text(), re.MULTILINE)
-    words = shlex.split(command.replace("\\\n", ""))
-    patterns = [words[index + 1] for index, word in enumerate(words) if word == "--include"]
-    names = [path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file()]
-    (tmp_path / "hub").mkdir()
-    for name in filter_repo_objects(names, allow_patterns=patterns):
-        content = shutil.copyfile(out / name, tmp_path / "hub" / name).read_bytes()
-        assert b"private" not in content and str(tmp_path).encode() not in content
-        assert "events" not in name and f"{socket.gethostname()}.".encode() not in content
-    assert hf.AutoTokenizer.from_pretrained(tmp_path / "hub").chat_template == CHATML
-    assert hf.AutoModelForCausalLM.from_pretrained(tmp_path / "hub").generation_config.eos_token_id == [1, 3]
-    card = (tmp_path / "hub/README.md").read_text()
-    shown = yaml.safe_load(re.search("```yaml\n(.*?)```", card, re.DOTALL)[1])
-    assert (shown["add_tokens"], shown["learning_rate"]) == (["```\n<h1>"], 1e-5) and card.count("```") == 4
-    assert (tmp_path / "hub/training.png").exists()

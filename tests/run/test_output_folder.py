@@ -230,3 +230,31 @@ def test_a_run_goes_on_once_its_own_config_is_edited(job, tmp_path, edit):
     run("train_lisa", config=config, resume_from_checkpoint="auto", output_dir=tmp_path)
     assert json.loads((tmp_path / "summary.json").read_text())["steps"] == edit.get("max_steps", 2)
     assert ("bfloat16" in (tmp_path / "config.json").read_text()) == ("export_dtype" in edit)
+
+
+def test_an_edited_config_is_kept(job, finished, tmp_path):
+    out = shutil.copytree(finished, tmp_path / "out")
+    config, fresh = out / "run_config.yaml", job | {"resume_from_checkpoint": None, "overwrite_output_dir": True}
+    run("train_lisa", **fresh | {"max_steps": 1}, output_dir=out)
+    edited = config.read_text().replace("max_steps: 1", "max_steps: 2  # mine")
+    config.write_text(edited)
+    run("train_lisa", config=config, resume_from_checkpoint="auto", output_dir=out)
+    assert config.read_text() == edited and not list(out.glob("set-aside*"))
+    run("train_lisa", **fresh | {"max_steps": 1}, output_dir=out)
+    assert (out / "set-aside-1-run_config.yaml").read_text() == edited and "# mine" not in config.read_text()
+
+
+@pytest.mark.parametrize("place", ["", "ema", "checkpoint-2"])
+def test_a_run_never_replaces_what_a_forks_own_flag_names(job, finished, tmp_path, refusal, place):
+    out = shutil.copytree(finished, tmp_path / "out")
+    before, flags = contents(out), job | {"resume_from_checkpoint": None, "overwrite_output_dir": True}
+    message = refusal("examples.train_distill", **flags, teacher=out / place, output_dir=out)
+    assert "would delete --teacher" in message and contents(out) == before
+
+
+def test_a_run_never_replaces_a_data_file_that_a_link_leads_to(job, finished, tmp_path, refusal):
+    out = shutil.copytree(finished, tmp_path / "out")
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/rows.jsonl").symlink_to(shutil.copy(job["dataset"], out / "checkpoint-2"))
+    flags = job | {"dataset": tmp_path / "data", "resume_from_checkpoint": None, "overwrite_output_dir": True}
+    assert "would delete the data file" in refusal("train_lisa", **flags, output_dir=out)

@@ -36,6 +36,7 @@ from common.run.launch import resume_command
 from common.run.log import RunLog, end_token_warning
 from common.run.outline import require_fitted
 from common.run.signals import StopSignal
+from common.run.upload import open_repository, upload_model
 
 from . import manifest, migration, resume
 from .state_files import load_training_state, save_training_state
@@ -62,9 +63,12 @@ class Checkpoints:
             with contextlib.ExitStack() as held:
                 on_main(lambda: held.enter_context(output_dir.locked(self._folder)))
                 output_dir.require_shared(self._folder)
-                if not self._args.resume_from_checkpoint:
+                may_only_upload = self._args.push_to_hub and (self._folder / "summary.json").exists()
+                if not (self._args.resume_from_checkpoint or may_only_upload):
                     on_main(lambda: output_dir.require_free(self._folder, self._args))
                 on_main(lambda: output_dir.require_inputs_outside(self._folder, self._args))
+                if self._args.push_to_hub:
+                    on_main(lambda: open_repository(self._args))
                 self._cleanup = held.pop_all()
         return self
 
@@ -78,6 +82,8 @@ class Checkpoints:
                     raise cause from error
                 self._rescue(error)
                 error.last_checkpoint = self._last_good()  # type: ignore[attr-defined]
+            if error is None and self._started:
+                self._upload()
 
     def choose(self, data: Splits, total_steps: int, fixed: dict[str, Any] | None = None) -> Path | None:
         """Pick and check the checkpoint to resume from. Returns the folder to load weights from, if not the base.
@@ -89,9 +95,11 @@ class Checkpoints:
         args.freeze()  # for a script that does not call `fit_memory`
         self._settings = resume.run_settings(args, data, self._accelerator.num_processes) | (fixed or {})
         self._template_date, self._end_token = data.template_date, data.end_token
-        is_auto = args.resume_from_checkpoint == "auto"
-        if is_auto and on_main(lambda: resume.is_finished(args, self._settings, total_steps)):
-            on_main(lambda: say(f"{self._folder} holds this run, finished. There is nothing to do."))
+        on_main(lambda: output_dir.require_inputs_outside(self._folder, args, data.files))
+        if on_main(lambda: resume.is_finished(args, self._settings, total_steps)):
+            verb = "train" if args.push_to_hub else "do"
+            on_main(lambda: say(f"{self._folder} holds this run, finished. There is nothing to {verb}."))
+            self._upload()
             raise SystemExit(0)
         found, saved = on_main(lambda: resume.find_checkpoint(args))
         if found is None:
@@ -190,6 +198,12 @@ class Checkpoints:
         best = self._folder / f"checkpoint-{self._log.best.step}"
         on_main(lambda: manifest.verified_manifest(best))
         on_main(lambda: copy_export(best / _EXPORT, self._folder, self._weights, self._args))
+
+    def _upload(self) -> None:
+        """The other ranks do not wait, since it may take hours."""
+        if self._args.push_to_hub and self._accelerator.is_main_process:
+            migration.record_model(self._folder, None)
+            upload_model(self._args)
 
     def _rescue(self, error: Exception) -> None:
         """Save the steps that an error in an evaluation or the export would cost. Inside a step, nothing is whole."""

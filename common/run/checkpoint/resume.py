@@ -34,8 +34,11 @@ def run_settings(args: TrainingArguments, data: Splits, ranks: int) -> dict[str,
 
 
 def is_finished(args: TrainingArguments, settings: dict[str, Any], steps: int) -> bool:
-    """Whether --output_dir holds this very run, complete."""
+    """Whether --output_dir holds this very run, complete, and the flags do not ask to train it again."""
     folder = Path(args.output_dir)
+    only_uploads = args.push_to_hub and (not args.overwrite_output_dir or (folder / output_dir.PENDING_UPLOAD).exists())
+    if not (args.resume_from_checkpoint == "auto" or only_uploads):
+        return False
     known = saved_flags(folder)  # a flag that is newer than the run is not in its fingerprint
     then = {name: value for name, value in settings.items() if not name.startswith("--") or name[2:] in known}
     is_same = output_dir.finished_fingerprint(folder, args) == manifest.content_checksum(then)
@@ -101,15 +104,16 @@ def require_resumable(
     """`saved` is the checkpoint's manifest; the rest describes the run that would resume from it."""
     if changes := manifest.changed_settings(saved["settings"], settings, args):
         lines = [f"The checkpoint {checkpoint} comes from a run with other settings:", *changes.values()]
+        quoted = shlex.quote(str(checkpoint))
         if (config := checkpoint.parent / RUN_CONFIG).exists():
             own = ["--config", config, "--output_dir", args.output_dir, "--resume_from_checkpoint", checkpoint]
             lines.append(f"To resume with the run's own settings, use only these flags: {shlex.join(map(str, own))}")
         lines.append(
-            f"To start a new run from its weights, give --model_name_or_path {checkpoint} and another --output_dir"
-            + (f", after `python -m common.consolidate {checkpoint}`." if saved["shards"] > 1 else ".")
+            f"To start a new run from its weights, give --model_name_or_path {quoted} and another --output_dir"
+            + (f", after `python -m common.consolidate {quoted}`." if saved["shards"] > 1 else ".")
         )
         raise UsageError("\n".join(lines))
-    if saved["model_revision"] not in (None, args.model_revision):
+    if saved.get("model_revision") not in (None, args.model_revision):
         raise UsageError(
             f"The checkpoint {checkpoint} comes from commit {saved['model_revision']} of {args.model_name_or_path}, "
             f"and --model_revision names {args.model_revision}. Remove the flag, or start a new run."

@@ -29,7 +29,7 @@ print(match("photo.png", candidate_labels=["a cat", "a dog"], hypothesis_templat
 
 
 def model_card(args: TrainingArguments, script: str, summary: dict[str, Any], averaged: bool) -> str:
-    header: dict[str, Any] = {"library_name": "transformers", "tags": ["fine-tuned", script]}
+    header: dict[str, Any] = {"library_name": "transformers", "tags": ["fine-tuned", script], **args.licence}
     title, base = "A fine-tuned model", "A local model"
     if args.model_revision:  # only a model from the Hub has one
         header["base_model"] = args.model_name_or_path

@@ -1,21 +1,30 @@
 """Sends curves, pictures and sample answers to the trackers of --report_to."""
 
 import contextlib
+import os
 import textwrap
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from accelerate import Accelerator
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 
 from .pictures import run_picture
 
+_PROJECT_VARIABLES = {"wandb": "WANDB_PROJECT", "comet_ml": "COMET_PROJECT_NAME"}
 _BOARD_WIDTH = 330  # TensorBoard shrinks a wider picture, and its labels with it
 
 
 class Trackers:
     def __init__(self, accelerator: Accelerator, name: str, config: dict[str, Any], done: int) -> None:
         options = {"tensorboard": {"purge_step": done + 1}} if done else {}  # hides the steps that are redone
+        # Accelerate would give each tracker `name` as its project, which wins over the tracker's own variable.
+        projects = {kind: os.environ.get(variable) for kind, variable in _PROJECT_VARIABLES.items()}
+        accelerator.log_with = [
+            LOGGER_TYPE_TO_CLASS[str(kind)](project) if (project := projects.get(str(kind))) else kind
+            for kind in accelerator.log_with
+        ]
         accelerator.init_trackers(name, init_kwargs=options)
         self._others = [tracker for tracker in accelerator.trackers if tracker.name != "tensorboard"]
         self._board = next((tracker.writer for tracker in accelerator.trackers if tracker not in self._others), None)
