@@ -92,8 +92,8 @@ def _without_named_rows(
     named = [found[found >= 0] for found in map(hashes, eval_sets)]
     inside, rest = np.concatenate([rows[:0], *(one for one in named if np.isin(one, rows).all())]), []
     for one in train_sets:
-        is_named = np.isin(hashes(one), inside)
-        if is_named.any() and not is_named.all():
+        is_named = np.isin(found := hashes(one), inside)
+        if is_named.any() and not is_named[found >= 0].all():
             one.source.request.note(f"{one.source.name}: {is_named.sum():,} row(s) are scored, and so do not train")
             one = one.where(~is_named)
         rest.append(one)
