@@ -21,7 +21,8 @@ from common.freezing.layers import find_blocks
 from common.freezing.storage import LazyWeight
 from common.freezing.streaming import in_backward
 
-_TOKENWISE = re.compile("MLP|Moe|MoE|Norm")  # classes that treat each token alone. `TargetLoss` checks that they do
+# Classes that treat each token alone. `TargetLoss` checks that they do.
+_TOKENWISE = re.compile("(MLP|MoeBlock|MoE|Norm)$")
 
 
 def expanded(tensor: torch.Tensor) -> torch.Tensor:
@@ -147,11 +148,11 @@ class Chunks:
     def _in_stretches(self, block: nn.Module) -> Iterator[None]:
         """Let the block's MLP and norms take a long row a stretch at a time, each under a checkpoint of its own."""
 
-        def run(forward: Callable, hidden: torch.Tensor, *args: Any, **options: Any) -> Any:
-            if args or options or hidden.ndim != 3 or hidden.shape[1] <= self.limit:
-                return forward(hidden, *args, **options)
+        def run(forward: Callable, *args: Any, **options: Any) -> Any:
+            if len(args) != 1 or options or args[0].ndim != 3 or args[0].shape[1] <= self.limit:
+                return forward(*args, **options)
             outputs = []
-            for stretch in hidden.split(self.limit, dim=1):
+            for stretch in args[0].split(self.limit, dim=1):
                 outputs.append(checkpoint(forward, stretch, use_reentrant=False))
                 torch.clear_autocast_cache()
             # Some mixtures also return their router's scores.

@@ -3,11 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers as hf
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from late_device import LateStreams
 from runs import TRAIN_ROWS, assert_same_weights, run
-from tiny_models import padded_batch, tiny_model
+from tiny_models import CONFIGS, SIZES, padded_batch, tiny_model
 
 from common.args import TrainingArguments, UsageError
 from common.data import Batch
@@ -62,8 +63,11 @@ def test_chunks_give_the_models_own_loss_and_gradients(build, monkeypatch, name)
     assert_same_gradients(model, stock)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "mixture", "convolutional"])
-def test_a_long_row_goes_through_the_mlp_and_the_norms_in_stretches(build, name):
+@pytest.mark.parametrize("name", ["llama", "gpt2", "Qwen3Moe", "GptOss", "convolutional"])
+def test_a_long_row_goes_through_the_mlp_and_the_norms_in_stretches(build, name, monkeypatch):
+    sizes = SIZES | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    if name not in CONFIGS:
+        monkeypatch.setitem(CONFIGS, name, lambda: getattr(hf, f"{name}Config")(**sizes))
     stock, model, widths = tiny_model(name), tiny_model(name), []
     batch = Batch(padded_batch(TRAIN_ROWS[:1]), [0])
     expected = stock(**batch.inputs, use_cache=False).loss
