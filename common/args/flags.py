@@ -172,6 +172,10 @@ class TrainingArguments:
     frozen_device: Literal["cpu", "disk"] | None = _memory(
         None, "where weights are offloaded while not in use; disk is --output_dir's (default: the compute device)"
     )
+    gpu_blocks: int | None = _memory(None, "with --frozen_device, this many blocks stay on the GPU", at_least=1)
+    ram_blocks: int | None = _memory(
+        None, "with --frozen_device disk, this many more stay in RAM; the head counts as the first", at_least=1
+    )
     offload_active: bool | None = _memory(
         None, "under Adafactor, offload the active weights and their gradients too (default: true)"
     )
@@ -298,6 +302,10 @@ class TrainingArguments:
         if not self.offload_activations or self.checkpointed_blocks or self.fsdp:
             reason = "without --offload_activations, or with --checkpointed_blocks or --fsdp"
             refuse_unused(self, ["max_chunk_tokens"], reason)
+        if not self.frozen_device or self.frozen_dtype in ("int8", "nf4"):
+            refuse_unused(self, ["gpu_blocks"], "without --frozen_device, or with --frozen_dtype int8 or nf4")
+        if self.frozen_device != "disk":
+            refuse_unused(self, ["ram_blocks"], "without --frozen_device disk")
         if self.frozen_device != "disk" or self.offload_active is False:
             refuse_unused(self, ["gradient_device"], "without --frozen_device disk, or with --offload_active false")
         if not self.frozen_device or not self.factored or self.secondary_device:

@@ -13,6 +13,8 @@ class Settings:
     mixed_precision: str = "no"
     frozen_dtype: str | None = None
     frozen_device: str | None = None
+    gpu_blocks: int | None = None
+    ram_blocks: int | None = None
     offload_active: bool | None = None
     gradient_device: str | None = None
     secondary_device: str | None = None
