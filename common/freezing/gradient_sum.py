@@ -52,15 +52,15 @@ class GradientSum:
                 part.add_(piece)
 
     def take(self, dense: bool) -> torch.Tensor | None:
-        """The sum, after which the next step's begins. With `dense` it is a dense tensor, if need be of zeros."""
-        if dense and self.dense is None:
-            self.dense = self._host.zeros(self._shape) if self._host else self._zeros()
-        total = self.so_far()
+        """The sum, after which the next step's begins."""
+        total = self.so_far(dense)
         self._clear()
         return total
 
-    def so_far(self) -> torch.Tensor | None:
-        """The sum of the terms until now, to read or to change in place."""
+    def so_far(self, dense: bool = False) -> torch.Tensor | None:
+        """The sum until now, to read or to change in place. With `dense` it is a dense tensor, if need be of zeros."""
+        if dense and self.dense is None:
+            self.dense = self._host.zeros(self._shape) if self._host else self._zeros()
         if self.dense is not None and self._sparse is not None:
             self.dense.add_(self._sparse)
             self._sparse = None
@@ -120,6 +120,6 @@ class OffloadedGradientSum(GradientSum):
         self._downloads.wait()
         self._add_sparse(torch.sparse_coo_tensor(rows, values, term.shape, is_coalesced=True, check_invariants=False))
 
-    def so_far(self) -> torch.Tensor | None:
+    def so_far(self, dense: bool = False) -> torch.Tensor | None:
         self._downloads.wait()
-        return super().so_far()
+        return super().so_far(dense)
