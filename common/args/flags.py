@@ -61,6 +61,7 @@ class TrainingArguments:
     add_tokens: list[str] | None = _model(
         None, "text only: new tokens, whose embeddings train under every method", words=True, may_change=False
     )
+    stock_forward: bool = _model(False, "the model's own forward pass, with none of our short cuts; takes more memory")
     trust_remote_code: bool = _model(False, "run the code that comes with the model")
     cache_dir: str | None = _model(None, "folder for downloads and prepared data (default: Hugging Face's)")
     attn_implementation: str | None = _model(None, "sdpa, eager, flash_attention_2, … (default: the model's)")
@@ -306,6 +307,8 @@ class TrainingArguments:
             refuse_unused(self, ["gpu_blocks"], "without --frozen_device, or with --frozen_dtype int8 or nf4")
         if self.frozen_device != "disk":
             refuse_unused(self, ["ram_blocks"], "without --frozen_device disk")
+        if self.stock_forward:
+            refuse_unused(self, ["max_chunk_tokens"], "with --stock_forward")
         if self.frozen_device != "disk" or self.offload_active is False:
             refuse_unused(self, ["gradient_device"], "without --frozen_device disk, or with --offload_active false")
         if not self.frozen_device or not self.factored or self.secondary_device:

@@ -1,23 +1,82 @@
 """Attention that keeps no scores, also over rows that are joined into one sequence to save their padding."""
 
+import contextlib
 import functools
+import inspect
 import itertools
 import math
+import re
 import sys
-from collections.abc import Callable, Iterable
-from types import SimpleNamespace
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from common.freezing.streaming import in_backward
 
 from .probes import is_close
 
-JOINED_ATTENTION = {"sdpa": "joined_rows_fused", "eager": "joined_rows_plain"}
+FUSED_ATTENTION = "fused_sdpa"
+JOINED_ATTENTION = {"sdpa": "joined_rows_fused", FUSED_ATTENTION: "joined_rows_fused", "eager": "joined_rows_plain"}
 _QUERIES_AT_ONCE = 512  # under a sliding window
+
+
+def use_fused_attention(model: torch.nn.Module) -> None:
+    """Replace `sdpa` in this model alone, for padded batches, vision towers and generation."""
+    _register()
+    parts = [part for part in model.modules() if isinstance(getattr(part, "config", None), PreTrainedConfig)]
+    if all(_takes_any_attention(sys.modules[type(part).__module__]) for part in parts):
+        for config in (part.config for part in parts):
+            if config._attn_implementation == "sdpa":
+                config._attn_implementation_internal = FUSED_ATTENTION  # the setter would also change the other towers
+
+
+@contextlib.contextmanager
+def joined_attention(config: PreTrainedConfig) -> Iterator[None]:
+    """Within it, the model attends over joined rows. Flash attention does that by itself."""
+    _register()
+    own = config._attn_implementation
+    config._attn_implementation_internal = JOINED_ATTENTION.get(own, own)
+    try:
+        yield
+    finally:
+        config._attn_implementation_internal = own
+
+
+def join_in_backward(config: PreTrainedConfig, loss: torch.Tensor) -> None:
+    """The same for the length of `loss`'s backward pass, in which activation checkpoints run their blocks again."""
+
+    def enter(gradient: torch.Tensor) -> None:
+        if config._attn_implementation in JOINED_ATTENTION:  # or another loss in this pass has been here
+            (stack := contextlib.ExitStack()).enter_context(joined_attention(config))
+            torch.autograd.Variable._execution_engine.queue_callback(stack.close)
+
+    if loss.requires_grad:
+        loss.register_hook(enter)
+
+
+@functools.cache
+def _register() -> None:
+    """Under names of our own, so that other models are not affected."""
+    AttentionInterface.register(FUSED_ATTENTION, _fused_attention)
+    AttentionMaskInterface.register(FUSED_ATTENTION, sdpa_mask)
+    for own, name in JOINED_ATTENTION.items():
+        AttentionInterface.register(name, functools.partial(_attend, own == "eager"))
+        AttentionMaskInterface.register(name, _window_as_mask)
+
+
+@functools.cache
+def _takes_any_attention(code: ModuleType) -> bool:
+    """False for a model that does things of its own when its attention is called `sdpa`."""
+    with contextlib.suppress(OSError, TypeError):  # a class from a notebook has no file
+        return not re.search(r"""(==|!=| in) [^\n]*["']sdpa["']|["']sdpa["']:""", inspect.getsource(code))
+    return False
 
 
 def join_rows_of(inputs: dict[str, Any], implementation: str) -> dict[str, Any]:
@@ -86,10 +145,15 @@ def _attend(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     *,
-    row_lengths: tuple[int, ...],
+    row_lengths: tuple[int, ...] | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """Run the model's own attention on each row. One mask over all rows would cost the square of their sum."""
+    attention: Callable = sys.modules[type(module).__module__].eager_attention_forward if eager else _fused_attention
+    if row_lengths is None and in_backward():  # a plain forward pass is recomputed along with ours
+        return attention(module, query, key, value, attention_mask, **options)
+    if row_lengths is None:
+        raise ValueError("the model does not pass keyword arguments on to its attention")
     if attention_mask is not None and attention_mask.numel():
         raise ValueError("the model builds its own attention mask")
     row_bounds = options.pop("row_bounds")
@@ -100,7 +164,6 @@ def _attend(
         if _varlen_works(query.device, query.dtype, query.shape[-1]):
             return _varlen((query, key, value), row_bounds, max(row_lengths), window, options.get("scaling")), None
 
-    attention: Callable = sys.modules[type(module).__module__].eager_attention_forward if eager else _fused_attention
     attend = functools.partial(attention, module, **options)
     outputs = []
     for row in zip(*(_split_rows(states, row_lengths) for states in (query, key, value)), strict=True):
@@ -180,9 +243,3 @@ def _varlen_works(device: torch.device, dtype: torch.dtype, head_size: int) -> b
 def _window_as_mask(*args: Any, q_length: int = 1, local_size: int | None = None, **kwargs: Any) -> torch.Tensor | None:
     """A mask without elements, as wide as the sliding window. The model hands it to just the layers that slide."""
     return torch.empty(0, 1, q_length, local_size, dtype=torch.bool) if local_size else None
-
-
-AttentionInterface.register("sdpa", _fused_attention)  # for padded batches, vision towers and generation too
-for _own, _name in JOINED_ATTENTION.items():
-    AttentionInterface.register(_name, functools.partial(_attend, _own == "eager"))
-    AttentionMaskInterface.register(_name, _window_as_mask)

@@ -41,7 +41,6 @@ def score_text(
         scores |= {f"eval_{name}_loss": summed / count for name, (summed, count) in sums.items()}
     if args.eval_generate:
         rows = rows.with_answers() if isinstance(rows, MixedRows) else rows
-        loss.use_attention(joined=False)
         with evaluating(weights):
             answers = generate_answers(weights.model, rows, tokenizer, args, accelerator)
         scores |= {"eval_exact_match": sum(row["correct"] for row in answers) / len(answers), "answers": answers}

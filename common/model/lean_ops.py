@@ -1,10 +1,9 @@
-"""RMS norms, gated feed-forward parts and rotary embeddings that keep less for backward, and make fewer temporaries.
+"""RMS norms and gated feed-forward parts that keep fewer activations for backward. docs/methods.md has the savings.
 
 A module is changed only if its own code, run on a probe, gives the same result.
 """
 
 import functools
-import inspect
 from collections import Counter
 from collections.abc import Callable
 from types import MethodType, SimpleNamespace
@@ -14,7 +13,6 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-_ROTARY = "apply_rotary_pos_emb"
 _FUSED_NORM_DEVICES = ("cuda",)  # on a CPU, torch's norm keeps two to four times as much for backward as ours
 
 
@@ -26,8 +24,6 @@ def use_lean_ops(block: nn.Module) -> None:
             module.forward = MethodType(_rms_norm, module)
         elif "MLP" in kind and activation in ("SiLU", "SiLUActivation") and _passes(_is_gated, forward):
             module.forward = MethodType(_gated, module)
-        elif "forward" not in vars(module) and _passes(_rotates_halves, forward):
-            module.forward = MethodType(_attention_forward, module)
 
 
 def describe_lean_ops(model: nn.Module, device: torch.device) -> list[str]:
@@ -35,7 +31,6 @@ def describe_lean_ops(model: nn.Module, device: torch.device) -> list[str]:
     names = {
         _rms_norm: "RMS norms in torch's fused kernel" if device.type in _FUSED_NORM_DEVICES else "lean RMS norms",
         _gated: "lean SiLU gates",
-        _attention_forward: "lean rotary embeddings",
     }
     counts = Counter(getattr(module.forward, "__func__", None) for module in model.modules())
     changed = [f"{counts[function]} {name}" for function, name in names.items() if counts[function]]
@@ -120,61 +115,3 @@ class _SiluGate(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:  # type: ignore[override]
         gate, up = ctx.saved_tensors
         return torch.ops.aten.silu_backward(gradient * up, gate), nn.functional.silu(gate).mul_(gradient)
-
-
-def _rotates_halves(forward: Callable) -> bool:
-    forward = inspect.unwrap(forward)
-    if _ROTARY not in forward.__code__.co_names:
-        return False
-    own = forward.__globals__[_ROTARY]
-    query, key, tables = torch.linspace(-40, 50, 480, device="cpu").sin().view(3, 2, 2, 5, 8)
-    # In bf16 beside fp32 tables, as under autocast: some models round the result, and some do not.
-    for probe in ((query, key, *tables), (query.bfloat16(), key.bfloat16(), *tables)):
-        torch.testing.assert_close(_rotate_both(own, *probe), own(*probe))
-    return True
-
-
-def _attention_forward(module: nn.Module, /, *args: Any, **options: Any) -> Any:
-    """The function is a global of the model's file. Swap it for this call alone, so other models are untouched."""
-    names = inspect.unwrap(type(module).forward).__globals__
-    own = names[_ROTARY]
-    names[_ROTARY] = functools.partial(_rotate_both, own)
-    try:
-        return type(module).forward(module, *args, **options)
-    finally:
-        names[_ROTARY] = own
-
-
-def _rotate_both(own: Callable, *args: Any, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """Calls of any other form than the probe's, such as a rotation of part of each head, go to the model's own."""
-    if len(args) == 4 and not options:
-        query, key, cos, sin = args
-        usual = query.ndim == key.ndim == 4 and cos.ndim == 3 and query.shape[2:] == key.shape[2:] == cos.shape[1:]
-        if usual and not (cos.requires_grad or sin.requires_grad):
-            return _Rotation.apply(query, cos[:, None], sin[:, None]), _Rotation.apply(key, cos[:, None], sin[:, None])
-    return own(*args, **options)
-
-
-class _Rotation(torch.autograd.Function):
-    """states * cos + rotate_half(states) * sin, without building the rotated copy."""
-
-    @staticmethod
-    def forward(ctx: Any, states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(cos, sin)
-        first, second = sin.chunk(2, dim=-1)
-        return _cross_halves(states, cos, first, second, sign=-1)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:  # type: ignore[override]
-        cos, sin = ctx.saved_tensors
-        first, second = sin.chunk(2, dim=-1)
-        return _cross_halves(gradient, cos, second, first, sign=1), None, None
-
-
-def _cross_halves(
-    states: torch.Tensor, cos: torch.Tensor, into_first: torch.Tensor, into_second: torch.Tensor, sign: int
-) -> torch.Tensor:
-    result, half = states * cos, states.shape[-1] // 2
-    result[..., :half].addcmul_(states[..., half:], into_first, value=sign)
-    result[..., half:].addcmul_(states[..., :half], into_second, value=-sign)
-    return result

@@ -36,7 +36,8 @@ class TargetLoss:
     """Sums a loss over a batch's target tokens.
 
     Short cuts are tried against the model's own forward pass, and taken if they match it: joining the rows, applying
-    the head only at targets, and --max_chunk_tokens. `report` says which are in use, and why not.
+    the head only at targets, and --max_chunk_tokens. `report` says which are in use, and why not. --stock_forward
+    takes none.
     """
 
     def __init__(
@@ -63,10 +64,11 @@ class TargetLoss:
                     f"--model_name_or_path {args.model_name_or_path} is not causal: each token sees those after it, "
                     "so the model would read its targets instead of learning them. Give a decoder, such as Llama."
                 )
-            why_whole = fallback_reason(lambda: self._check_head(row.to(accelerator.device)))
+            stock = "--stock_forward is set" if args.stock_forward else ""
+            why_whole = stock or fallback_reason(lambda: self._check_head(row.to(accelerator.device)))
             self._lean_head = not why_whole
             longest = args.max_length or getattr(self._config, "max_position_embeddings", None) or math.inf
-            why_padded = fallback_reason(lambda: self._check_joining(row, longest)) if join_rows else ""
+            why_padded = (stock or fallback_reason(lambda: self._check_joining(row, longest))) if join_rows else ""
             self.joins_rows = join_rows and not why_padded
             why_uncut = why_whole
             if not why_whole and join_rows and (self._chunk_tokens or uploads_weights):
@@ -132,7 +134,6 @@ class TargetLoss:
         targets, weights = labels[is_target], None if weights is None else weights[is_target]
         chunks = self._chunks_for(inputs["attention_mask"], limit) if limit else None
         if self.joins_rows:
-            self.use_attention(joined=True)  # stays set, for an activation checkpoint's recomputation
             is_target = is_target[inputs["attention_mask"].bool()][None]
             inputs = attention.join_rows_of(inputs, self._own_attention)
         # A token is predicted at the position before it.
@@ -150,7 +151,8 @@ class TargetLoss:
         def finished_loss_at(logits: torch.Tensor, which: slice) -> torch.Tensor:
             return loss_at(finish_logits(logits, self._config).float(), which)
 
-        with self._accelerator.autocast():
+        joined = attention.joined_attention(self._config) if self.joins_rows else contextlib.nullcontext()
+        with self._accelerator.autocast(), joined:
             if self._lean_head:
                 output, hidden = self._run_without_head(inputs, chunks)
                 if chunks:
@@ -172,6 +174,8 @@ class TargetLoss:
                 losses = loss_at(logits, slice(0, len(targets))) if len(targets) else logits.sum(dim=1)
                 losses = losses.sum() if summed else losses
                 auxiliary = output.loss - cross_entropy(logits, targets).mean() if asks else 0.0
+        if self.joins_rows:
+            attention.join_in_backward(self._config, losses)
         return losses, auxiliary * len(targets)
 
     def _chunks_for(self, mask: torch.Tensor, limit: int) -> Chunks | None:
@@ -184,11 +188,6 @@ class TargetLoss:
             return Chunks(0, [len(run) for run in runs], [{} for _ in runs], self._offloader, limit)
         options = upload([attention.row_ends(run, self._own_attention) for run in runs], self._accelerator.device)
         return Chunks(1, [sum(run) for run in runs], options, self._offloader, limit)
-
-    def use_attention(self, joined: bool) -> None:
-        """Switch between attention over joined rows and the model's own, which `generate` needs."""
-        if joined_name := attention.JOINED_ATTENTION.get(self._own_attention):
-            self._config._attn_implementation = joined_name if joined else self._own_attention
 
     def _auxiliary(self, output: Any) -> torch.Tensor | float:
         auxiliary = getattr(output, "aux_loss", None)
@@ -271,10 +270,7 @@ class TargetLoss:
         mask = torch.ones_like(ids).tril(row.shape[1] - 2)
         batch = Batch({"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}, [0, 1])
         self.joins_rows = joined
-        try:
-            logits, auxiliary = self._losses(batch, lambda logits, targets: logits.clone(), limit, summed=False)
-        finally:
-            self.use_attention(joined=False)
+        logits, auxiliary = self._losses(batch, lambda logits, targets: logits.clone(), limit, summed=False)
         return logits.view(batch.targets, -1), float(auxiliary)
 
 

@@ -12,12 +12,15 @@ from transformers import PreTrainedModel
 from common.args import TrainingArguments
 from common.base import UsageError
 
+from .attention import use_fused_attention
 from .lean_ops import use_lean_ops
 from .offloading import Offloader, expanded
 
 
 def tune_blocks(model: PreTrainedModel, blocks: Iterable[str], args: TrainingArguments) -> None:
-    """Apply --gradient_checkpointing and --torch_compile, or in its place, leaner norms, gates and rotations."""
+    """Apply --gradient_checkpointing and --torch_compile, or in its place, leaner norms and gates."""
+    if not args.stock_forward:
+        use_fused_attention(model)
     if args.gradient_checkpointing:
         if not recomputable_parts(model):
             raise UsageError(f"{type(model).__name__} does not support --gradient_checkpointing. Remove it.")
@@ -35,7 +38,7 @@ def tune_blocks(model: PreTrainedModel, blocks: Iterable[str], args: TrainingArg
                 kinds = " ".join(type(module).__name__ for module in part.modules())
                 if "Attention" not in kinds and "Expert" not in kinds and next(part.parameters(), None) is not None:
                     part.compile(dynamic=True)
-    else:
+    elif not args.stock_forward:
         for block in blocks:
             use_lean_ops(model.get_submodule(block))
 

@@ -1,5 +1,7 @@
 """On any card, attention gives the stock result, and never goes to the kernel that keeps all scores."""
 
+import contextlib
+
 import pytest
 import torch
 import yaml
@@ -7,7 +9,7 @@ from emulator import on_emulator
 from runs import run, summary
 from transformers import AutoModelForCausalLM, MistralConfig
 
-from common.model.attention import JOINED_ATTENTION, join_rows_of
+from common.model.attention import join_rows_of, joined_attention, use_fused_attention
 
 
 def _errors_and_unfused_calls(dtype, head_size):
@@ -23,9 +25,10 @@ def _errors_and_unfused_calls(dtype, head_size):
         expected = model(ids).logits.flatten(0, 1)
         joined = join_rows_of({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, "sdpa")
         model.cuda()
-        for name, inputs in (("sdpa", {"input_ids": ids}), (JOINED_ATTENTION["sdpa"], joined)):
-            model.config._attn_implementation = name
-            with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
+        model.set_attn_implementation("sdpa")
+        use_fused_attention(model)
+        for scope, inputs in ((contextlib.nullcontext(), {"input_ids": ids}), (joined_attention(model.config), joined)):
+            with scope, torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
                 output = model(**{key: v.cuda() if torch.is_tensor(v) else v for key, v in inputs.items()})
             errors.append(float((output.logits.flatten(0, 1).cpu() - expected).norm().detach() / expected.norm()))
     return errors, [shape for shape in emulated_device.unfused_attention if shape[2] != 12]  # but for the self-test

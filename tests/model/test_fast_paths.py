@@ -58,6 +58,30 @@ def test_what_begins_past_the_probes_length_is_as_in_the_stock_model(config, row
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_the_model_works_as_ever_before_within_and_after_a_backward_pass(implementation, build):
+    stock = hf.AutoModelForCausalLM.from_config(hf.LlamaConfig(**SMALL), attn_implementation=implementation)
+    model, batch = copy.deepcopy(stock), Batch(padded_batch(TRAIN_ROWS[:3]), [0, 1, 2])
+    target_loss = build(model, gradient_checkpointing=True)
+    joined = target_loss(batch) / batch.targets
+    (joined + model(**batch.inputs, use_cache=False).loss).backward()
+    (2 * stock(**batch.inputs).loss).backward()
+    torch.testing.assert_close(*[[weight.grad for weight in each.parameters()] for each in (model, stock)])
+    prompt = batch.inputs["input_ids"][:1, :4]
+    assert target_loss.joins_rows and torch.equal(*[m.eval().generate(prompt, max_length=9) for m in (model, stock)])
+    assert hf.AttentionInterface()["sdpa"].__module__.startswith("transformers")
+
+
+def test_stock_forward_gives_the_models_own_gradients_to_the_bit(build):
+    stock, model, batch = tiny_model("llama"), tiny_model("llama"), Batch(padded_batch(TRAIN_ROWS[:3]), [0, 1, 2])
+    (build(model, stock_forward=True)(batch) / batch.targets).backward()
+    stock(**batch.inputs).loss.backward()
+    assert all(
+        torch.equal(own.grad, other.grad) for own, other in zip(model.parameters(), stock.parameters(), strict=True)
+    )
+    assert model.config._attn_implementation == "sdpa"
+
+
 def test_a_sliding_window_keeps_no_more_for_backward_than_full_attention(build):
     def kept_bytes(window):
         target_loss = build(hf.AutoModelForCausalLM.from_config(hf.MistralConfig(**SMALL, sliding_window=window)))
@@ -78,9 +102,7 @@ def test_a_sliding_window_keeps_no_more_for_backward_than_full_attention(build):
 @pytest.mark.parametrize("fused", [False, True])
 def test_the_norms_that_the_summary_names_run_in_a_real_step(fused, flags, tmp_path, monkeypatch, capsys):
     flags, ran = flags | {"max_steps": 2, "eval_steps": 1, "method": "full"}, []
-    with monkeypatch.context() as stock:
-        stock.setattr("common.model.recompute.use_lean_ops", lambda block: None)
-        expected = run("train_lisa", **flags, output_dir=tmp_path / "stock")
+    expected = run("train_lisa", **flags, stock_forward=True, output_dir=tmp_path / "stock")
     assert "Blocks: the model's own code" in capsys.readouterr().out
 
     def watch(module, inputs, output):

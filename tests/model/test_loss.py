@@ -83,7 +83,7 @@ def test_lean_ops_replace_only_what_they_equal(build):
     changed = [
         {name for name, part in m.model.layers[0].named_modules() if "forward" in vars(part)} for m in (llama, gemma)
     ]
-    assert changed == [{"mlp", "input_layernorm", "post_attention_layernorm", "self_attn"}, {"self_attn"}]
+    assert changed == [{"mlp", "input_layernorm", "post_attention_layernorm"}, set()]
 
 
 def test_an_auxiliary_loss_that_is_weighed_otherwise_is_kept(build):
