@@ -84,7 +84,7 @@ class Ema:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call once the weights are restored."""
-        self._log_decay, self._updated_at = state["log_decay"], state["updated_at"]
+        self._log_decay, self._updated_at = state["log_decay"], dict(state["updated_at"])
         for name, shadow in self._shadows.items() if self._writes else ():
             shadow.copy_(state["shadows"][name] if name in self._updated_at else self._weights.stored(name))
 

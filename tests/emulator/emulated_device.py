@@ -67,6 +67,7 @@ def _register_kernels():
     _kernels.impl("_flash_attention_forward", _flash, "CPU")
     _kernels.impl("_flash_attention_backward", _flash_backward, "CPU")
     _kernels.impl("_fused_rms_norm_backward", _rms_norm_backward, "CPU")
+    _kernels.impl("addmm.dtype_out", _product_in_fp32, "CPU")
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     also = {f"aten::{name}" for name in ("copy_", "_fused_rms_norm", "_convolution", "convolution_backward")}
     for name in torch._C._dispatch_get_all_op_names():
@@ -152,6 +153,10 @@ def _rms_norm_backward(gradient, states, shape, inverse_rms, weight, wanted):
     return of_states.to(states.dtype), of_weight.to(states.dtype if weight is None else weight.dtype)
 
 
+def _product_in_fp32(total, left, right, out_dtype, *, out, **factors):
+    return out.copy_(torch.addmm(total.to(out_dtype), left.to(out_dtype), right.to(out_dtype), **factors))
+
+
 def _histogram(values, bins=100, min=0, max=0):
     """CUDA's also counts integers."""
     return values.cpu().float().histc(bins, min, max).to(values)
@@ -225,3 +230,4 @@ def _replace_torch_cuda():
         set_rng_state=lambda state, *_: torch.set_rng_state(state),
         set_rng_state_all=lambda states: torch.set_rng_state(states[0]),
     )
+    vars(torch.cuda.random).update(get_rng_state=torch.cuda.get_rng_state, set_rng_state=torch.cuda.set_rng_state)

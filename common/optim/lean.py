@@ -1,0 +1,273 @@
+"""The recommended recipe as one torch optimizer, for a loop of your own, Trainer or TRL. See docs/optimizer.md."""
+
+import copy
+import functools
+import random
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
+
+from common.base import UsageError
+from common.ema import Ema
+from common.freezing import Rotation, Settings, Weights, find_linear_layers, reduce_gradients
+from common.freezing.budget import budget_for_layers, take_turns
+from common.freezing.layers import blocks_of, find_stacks
+from common.freezing.storage import LazyWeight
+
+from .adafactor import Spectral
+from .gradient_view import GradientViews
+from .groups import decay_groups
+from .optimizer import RotatingOptimizer
+
+_PRECISIONS = {torch.float32: "no", torch.bfloat16: "bf16", torch.float16: "fp16"}
+_WRAPPED = (
+    "{} fixes which parameters train, and LeanOptimizer changes them at each step. Under Trainer, use one process and "
+    "one visible GPU. In a loop of your own, leave the model unwrapped: LeanOptimizer averages over the ranks itself."
+)
+_taken_models = weakref.WeakSet[nn.Module]()
+
+
+class LeanOptimizer(torch.optim.Optimizer):
+    """Trains every parameter that requires a gradient, while only some have one: `loss.backward(); optimizer.step()`.
+
+    The blocks' linear layers take turns, as many at each step as fit in `budget`. All else trains throughout, at
+    `embedding_lr_scale` times the rate. The update is `Spectral`'s.
+
+    It moves the model to `device`, but for the weights that stay on `frozen_device`: "cpu", or "disk" for files in
+    `offload_dir`. So build it once the model is final, and do not move or cast the model afterwards.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float | str,
+        budget: str | float = "15%linear",
+        frozen_device: str | None = None,
+        offload_dir: str | Path | None = None,
+        *,
+        frozen_dtype: str | None = None,
+        weight_decay: float = 0.0,
+        embedding_lr_scale: float = 0.5,
+        max_grad_norm: float = 0.0,
+        ema_decay: float = 0.0,
+        seed: int = 42,
+        device: torch.device | str | None = None,
+    ) -> None:
+        _check_options(lr, frozen_device, offload_dir, frozen_dtype, max_grad_norm, embedding_lr_scale, ema_decay)
+        _check_model(model)
+        blocks = blocks_of(model, find_stacks(model.named_modules()))
+        layers = find_linear_layers(model, blocks)
+        self._rotation = rotation = _rotation(model, layers, str(budget), seed)
+        groups = decay_groups(model, "linear", _all_of(rotation.modules), 1, weight_decay)
+        groups += decay_groups(model, "non_linear", rotation.always, embedding_lr_scale, weight_decay)
+        self._update = RotatingOptimizer(Spectral(groups, 0.0, weight_decay))
+        super().__init__([{key: one[key] for key in ("name", "params", "weight_decay")} for one in groups], {"lr": lr})
+
+        largest = max(model.parameters(), key=torch.Tensor.numel)
+        settings = Settings(
+            seed=seed,
+            mixed_precision=_PRECISIONS[largest.dtype],
+            frozen_dtype=frozen_dtype,
+            frozen_device=frozen_device,
+            output_dir=str(offload_dir or "."),
+            ema_decay=ema_decay,
+        )
+        Path(settings.output_dir).mkdir(parents=True, exist_ok=True)
+        process = PartialState()
+        device = device or (process.device if largest.is_cpu else largest.device)
+        self._process: Any = SimpleNamespace(device=device, num_processes=process.num_processes, scaler=None)
+        modes = {module: module.training for module in model.modules()}
+        self.weights = Weights(model, settings, self._process, blocks, layers)
+        for module, training in modes.items():
+            module.training = training
+        for parameter in model.parameters() if process.num_processes > 1 else ():
+            if not isinstance(parameter, LazyWeight):  # a new head starts at random
+                torch.distributed.broadcast(parameter.data, src=0)
+        self.ema = Ema(self.weights, rotation.parameters_of(rotation.modules), settings)
+        self.max_grad_norm = max_grad_norm
+        self.grad_norm: float | None = None  # of the last step, before `max_grad_norm` is applied
+        self._views = GradientViews(self.weights)
+        model.register_forward_pre_hook(_refuse_wrappers)
+        model.register_state_dict_post_hook(_show_stored_weights)
+        _taken_models.add(model)
+        self._switch()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Apply the gradients and free them, and draw the layers of the next step."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        weights, number = self.weights, self.weights.step + 1
+        self._require_same_parameters()
+        if not self._views.collect() and self._rotation.always:
+            raise UsageError("LeanOptimizer.step found no gradients. Call loss.backward() first, and zero_grad after.")
+        self._adopt_edits()
+        self.ema.catch_up()
+
+        # Each rank's loss is a mean of its own, as under DDP.
+        ranks = self._process.num_processes
+        self.grad_norm = float(reduce_gradients(weights, self._process, torch.zeros(()))[1]) / ranks
+        clipping = self.max_grad_norm / (self.grad_norm + 1e-6) if 0 < self.max_grad_norm < self.grad_norm else 1
+        if clipping / ranks != 1:
+            weights.scale_gradients(clipping / ranks)
+
+        for group, shown in zip(self._update.param_groups, self.param_groups, strict=True):
+            group.update(lr=float(shown["lr"]) * group["lr_scale"], weight_decay=shown["weight_decay"])
+        self._update.step()
+        weights.write_back(number)
+        self.ema.update(number)
+        self._switch()
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """With the model's own `state_dict`, all that it takes to go on exactly. Parameters are known by name."""
+        self._adopt_edits()
+        state = {
+            "step": self.weights.step,
+            "state": self._update.named_states(),
+            "param_groups": [{key: group[key] for key in group if key != "params"} for group in self.param_groups],
+            "masters": {name: self.weights.masters[name] for name in self._rounded},
+            "ema": self.ema.state_dict(),
+        }
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, state)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        weights = self.weights
+        if "masters" not in state_dict:
+            raise UsageError("This state is another optimizer's. Load the model's weights alone, and start a new run.")
+        if strangers := state_dict["state"].keys() - weights.parameters.keys():
+            raise UsageError(f"This state is for another model, which has {min(strangers)}.")
+        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            group.update(saved)
+        self._views.discard()
+        weights.step = state_dict["step"]
+        self._switch()
+        for name in state_dict["masters"].keys() & weights.masters.keys():
+            weights.masters[name].copy_(state_dict["masters"][name])
+            weights.store(name, weights.masters[name], seed=f"{weights.seed}/{weights.step}/{name}")
+            self._rounded[name] = weights.stored(name).clone()
+        self._update.load_named_states(copy.deepcopy(state_dict["state"]), weights)
+        if self.ema.enabled:
+            self.ema.load_state_dict(state_dict["ema"])
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if hasattr(self, "weights"):
+            raise UsageError("LeanOptimizer trains one model. Make these parameters part of it, or give them Spectral.")
+        super().add_param_group(param_group)
+
+    def _switch(self) -> None:
+        weights = self.weights
+        weights.activate(self._rotation.parameters_of(self._rotation.drawn_at(weights.step + 1)))
+        self._update.follow(weights, frozen_state="keep")
+        self._views.follow()
+        for group, shown in zip(self._update.param_groups, self.param_groups, strict=True):
+            shown["params"] = [weights.parameters[name] for name in group["active"]]
+        # In a 16-bit model, vectors have fp32 masters.
+        stored = {name: weights.stored(name) for name in weights.masters}
+        self._rounded = {name: one.clone() for name, one in stored.items() if one.dtype != weights.masters[name].dtype}
+
+    def _adopt_edits(self) -> None:
+        """What the loop has written into the model, as with `load_state_dict`, wins over the masters."""
+        for name, rounded in self._rounded.items():
+            master, stored = self.weights.masters[name], self.weights.stored(name)
+            master.copy_(torch.where(stored == rounded, master, stored))
+            rounded.copy_(stored)
+
+    def _require_same_parameters(self) -> None:
+        weights = self.weights
+        for name, parameter in weights.model.named_parameters():
+            is_same = parameter is weights.parameters.get(name)
+            is_same = is_same and (parameter.device, parameter.dtype) == (weights.device, weights.policy.dtype)
+            if is_same and name in weights.masters and name not in self._rounded:
+                is_same = weights.masters[name].data_ptr() == weights.stored(name).data_ptr()
+            if not is_same:
+                raise UsageError(
+                    f"{name} was added, replaced, moved or cast after LeanOptimizer was built, so it would not train. "
+                    "Build the optimizer last, and do not shard the model with FSDP or DeepSpeed."
+                )
+
+
+def _rotation(model: nn.Module, layers: dict[str, list[str]], budget: str, seed: int) -> Rotation:
+    """As in train_random_linear.py, with --sampler shuffle and a new draw at each step."""
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters() if parameter.requires_grad}
+    layers = {layer: [name for name in names if name in sizes] for layer, names in layers.items()}
+    layer_sizes = {layer: sum(map(sizes.__getitem__, names)) for layer, names in layers.items() if names}
+    if not layer_sizes:
+        raise UsageError(
+            f"{type(model).__name__} has no list of blocks with trainable linear layers, which could take turns. "
+            "Use Spectral, which trains all parameters at once."
+        )
+    room = budget_for_layers(budget, layer_sizes, sum(sizes.values()), 0, "", name="budget")
+
+    def shuffled(period: int) -> list[str]:
+        return random.Random(f"{seed}/{period}").sample(list(layer_sizes), len(layer_sizes))
+
+    in_layers = set(_all_of(layers))
+    always = [name for name in sizes if name not in in_layers]
+    return Rotation.from_sequence(
+        layers, always, 1, functools.partial(take_turns, layer_sizes, room, shuffled, 100, True)
+    )
+
+
+def _all_of(layers: dict[str, list[str]]) -> list[str]:
+    return [name for names in layers.values() for name in names]
+
+
+def _show_stored_weights(model: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """In place of their stand-ins, so that `save_pretrained` writes offloaded and quantised weights in full."""
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if isinstance(parameter, LazyWeight) and prefix + name in state:
+            state[prefix + name] = parameter.source
+
+
+def _refuse_wrappers(model: nn.Module, inputs: Any) -> None:
+    """Trainer wraps the model only as it begins to train."""
+    if DistributedDataParallel._get_active_ddp_module() is not None:  # noqa: SLF001
+        raise UsageError(_WRAPPED.format("DistributedDataParallel"))
+    if getattr(model, "_is_replica", False):
+        raise UsageError(_WRAPPED.format("DataParallel"))
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise UsageError("LeanOptimizer takes the model itself, not its parameters. For those, there is Spectral.")
+    if isinstance(model, DistributedDataParallel | nn.DataParallel | FullyShardedDataParallel):
+        raise UsageError(_WRAPPED.format(type(model).__name__))
+    if model in _taken_models:
+        raise UsageError("This model has a LeanOptimizer already, which has frozen most of it. Load the model again.")
+    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+        raise UsageError("device_map has spread this model out. Load it without, and pass frozen_device to offload it.")
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, DTensor):
+            raise UsageError(_WRAPPED.format("Sharding"))
+        if parameter.is_meta:
+            raise UsageError(f"{name} has no values. Load the model without device_map, and pass frozen_device.")
+        if parameter.dtype not in _PRECISIONS or getattr(model, "is_quantized", False):
+            raise UsageError(
+                f"LeanOptimizer trains fp32, bf16 and fp16 weights, and {name} is {parameter.dtype} or quantised. "
+                'Load the unquantised model; frozen_dtype="int8" or "nf4" stores it small.'
+            )
+
+
+def _check_options(
+    lr: Any, frozen_device: Any, offload_dir: Any, frozen_dtype: Any, max_norm: float, scale: float, decay: float
+) -> None:
+    for is_right, problem in (
+        (not isinstance(lr, str) and lr >= 0, f"lr is a number from 0, not {lr!r}"),
+        (frozen_device in (None, "cpu", "disk"), f'frozen_device is "cpu" or "disk", not {frozen_device!r}'),
+        (offload_dir is None or frozen_device == "disk", 'offload_dir has no effect without frozen_device="disk"'),
+        (frozen_dtype in (None, "int8", "nf4"), f'frozen_dtype is "int8" or "nf4", not {frozen_dtype!r}'),
+        (max_norm >= 0 and scale >= 0, "max_grad_norm and embedding_lr_scale must be at least 0"),
+        (0 <= decay < 1, f"ema_decay is from 0 to below 1, not {decay}"),
+    ):
+        if not is_right:
+            raise UsageError(f"{problem}.")
