@@ -23,6 +23,7 @@ from common.data import count_steps, load_text_data, training_steps
 from common.ema import Ema
 from common.freezing import Rotation, Weights, find_blocks, find_linear_layers, parameters_outside, reduce_gradients
 from common.model import TargetLoss, added_rows, empty_model, load_config, load_model, load_tokenizer, tune_blocks
+from common.model.replay import Replay, kl_divergence
 from common.optim import AutoRate, RotatingOptimizer, decay_groups, lr_schedule, optimizer_from_flags
 from common.run import Checkpoints, Monitor, Outline, dry_run, fit_memory, score_only, score_text
 from common.run.launch import exit_codes, launch_options, launched
@@ -35,7 +36,7 @@ class Arguments(RotationArguments):
 
     method: Literal["lisa", "full", "lora"] = flag("lisa", "full and lora train every block in every step")
     lisa_n_layers: int = flag(2, "blocks that train at once (γ)", aliases=["lisa_activated_layers"], at_least=1)
-    lisa_step_interval: int = flag(20, "steps between draws (K)", aliases=["lisa_interval_steps"], at_least=1)
+    lisa_step_interval: int = flag(20, "steps between draws (K)", aliases=["lisa_interval_steps"], interval=True)
     lisa_layers_attribute: str | None = flag(None, "path of the list of blocks (default: found from the model)")
     freeze_embeddings: bool = flag(False, "freeze all outside the blocks: embeddings, final norm and head")
     embedding_lr_scale: float = flag(1.0, "multiplies the learning rate of all outside the blocks", above=0)
@@ -92,6 +93,11 @@ def token_loss(args: Arguments, logits: torch.Tensor, targets: torch.Tensor) -> 
     return torch.nn.functional.cross_entropy(logits, targets, reduction="none")
 
 
+def replay_loss(args: Arguments, logits: torch.Tensor, ids: torch.Tensor, log_probs: torch.Tensor) -> torch.Tensor:
+    """The loss of each replayed token: how far its prediction has moved from the base model's top `log_probs`."""
+    return args.replay_weight * kl_divergence(logits, ids, log_probs)
+
+
 def outline_run(args: Arguments) -> Outline:
     """Decide what trains, and with which optimizer, on a model that has no weights."""
     model = empty_model(AutoModelForCausalLM, load_config(args), args)
@@ -137,9 +143,11 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     if args.eval_only:
         return score_only(score, model, tokenizer, data, args, accelerator)
 
-    # Go on from the checkpoint, if there is one.
-    log = Monitor(args, accelerator, outline, data, total_steps, weights, ema, score, target_loss.report)
+    # Go on from the checkpoint, if there is one. Otherwise the base model writes the samples to replay.
+    replay = Replay(target_loss, weights, data.train, total_steps, args, accelerator)
+    log = Monitor(args, accelerator, outline, data, total_steps, weights, ema, score, target_loss.report, replay)
     done = checkpoints.start(weights, optimizer, ema, log, tokenizer)
+    replay.sample()
     auto_rate = AutoRate(schedule, log.rate_record, target_loss, weights, data.train, args)
     log.begin()
 
@@ -154,9 +162,11 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
             ema.catch_up()
 
         # Forward and backward. Dividing by the whole step's targets weighs each token alike in any micro-batch.
+        # With --replay_weight, a few of the base model's samples come along, so that it keeps what it knew.
+        step_loss = replay.beside(partial(token_loss, args), partial(replay_loss, args))
         own_loss = torch.zeros((), device=accelerator.device)
-        for batch in step.batches:
-            batch_loss = target_loss(batch, partial(token_loss, args)) / step.targets
+        for batch in replay.added_to(step):
+            batch_loss = target_loss(batch, step_loss) / step.targets
             accelerator.backward(batch_loss)
             own_loss += batch_loss.detach()
         loss, grad_norm = reduce_gradients(weights, accelerator, own_loss)
@@ -174,10 +184,10 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
         if auto_rate.is_measuring and grad_norm.isfinite():  # --learning_rate auto, during the warm-up
             auto_rate.adjust(learning_rate)
 
-        log.record(step, loss, learning_rate, grad_norm)  # also evaluates, when that is due
-        checkpoints.save_if_due(step)
+        log.record(step, loss, learning_rate, grad_norm)
+        checkpoints.save_if_due(step)  # and then evaluates, when that is due
 
-    checkpoints.export()
+    checkpoints.export()  # unless the model is clearly worse than its base
     log.end()
 
 

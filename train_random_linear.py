@@ -24,6 +24,7 @@ from common.ema import Ema
 from common.freezing import Rotation, Weights, find_blocks, find_linear_layers, parameters_outside, reduce_gradients
 from common.freezing.budget import budget_for_layers, fill_budget, parse_budget, smaller_budgets
 from common.model import TargetLoss, added_rows, empty_model, load_config, load_model, load_tokenizer, tune_blocks
+from common.model.replay import Replay, kl_divergence
 from common.optim import AutoRate, RotatingOptimizer, decay_groups, lr_schedule, optimizer_from_flags
 from common.run import Checkpoints, Monitor, Outline, dry_run, fit_memory, score_only, score_text
 from common.run.launch import exit_codes, launch_options, launched
@@ -38,7 +39,7 @@ class Arguments(RotationArguments):
         "10%",
         "most that trains at once: millions, a share of the model, or as in 15%linear of its linear layers; 0: all",
     )
-    reshuffle_steps: int = flag(10, "steps between draws", at_least=1)
+    reshuffle_steps: int = flag(10, "steps between draws", interval=True)
     churn_percent: float = flag(
         100.0, "share of the active layers that leaves at a draw, oldest first", above=0, at_most=100
     )
@@ -76,6 +77,11 @@ def endless_draws(sizes: dict[str, int], budget: int, args: Arguments) -> Iterat
 def token_loss(args: Arguments, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """The loss of each of some target tokens, from their fp32 logits of shape (tokens, vocabulary)."""
     return torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+
+
+def replay_loss(args: Arguments, logits: torch.Tensor, ids: torch.Tensor, log_probs: torch.Tensor) -> torch.Tensor:
+    """The loss of each replayed token: how far its prediction has moved from the base model's top `log_probs`."""
+    return args.replay_weight * kl_divergence(logits, ids, log_probs)
 
 
 def outline_run(args: Arguments) -> Outline:
@@ -130,9 +136,11 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
     if args.eval_only:
         return score_only(score, model, tokenizer, data, args, accelerator)
 
-    # Go on from the checkpoint, if there is one.
-    log = Monitor(args, accelerator, outline, data, total_steps, weights, ema, score, target_loss.report)
+    # Go on from the checkpoint, if there is one. Otherwise the base model writes the samples to replay.
+    replay = Replay(target_loss, weights, data.train, total_steps, args, accelerator)
+    log = Monitor(args, accelerator, outline, data, total_steps, weights, ema, score, target_loss.report, replay)
     done = checkpoints.start(weights, optimizer, ema, log, tokenizer)
+    replay.sample()
     auto_rate = AutoRate(schedule, log.rate_record, target_loss, weights, data.train, args)
     log.begin()
 
@@ -147,9 +155,11 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
             ema.catch_up()
 
         # Forward and backward. Dividing by the whole step's targets weighs each token alike in any micro-batch.
+        # With --replay_weight, a few of the base model's samples come along, so that it keeps what it knew.
+        step_loss = replay.beside(partial(token_loss, args), partial(replay_loss, args))
         own_loss = torch.zeros((), device=accelerator.device)
-        for batch in step.batches:
-            batch_loss = target_loss(batch, partial(token_loss, args)) / step.targets
+        for batch in replay.added_to(step):
+            batch_loss = target_loss(batch, step_loss) / step.targets
             accelerator.backward(batch_loss)
             own_loss += batch_loss.detach()
         loss, grad_norm = reduce_gradients(weights, accelerator, own_loss)
@@ -167,10 +177,10 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
         if auto_rate.is_measuring and grad_norm.isfinite():  # --learning_rate auto, during the warm-up
             auto_rate.adjust(learning_rate)
 
-        log.record(step, loss, learning_rate, grad_norm)  # also evaluates, when that is due
-        checkpoints.save_if_due(step)
+        log.record(step, loss, learning_rate, grad_norm)
+        checkpoints.save_if_due(step)  # and then evaluates, when that is due
 
-    checkpoints.export()
+    checkpoints.export()  # unless the model is clearly worse than its base
     log.end()
 
 

@@ -61,7 +61,7 @@ class Arguments(VisionArguments, RotationArguments):
     max_instant_params: str = flag(
         "0", "most that trains at once, projector included: millions, or a share as in 10% or 15%linear; 0: all"
     )
-    reshuffle_steps: int = flag(10, "steps between draws", at_least=1)
+    reshuffle_steps: int = flag(10, "steps between draws", interval=True)
     churn_percent: float = flag(
         100.0, "share of the active layers that leaves at a draw, oldest first", above=0, at_most=100
     )
@@ -301,10 +301,10 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
         if auto_rate.is_measuring and grad_norm.isfinite():  # --learning_rate auto, during the warm-up
             auto_rate.adjust(learning_rate)
 
-        log.record(step, loss, learning_rate, grad_norm)  # also evaluates, when that is due
-        checkpoints.save_if_due(step)
+        log.record(step, loss, learning_rate, grad_norm)
+        checkpoints.save_if_due(step)  # and then evaluates, when that is due
 
-    checkpoints.export()
+    checkpoints.export()  # unless the model is clearly worse than its base
     log.end()
 
 

@@ -53,6 +53,11 @@ class Workload:
             attended_pairs=sum(length * (length + 1) // 2 for length in lengths),
         )
 
+    def forward_flops(self) -> int:
+        weights = sum(height * width for block in self.blocks for height, width in block.values())
+        attention = 4 * self.attention_width * self.attended_pairs * len(self.blocks)
+        return 2 * weights * self.tokens + 2 * self.head_weights * self.targets + attention
+
     def useful_flops(self, active: list[str] | None, trains_embeddings: bool, lora_rank: int = 0) -> int:
         """FLOPs of a pass over all rows that trains the modules `active` (None: all), or else LoRA's adapters."""
         # A product costs 2 FLOPs a weight and position, and so does each of its two gradients.

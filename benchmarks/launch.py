@@ -14,6 +14,7 @@ from .rows import read_jsonl
 
 _REPOSITORY = Path(__file__).resolve().parent.parent
 _ONLY_TRAINING = {"eval_dataset_size": 0, "save_steps": 0, "logging_steps": 1, "log_layer_norms": False}
+_ONLY_TRAINING["compare_with_base"] = False
 
 
 class RunFailed(Exception):
@@ -48,7 +49,7 @@ def train(contender: Contender, flags: dict[str, Any], folder: Path) -> dict[str
     given = {name: value for name, value in flags.items() if value is not None}
     run_module(contender.module, given, Path(f"{folder}.log"))
     summary = json.loads((folder / "summary.json").read_text())
-    names = ("train_tokens", "train_seconds", "peak_memory_bytes", "update_bytes", "learning_rate")
+    names = ("train_tokens", "train_seconds", "peak_memory_bytes", "update_bytes", "learning_rate", "replay")
     return {name: summary[name] for name in names if name in summary}
 
 

@@ -105,6 +105,12 @@ def _train(contender: Contender, seed: int, task: Task, args: argparse.Namespace
         raise RunFailed(f"other tokens than its peers: {measured['train_tokens']}, not {workload.tokens}")
     rank = contender.flags.get("lora_r", 0)
     flops = [workload.useful_flops(step["active"] or None, contender.trains_embeddings, rank) for step in steps]
+    if replay := measured.get("replay"):  # its rows train too, and the base writes and then predicts each once
+        ids = [0] * round(replay["tokens"] / replay["rows"])
+        row = Workload.of(config, [{"input_ids": ids, "labels": ids}])
+        each = [row.useful_flops(step["active"] or None, contender.trains_embeddings, rank) for step in steps]
+        added = replay["rows_per_step"] * sum(each) + 2 * replay["rows"] * row.forward_flops()
+        flops = [one + added for one in flops]
     # The first loss comes before any update, so it is the same for all that see the same tokens.
     return measured | {"useful_flops": sum(flops) / len(flops), "first_loss": steps[0]["loss"]}
 

@@ -13,3 +13,7 @@ reshuffle_steps: 1
 train_embeddings: true
 embedding_lr_scale: 0.5
 mixed_precision: auto
+min_steps: 40
+replay_weight: 1
+load_best_model_at_end: true
+compare_with_base: true

@@ -24,19 +24,15 @@ from common.freezing import Weights
 from common.model import TargetLoss, load_config, load_model, tune_blocks
 from common.model.evaluation import evaluating
 from common.model.loading import model_fingerprint
+from common.model.predictions import log_probs_of, top_predictions
 from common.run import Outline, fit_memory
 from train_random_linear import Arguments, outline_run
+
+__all__ = ["Teacher", "log_probs_of"]  # the second is for a loss of your own on what `Teacher.read` gives
 
 ROWS_PER_FILE = 64  # a rank writes whole files, and an interrupted run keeps them
 _SHARED_FLAGS = {"dataset", "output_dir", "cache_dir", "trust_remote_code", "attn_implementation", "max_memory"}
 _SHARED_FLAGS |= {"max_host_memory", "frozen_device", "per_device_eval_batch_size"}
-
-
-def log_probs_of(ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-    """The log-probabilities of the tokens `ids`, and in one more column, that of all other tokens together."""
-    others = logits.scatter(1, ids, -1e9).logsumexp(dim=1, keepdim=True)
-    log_probs = torch.cat([logits.gather(1, ids), others], dim=1).log_softmax(dim=1)
-    return log_probs.clamp(min=-1e4)  # some models rule tokens out with -inf, which would give NaN
 
 
 class Teacher:
@@ -123,17 +119,5 @@ class Teacher:
                 partial.replace(self._file(number))
 
     def _predictions(self, target_loss: TargetLoss, batch: Batch) -> dict[str, torch.Tensor]:
-        pieces = []
-
-        def keep(logits: torch.Tensor, targets: torch.Tensor, rows: torch.Tensor, positions: torch.Tensor) -> Any:
-            logits = logits[:, : self._vocabulary]
-            ids = logits.topk(self._kept).indices
-            pieces.append((rows, positions, ids.int().cpu(), log_probs_of(ids, logits).cpu()))
-            return logits.new_zeros(len(logits))
-
-        target_loss(batch, keep)
-        rows, positions, ids, log_probs = map(torch.cat, zip(*pieces, strict=True))
-        if log_probs.isnan().any():
-            raise UsageError("The teacher's predictions are not finite. Use --mixed_precision bf16 or no.")
-        parts = {"positions": positions, "ids": ids, "log_probs": log_probs}
-        return {f"{row}.{name}": part[rows == row] for row in batch.indices for name, part in parts.items()}
+        by_row = top_predictions(target_loss, batch, self._kept, self._vocabulary)
+        return {f"{row}.{name}": part for row, parts in by_row.items() for name, part in parts.items()}

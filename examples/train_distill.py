@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from accelerate import Accelerator
 
 import train_random_linear
@@ -22,10 +21,11 @@ from common.data import count_steps, load_text_data, training_steps
 from common.ema import Ema
 from common.freezing import Weights, reduce_gradients
 from common.model import TargetLoss, load_model, load_tokenizer, tune_blocks, upload
+from common.model.predictions import kl_divergence
 from common.optim import AutoRate, lr_schedule
 from common.run import Checkpoints, Monitor, Outline, dry_run, fit_memory, score_text
 from common.run.launch import exit_codes, launch_options, launched
-from examples.teacher import Teacher, log_probs_of
+from examples.teacher import Teacher
 
 
 @dataclass
@@ -51,8 +51,7 @@ def token_loss(
     read: Callable, logits: torch.Tensor, targets: torch.Tensor, rows: torch.Tensor, positions: torch.Tensor
 ) -> torch.Tensor:
     """The KL divergence from the teacher at each target, with all but the teacher's top tokens counted as one."""
-    ids, teacher_log_probs = upload(read(rows, positions), logits.device)
-    return F.kl_div(log_probs_of(ids.long(), logits), teacher_log_probs, reduction="none", log_target=True).sum(dim=1)
+    return kl_divergence(logits, *upload(read(rows, positions), logits.device))
 
 
 def outline_run(args: Arguments) -> Outline:
@@ -126,10 +125,10 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
         if auto_rate.is_measuring and grad_norm.isfinite():  # --learning_rate auto, during the warm-up
             auto_rate.adjust(learning_rate)
 
-        log.record(step, loss, learning_rate, grad_norm)  # also evaluates, when that is due
-        checkpoints.save_if_due(step)
+        log.record(step, loss, learning_rate, grad_norm)
+        checkpoints.save_if_due(step)  # and then evaluates, when that is due
 
-    checkpoints.export()
+    checkpoints.export()  # unless the model is clearly worse than its base
     log.end()
 
 

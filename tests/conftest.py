@@ -6,6 +6,7 @@ import os
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["ATEN_CPU_CAPABILITY"] = "avx2"  # or the recipe would take bf16 on a CPU that has it
 os.environ["ACCELERATE_USE_CPU"] = "true"  # test_cuda.py starts its own processes
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import's look for GPUs spoils the fork server
 

@@ -19,6 +19,7 @@ _data = partial(flag, group="Data", may_change=True)
 _length = partial(flag, group="Length", may_change=True)
 _optimizer = partial(flag, group="Optimizer")
 _memory = partial(flag, group="Memory", may_change=True)
+_replay = partial(flag, group="Replay")
 _ema = partial(flag, group="EMA")
 _output = partial(flag, group="Output", may_change=True)
 
@@ -44,6 +45,7 @@ class TrainingArguments:
 
     given = frozenset[str]()  # no flag: the names of those that the user set, as `parse_args` found them
     chosen = cast(dict[str, Any] | None, None)  # no flag: those that `fit_memory` set, once it has run
+    probes_precision = False  # no flag: whether `fit_memory` is yet to try the 16-bit type that `auto` chose
     is_frozen = False
 
     seed: int = flag(42, "seeds the data order, the draws and dropout", group="Config", at_least=0, below=2**32)
@@ -113,6 +115,7 @@ class TrainingArguments:
         None, "epochs to train (default: 1)", aliases=["epochs"], at_least=1e-6, at_most=1e9, replaces="max_steps"
     )
     max_steps: int | None = _length(None, "optimizer updates; replaces --num_train_epochs", at_least=1)
+    min_steps: int = _length(1, "if neither of those two is given, repeat a small data set to this length", at_least=1)
     per_device_train_batch_size: int = _length(8, "rows in one micro-batch of one rank", at_least=1)
     per_device_eval_batch_size: int = _length(8, "the same, in evaluation", at_least=1)
     gradient_accumulation_steps: int = _length(1, "micro-batches in one step", at_least=1)
@@ -142,10 +145,19 @@ class TrainingArguments:
         shorthands={"adam8bit": "adamw_8bit"},
     )
 
+    replay_weight: float = _replay(
+        0.0, "how much the KL divergence from the base model, on its own samples, counts in the loss", at_least=0
+    )
+    replay_dataset: str | list[str] | None = _replay(
+        None, "prompts or texts on which the model is to stay as it was, in place of sampled ones", may_change=True
+    )
+    compare_with_base: bool = _replay(False, "end with the loss, the drift and a few answers, before and after")
+    sampling_batch_size: int = _replay(64, "rows that the base model writes at once", at_least=1, may_change=True)
+
     mixed_precision: Literal["no", "bf16", "fp16", "auto"] | None = _memory(
         None,
-        "of the forward pass; auto: bf16 on a GPU that has it, fp16 on an older one, no on a CPU "
-        "(default: the launcher's bf16 or fp16, a resumed run's, or auto)",
+        "of the forward pass; auto: the first of bf16, fp16 and no that the device has and the model computes rightly "
+        "in (default: the launcher's bf16 or fp16, a resumed run's, or else auto on a GPU and no on a CPU)",
         shorthands={"bf16": "bf16", "fp16": "fp16"},
         otherwise=_launcher_precision,
         may_change=False,
@@ -196,10 +208,11 @@ class TrainingArguments:
 
     output_dir: str = _output("", "folder for the model, checkpoints and logs (required)")
     export_dtype: Literal["fp32", "bf16", "fp16"] | None = _output(None, "of the final model (default: as it trains)")
+    export_worse_model: bool = _output(False, "export the model even if its loss is clearly higher than at the start")
     overwrite_output_dir: bool = _output(False, "replace the run that the folder holds; your own files are kept")
     resume_from_checkpoint: str | None = _output(None, "a checkpoint folder, or `auto`: the newest, if there is one")
     logging_steps: int = _output(10, "steps between log lines", at_least=1)
-    eval_steps: int = _output(0, "steps between evaluations; 0: only before and after training", at_least=0)
+    eval_steps: int = _output(0, "steps between evaluations; 0: before and after, or five to find the best", at_least=0)
     load_best_model_at_end: bool = _output(False, "export the model with the lowest held-out loss", may_change=False)
     early_stopping_patience: int | None = _output(
         None, "stop after this many evaluations in a row without a lower held-out loss", at_least=1
@@ -228,6 +241,14 @@ class TrainingArguments:
     def freeze(self) -> None:
         self.is_frozen = True
 
+    def set_precision(self, precision: Any, small_dtype: Any) -> None:
+        """In place of what `auto` chose. Under fp32, frozen weights are stored in `small_dtype`, if there is one."""
+        self.mixed_precision, self.probes_precision = precision, precision != "no"
+        if "frozen_dtype" not in self.given:
+            stays_small = small_dtype and not (self.fsdp or self.torch_compile)
+            self.frozen_dtype = precision if precision != "no" else small_dtype if stays_small else "fp32"
+        self._check_memory()
+
     def __setattr__(self, name: str, value: Any) -> None:
         if self.is_frozen and name != "is_frozen":
             raise FrozenInstanceError(f"args.{name} is final after fit_memory. Set it in __post_init__, or on a copy.")
@@ -247,11 +268,12 @@ class TrainingArguments:
             self.fsdp = True
             self.gradient_checkpointing |= os.environ.get("FSDP_ACTIVATION_CHECKPOINTING", "").lower() in ("true", "1")
         precision: Any = self.mixed_precision
-        if precision is None:
-            launcher = _launcher_precision()  # `accelerate launch` says "no" also when it was told nothing
-            precision = (self._resumed_setting("--mixed_precision") or "auto") if launcher == "no" else launcher
-        if precision == "auto":
-            precision = best_precision(self.dry_run_device if self.dry_run else None)
+        if precision is None and _launcher_precision() != "no":  # `accelerate launch` says "no" if it was told nothing
+            precision = _launcher_precision()
+        if precision in (None, "auto"):
+            fastest = best_precision(self.dry_run_device if self.dry_run else None, on_cpu_too=precision == "auto")
+            precision = self._resumed_setting("--mixed_precision") or fastest
+            self.probes_precision = precision != "no" and not (self.resumed or self.dry_run)
         self.mixed_precision = precision
         if self.frozen_dtype is None:
             self.frozen_dtype = "fp32" if precision == "no" else precision
@@ -286,10 +308,14 @@ class TrainingArguments:
             refuse_unused(self, ["adam_beta1", "adam_beta2", "adam_epsilon"], f"with --optim {self.optim}")
         if not self.ema_decay:
             refuse_unused(self, ["ema_device", "ema_warmup"], "without --ema_decay")
+        if not self.replay_weight:
+            refuse_unused(self, ["replay_dataset"], "without --replay_weight")
+        if not (self.replay_weight or self.compare_with_base):
+            refuse_unused(self, ["sampling_batch_size"], "without --replay_weight or --compare_with_base")
         if not self.eval_generate:
             refuse_unused(self, ["max_new_tokens"], "without --eval_generate")
         if not self.eval_steps:
-            refuse_unused(self, ["load_best_model_at_end", "early_stopping_patience"], "without --eval_steps")
+            refuse_unused(self, ["early_stopping_patience"], "without --eval_steps")
         if self.eval_only:
             refuse_unused(self, ["resume_from_checkpoint", "dry_run", "push_to_hub"], "with --eval_only")
         if not self.push_to_hub:
@@ -414,3 +440,4 @@ class VisionArguments(RotationArguments):
     def __post_init__(self) -> None:
         super().__post_init__()
         refuse_unused(self, ["max_batch_tokens", "max_chunk_tokens", "add_tokens"], "on data with images")
+        refuse_unused(self, ["replay_weight", "compare_with_base"], "on data with images")

@@ -38,6 +38,7 @@ def flag(
     may_change: bool = False,
     replaces: str | None = None,
     words: bool = False,
+    interval: bool = False,
 ) -> Any:
     """Declare a dataclass field as a flag.
 
@@ -46,9 +47,12 @@ def flag(
     `may_change` marks a flag that a resumed run may set differently.
     `replaces` names a key of the config file that is dropped when the command line changes this flag.
     `words` makes a list follow its flag word by word, and not as JSON. A text flag joins its words with commas.
+    `interval` marks the steps between draws: unless it is given, `fit_memory` shortens it to suit a short run.
     A flag of type `str | list[str]` may be repeated: its value is then a list.
     """
     aliases, shorthands = tuple(aliases), shorthands or {}
+    if interval:
+        help, at_least = f"{help}; unless given, fewer in a run too short for every layer to get a turn", 1
     return dataclasses.field(default=default, metadata=dict(locals()))  # each argument, by its name
 
 

@@ -44,14 +44,22 @@ def upload(data: Any, device: torch.device) -> Any:
     return send_to_device(data, device, non_blocking=device.type == "cuda")
 
 
-def best_precision(planned_device: str | None = None) -> str:
-    """What --mixed_precision auto means here, or with --dry_run, on the kind of device that is planned for."""
+def best_precision(planned_device: str | None = None, on_cpu_too: bool = False) -> str:
+    """The fastest precision here, or with --dry_run, on the kind of device that is planned for."""
     on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") if planned_device is None else planned_device == "cpu"
-    if on_cpu:
-        return "no"
-    if torch.cuda.is_available():
+    if not on_cpu and torch.cuda.is_available():
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    return "bf16" if planned_device or torch.xpu.is_available() else "no"
+    if not on_cpu and (planned_device or torch.xpu.is_available()):
+        return "bf16"
+    # Other CPUs emulate bf16, which is far slower than fp32.
+    has_bf16 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu.get_capabilities().get("avx512_bf16")
+    return "bf16" if on_cpu_too and has_bf16 else "no"
+
+
+def use_precision(accelerator: Any, precision: str) -> None:
+    """Set up an `Accelerator` that has prepared nothing yet. On a CPU, it would itself leave fp16 without scaling."""
+    accelerator.state._mixed_precision, accelerator.native_amp = precision, precision != "no"  # noqa: SLF001
+    accelerator.scaler = torch.amp.GradScaler(accelerator.device.type) if precision == "fp16" else None
 
 
 def precision_hints(precision: str | None, device: torch.device) -> list[str]:

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from accelerate.utils import set_seed
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from common.args.flags import TrainingArguments
@@ -22,6 +23,7 @@ from .mix import MixedRows, batchable
 from .splits import Rows
 
 PROBE_TARGETS, _PROBE_ROWS, _PROBE_BATCH_TOKENS = 256, 16, 512
+_SAMPLED_ROWS = 32
 _TEXT_INPUTS = {"input_ids", "attention_mask", "labels"}
 
 
@@ -63,7 +65,18 @@ class Step:
 
 def count_steps(args: TrainingArguments, rows: int, ranks: int) -> int:
     steps_per_epoch = math.ceil(rows / global_batch(args, ranks))
-    return args.max_steps or max(1, math.ceil(round((args.num_train_epochs or 1) * steps_per_epoch, 6)))
+    if args.num_train_epochs and not args.max_steps:
+        return max(1, math.ceil(round(args.num_train_epochs * steps_per_epoch, 6)))
+    return args.max_steps or max(steps_per_epoch, args.min_steps)
+
+
+def step_targets(rows: Rows, args: TrainingArguments, ranks: int | None = None) -> float:
+    """The targets in a mean step, on all ranks, judged by some of the rows. One whose weight is 0 does not count."""
+    counts = []
+    for index in range(0, len(rows), math.ceil(len(rows) / _SAMPLED_ROWS)):
+        inputs = rows.batch([index])
+        counts.append(int(((inputs["labels"] != -100) & (inputs.get("weights", 1) != 0))[:, 1:].sum()))
+    return min(global_batch(args, ranks or PartialState().num_processes), len(rows)) * sum(counts) / len(counts)
 
 
 def training_steps(
@@ -112,6 +125,15 @@ def _first_targets(rows: Rows, indices: list[int]) -> Batch:
         end = int((labels != -100).nonzero()[:, 1].max()) + 1
         inputs = {name: value[:, :end] for name, value in inputs.items()}
     return Batch(inputs, indices)
+
+
+def merged(batches: list[Batch]) -> Batch:
+    inputs = {}
+    for name in {name for batch in batches for name in batch.inputs}:
+        # Only some of a mix's batches may have weights.
+        rows = [row for batch in batches for row in batch.inputs.get(name, batch.inputs["attention_mask"].float())]
+        inputs[name] = pad_sequence(rows, batch_first=True, padding_value=-100 * (name == "labels"))
+    return Batch(inputs, [index for batch in batches for index in batch.indices])
 
 
 def global_batch(args: TrainingArguments, ranks: int) -> int:

@@ -16,18 +16,21 @@ from common.base.progress import progress_bar
 from common.data.mix import batchable
 from common.data.splits import Rows
 from common.data.text.control_tokens import THOUGHT_END
+from common.optim.sampling import plain_decoding
 
 from .probes import fallback_reason, is_close
 
 
 def generate_answers(
-    model: Any, rows: Rows, tokenizer: Any, args: TrainingArguments, accelerator: Accelerator
+    model: Any, rows: Rows, tokenizer: Any, args: TrainingArguments, accelerator: Accelerator, **options: Any
 ) -> list[dict[str, Any]]:
     """The prompt, reference and answer of each row of all ranks, and whether the answer is correct."""
     eos = model.generation_config.eos_token_id
     stops = eos if isinstance(eos, list) else [eos]
     padding = stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    generate = functools.partial(_generate, model, args, accelerator, eos_token_id=stops, pad_token_id=padding)
+    generate = functools.partial(
+        _generate, model, args, accelerator, eos_token_id=stops, pad_token_id=padding, **options
+    )
     added, special = tokenizer.convert_tokens_to_ids(args.add_tokens or []), tokenizer.get_added_vocab()
     config = model.config.get_text_config()
     positions = getattr(config, "max_position_embeddings", None) or math.inf
@@ -80,24 +83,11 @@ def _decode(tokenizer: Any, shown: Collection[int], tokens: list[int]) -> str:
 
 
 def _generate(model: Any, args: TrainingArguments, accelerator: Accelerator, inputs: Any, **options: Any) -> Any:
-    if getattr(model.config.get_text_config(), "output_router_logits", False):
-        options["output_router_logits"] = False
     if args.fsdp:
         model.unshard()  # `generate` may run the vision tower outside the model's forward pass
     with accelerator.autocast():
-        return model.generate(
-            **send_to_device(dict(inputs), accelerator.device),
-            max_length=None,
-            min_length=0,  # it would count the padding
-            do_sample=False,
-            num_beams=1,
-            repetition_penalty=1.0,
-            use_cache=True,
-            disable_compile=True,
-            synced_gpus=args.fsdp,
-            return_dict_in_generate=True,
-            **options,
-        )
+        inputs = send_to_device(dict(inputs), accelerator.device)
+        return model.generate(**inputs, synced_gpus=args.fsdp, **plain_decoding(model), **options)
 
 
 def _check_padding(model: Any, generate: Callable, args: TrainingArguments) -> str:

@@ -139,7 +139,7 @@ def load_model(empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path
         with torch.device("meta"):
             return type(empty)._from_config(copy.deepcopy(empty.config), dtype=policy.dtype)
     if policy.loads_lazily(empty):
-        return _converted_lazily(read_model(empty, args, checkpoint, "auto"), policy.dtype)
+        return converted_lazily(read_model(empty, args, checkpoint, "auto"), policy.dtype)
     model = read_model(empty, args, checkpoint, policy.dtype)
     for name, parameter in model.named_parameters():
         # Parameters only: rotary frequencies are buffers, and must stay in fp32.
@@ -148,8 +148,8 @@ def load_model(empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path
     return model
 
 
-def _converted_lazily(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
-    """The model as if it had loaded in `dtype`, while its weights stay in the mapped files."""
+def converted_lazily(model: PreTrainedModel, dtype: torch.dtype, device: torch.device | None = None) -> PreTrainedModel:
+    """The model as if it had loaded in `dtype`, on `device`, while its weights stay in the mapped files."""
     if model.dtype != dtype:
         with init_empty_weights(include_buffers=False):
             built = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
@@ -162,7 +162,7 @@ def _converted_lazily(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedM
     for name, aliases in parameter_aliases(model).items():
         weight = model.get_parameter(name).detach()
         require_finite(name, weight)
-        replace_parameter(model, aliases, lazy_weight(weight, dtype, weight.device))
+        replace_parameter(model, aliases, lazy_weight(weight, dtype, device or weight.device))
     return model
 
 

@@ -15,7 +15,8 @@ from transformers import PreTrainedModel
 from common.args import TrainingArguments, VisionArguments
 from common.base.devices import upload
 from common.base.errors import UsageError
-from common.data.batches import Batch
+from common.data.batches import Batch, merged, probe_batches, step_targets
+from common.data.splits import Rows
 from common.freezing import copies
 from common.freezing.policy import StoragePolicy
 
@@ -118,8 +119,17 @@ class TargetLoss:
             batch, limit = group[0], self._chunk_tokens
             if len(group) > 1:  # no chunk is larger than one of the batches
                 largest = max(one.tokens if self.joins_rows else one.inputs["input_ids"].numel() for one in group)
-                batch, limit = _merged(group), min(largest, limit or largest)
+                batch, limit = merged(group), min(largest, limit or largest)
             yield float(self._losses(batch, cross_entropy, limit, summed=True)[0]), batch.targets
+
+    def probe(self, rows: Rows, args: TrainingArguments) -> tuple[Callable[[TokenLoss], float], float]:
+        """For `AutoRate`: what takes the mean of a loss on a few fixed `rows`; and the targets in a mean step."""
+        batches = probe_batches(rows, args)
+
+        def mean_loss(token_loss: TokenLoss) -> float:
+            return sum(float(self(batch, token_loss)) for batch in batches) / sum(batch.targets for batch in batches)
+
+        return mean_loss, step_targets(rows, args)
 
     def _losses(self, batch: Batch, token_loss: TokenLoss, limit: int | None, summed: bool) -> tuple[torch.Tensor, Any]:
         """The loss of each target or of all; and the auxiliary loss, once for each target."""
@@ -290,15 +300,6 @@ def _runs(items: Iterable[Any], size: Callable[[Any], int], limit: int) -> Itera
         total += size(item)
     if run:
         yield run
-
-
-def _merged(batches: list[Batch]) -> Batch:
-    inputs = {}
-    for name in {name for batch in batches for name in batch.inputs}:
-        # Only some of a mix's batches may have weights.
-        rows = [row for batch in batches for row in batch.inputs.get(name, batch.inputs["attention_mask"].float())]
-        inputs[name] = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100 * (name == "labels"))
-    return Batch(inputs, [index for batch in batches for index in batch.indices])
 
 
 def _require_gradient(module: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:

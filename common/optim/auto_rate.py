@@ -15,110 +15,66 @@ import torch.nn.functional as F
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 
-from common.args import TrainingArguments
-from common.data.batches import Batch, global_batch, probe_batches
-from common.data.splits import Rows
 from common.freezing import Weights
 
-from .schedule import Schedule
+from .sampling import free_samples
 
+SAMPLES, SAMPLE_TOKENS = 8, 32
+USUAL_DIVERGENCE = 0.01  # of a step, in nats a token of the model's own samples
+CEILING = 4.0  # in multiples of the rate that gives it
+USUAL_STEPS, USUAL_TARGETS = 40, 512  # of the runs on which these were measured
 DIVERGENCE_SCALE = 4.0
-SMALL_STEP = 256  # tokens
-_LEAST_GAIN = 0.01  # nats a token; data with nothing to teach still gets a small rate
-_MOST_GROWTH = 6.0  # of the rate in one step
+SMALL_STEP = 128  # targets
+MOST_GROWTH = 6.0  # of the rate in one step
 _FIRST_STEP = 0.03  # the most that it changes a layer's output, as a share of it
 
-
-def target_divergence(losses: list[float], total_steps: int, step_tokens: float) -> float:
-    """How far one step should move the predictions, in nats a token, from the probe's losses so far.
-
-    A step's noise costs about its divergence, so it pays only as far as there is something to gain, and the pace at
-    which the loss has fallen shows that. The same change of the weights moves sure predictions less than unsure ones,
-    so the target is also in proportion to the loss. A longer run takes smaller steps, and so does one whose steps have
-    so few tokens that their gradients are mostly noise.
-    """
-    steps, lowest = len(losses) - 1, min(losses)
-    pace = max(losses[0] - lowest, _LEAST_GAIN) / math.sqrt(steps)
-    return DIVERGENCE_SCALE * pace * lowest * min(1, step_tokens / SMALL_STEP) / math.sqrt(max(total_steps, steps))
+TokenLoss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
-class AutoRate:
-    """Sets the peak of `schedule`. With a number as --learning_rate, it does nothing.
+class Probe:
+    """Some fixed rows, on which to measure how far each step moves the predictions.
 
-    Build it once a checkpoint is restored. `record` holds all of its state, as plain values for the checkpoint.
-    `target_loss` is the run's `TargetLoss`, and the probe is a few fixed training rows.
+    `mean_loss(token_loss)` runs the rows, and gives the mean of `token_loss(logits, targets)`.
+    `record` holds the state, as plain values.
     """
 
-    def __init__(
-        self,
-        schedule: Schedule,
-        record: dict[str, Any],
-        target_loss: Callable[..., torch.Tensor],
-        weights: Weights,
-        rows: Rows,
-        args: TrainingArguments,
-    ) -> None:
-        self._schedule, self._record, self._target_loss, self._weights = schedule, record, target_loss, weights
+    def __init__(self, weights: Weights, mean_loss: Callable[[TokenLoss], float], record: dict[str, Any]) -> None:
+        self._weights, self._mean_loss, self._record = weights, mean_loss, record
         self._predictions: deque[torch.Tensor] = deque()  # the last, on the host, in the pieces that the loss gets
-        self.is_measuring = args.learning_rate == "auto" and not record.get("settled")
-        if self.is_measuring:
-            self._probe = probe_batches(rows, args)
-            lengths = [Batch(rows.batch([row]), [row]).tokens for batch in self._probe for row in batch.indices]
-            step_rows = min(global_batch(args, PartialState().num_processes), len(rows))
-            self._step_tokens = statistics.mean(lengths) * step_rows
-            loss, _ = self._measure()
-            if not record:
-                start = {"learning_rate": _first_rate(weights), "losses": [loss], "noise": self._rounding_noise()}
-                record |= _of_rank_zero(start | {"divergence": 0.0, "squared_rates": 0.0})
-        if args.learning_rate == "auto":
-            schedule.peak = record["learning_rate"]
+        loss, _ = self._measure()
+        if "losses" not in record:
+            record |= {"losses": [loss], "noise": self._rounding_noise(), "divergence": 0.0, "squared_rates": 0.0}
 
-    def adjust(self, learning_rate: float) -> None:
+    def observe(self, learning_rate: float) -> None:
         """Call after an update at `learning_rate` has been written back."""
-        schedule, record = self._schedule, self._record
-        loss, divergence = _of_rank_zero(self._measure())
-        record["losses"].append(loss)
-        # Summed over the steps, since each draws other layers, and some layers move the predictions far more.
-        record["divergence"] += max(divergence - record["noise"], 0.0)
-        record["squared_rates"] += learning_rate**2
-        sensitivity = record["divergence"] / record["squared_rates"]
-        target = target_divergence(record["losses"], schedule.total_steps, self._step_tokens)
-        fitting = math.sqrt(target / sensitivity) if sensitivity else math.inf
-        schedule.peak = record["learning_rate"] = min(fitting, _MOST_GROWTH * record["learning_rate"])
+        loss, divergence = self._measure()
+        self._record["losses"].append(loss)
+        if divergence:  # a step without a gradient says nothing of the rate
+            # Summed over the steps, since each draws other layers, and some layers move the predictions far more.
+            self._record["divergence"] += max(divergence - self._record["noise"], 0.0)
+            self._record["squared_rates"] += learning_rate**2
 
-        steps = len(record["losses"]) - 1
-        if steps == schedule.measured_steps:
-            record["settled"], self.is_measuring = True, False
-            self._predictions.clear()
-        if steps in (schedule.measured_steps, schedule.total_steps):
-            PartialState().print(
-                f"Learning rate: {schedule.peak:.3g}, at which a step moves the predictions by "
-                f"{sensitivity * schedule.peak**2:.2g} nats a token",
-                flush=True,
-            )
+    def rate_for(self, divergence: float) -> float:
+        """The rate at which a step moves the predictions that far. Infinite until a step has moved them."""
+        moved = self._record["divergence"]
+        return math.sqrt(divergence * self._record["squared_rates"] / moved) if moved else math.inf
 
     def _measure(self, remember: bool = True) -> tuple[float, float]:
-        """The probe's loss, and the KL divergence from the last predictions, both in nats a token."""
+        """The loss, and the KL divergence from the last predictions, both in nats a token."""
         earlier, self._predictions = self._predictions, deque()
-        divergence = 0.0
+        divergences = []
 
         def token_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-            nonlocal divergence
             now = logits.log_softmax(dim=-1).clamp_(min=-1e4)  # some models rule tokens out with -inf
             before = earlier.popleft().to(now.device) if earlier else now
-            divergence += float(F.kl_div(now, before, log_target=True, reduction="none").sum(dim=-1).sum())
+            divergences.append(F.kl_div(now, before, log_target=True, reduction="none").sum(dim=-1))
             self._predictions.append((now if remember else before).cpu())
             return F.nll_loss(now, targets, reduction="none")
 
-        weights = self._weights
-        weights.model.eval()
         # Quantised layers would change the predictions at each switch, whatever the rate.
-        with torch.no_grad(), weights.unquantised():
-            loss = sum(float(self._target_loss(batch, token_loss)) for batch in self._probe)
-        weights.model.train()
-        weights.reshard()
-        targets = sum(batch.targets for batch in self._probe)
-        return loss / targets, divergence / targets
+        with self._weights.evaluating(), self._weights.unquantised():
+            loss = self._mean_loss(token_loss)
+        return _of_rank_zero((loss, float(torch.cat(divergences).mean())))
 
     def _rounding_noise(self) -> float:
         """The divergence that 16-bit arithmetic makes of any change, however small. Call it after `_measure`."""
@@ -133,13 +89,90 @@ class AutoRate:
             return self._measure(remember=False)[1]
 
 
-def _first_rate(weights: Weights) -> float:
+def sample_probe(weights: Weights, record: dict[str, Any]) -> Probe:
+    """A probe of text that the model writes itself. How far a step moves it there depends little on the task."""
+    model: Any = weights.model
+    if "rows" not in record:
+        length = min(SAMPLE_TOKENS, getattr(model.config.get_text_config(), "max_position_embeddings", 0) or math.inf)
+        with weights.evaluating():
+            record["rows"] = _of_rank_zero(free_samples(model, SAMPLES, int(length)))
+    ids = torch.tensor(record["rows"], device=weights.device)
+
+    def mean_loss(token_loss: TokenLoss) -> float:
+        logits = model(input_ids=ids, use_cache=False).logits
+        losses = [token_loss(one[:-1].float(), row[1:]) for one, row in zip(logits, ids, strict=True)]
+        return float(torch.cat(losses).mean())
+
+    return Probe(weights, mean_loss, record)
+
+
+def usual_rate(samples: Probe, total_steps: int = USUAL_STEPS) -> float:
+    """A rate that suits most tasks. A longer run takes smaller steps."""
+    return samples.rate_for(USUAL_DIVERGENCE * math.sqrt(min(1, USUAL_STEPS / total_steps)))
+
+
+def target_divergence(losses: list[float], total_steps: int, step_targets: float) -> float:
+    """How far one step should move the predictions of the task's targets, from their losses so far.
+
+    A step's noise costs about its divergence, so it pays only as far as there is something to gain, and the pace at
+    which the loss has fallen shows that. The same change of the weights moves sure predictions less than unsure ones,
+    so the target is also in proportion to the loss. A longer run takes smaller steps, and so does one whose steps have
+    so few targets that their gradients are mostly noise.
+    """
+    steps, lowest = len(losses) - 1, min(losses)
+    pace = (losses[0] - lowest) / math.sqrt(steps)
+    return DIVERGENCE_SCALE * pace * lowest * min(1, step_targets / SMALL_STEP) / math.sqrt(max(total_steps, steps))
+
+
+class AutoRate:
+    """Sets the peak of `schedule`. With a number as the learning rate, it does nothing.
+
+    Build it once a checkpoint is restored. `record` holds all of its state, as plain values for the checkpoint.
+    `target_loss.probe(rows, args)` gives the `mean_loss` of a few training rows, and the targets of a mean step.
+    """
+
+    def __init__(
+        self, schedule: Any, record: dict[str, Any], target_loss: Any, weights: Weights, rows: Any, args: Any
+    ) -> None:
+        self._schedule, self._record = schedule, record
+        self.is_measuring = args.learning_rate == "auto" and not record.get("settled")
+        if self.is_measuring:
+            mean_loss, self._step_targets = target_loss.probe(rows, args)
+            self._task = Probe(weights, mean_loss, record)
+            self._samples = sample_probe(weights, record.setdefault("samples", {}))
+            if "learning_rate" not in record:
+                record["learning_rate"] = first_rate(weights)
+        if args.learning_rate == "auto":
+            schedule.peak = record["learning_rate"]
+
+    def adjust(self, learning_rate: float) -> None:
+        """Call after an update at `learning_rate` has been written back."""
+        schedule, record = self._schedule, self._record
+        self._task.observe(learning_rate)
+        self._samples.observe(learning_rate)
+        if record["samples"]["squared_rates"]:
+            # The task's own rows can mislead by orders of magnitude: a few may be very hard, or known already.
+            wanted = self._task.rate_for(target_divergence(record["losses"], schedule.total_steps, self._step_targets))
+            floor = usual_rate(self._samples, schedule.total_steps)
+            ceiling = usual_rate(self._samples) * (1 + (CEILING - 1) * min(1, self._step_targets / USUAL_TARGETS))
+            record["learning_rate"] = min(max(wanted, floor), ceiling, MOST_GROWTH * record["learning_rate"])
+            schedule.peak = record["learning_rate"]
+
+        steps = len(record["losses"]) - 1
+        if steps in (schedule.measured_steps, schedule.total_steps):
+            PartialState().print(f"Learning rate: {schedule.peak:.3g}, as measured in {steps} step(s)", flush=True)
+        if steps == schedule.measured_steps:
+            record["settled"], self.is_measuring = True, False
+            del self._task, self._samples  # and with them their predictions
+
+
+def first_rate(weights: Weights) -> float:
     """Safely low: an update that is aligned with a layer's input outgrows its weights by the root of their width."""
     names = [name for name, weight in weights.parameters.items() if weight.ndim > 1 and ".lora_" not in name]
     sample = names[:: math.ceil(len(names) / 15)]
     sizes = [float(weights.whole(name).flatten()[: 1 << 16].float().square().mean().sqrt()) for name in sample]
     width = weights.model.get_input_embeddings().weight.shape[1]  # type: ignore[operator]
-    return _FIRST_STEP * statistics.median(sizes) / math.sqrt(width)
+    return _of_rank_zero(_FIRST_STEP * statistics.median(sizes) / math.sqrt(width))
 
 
 def _of_rank_zero(value: Any) -> Any:

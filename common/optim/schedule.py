@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil
+from typing import Any
 
 import torch
 from transformers import SchedulerType, get_scheduler
 
-from common.args import TrainingArguments
 from common.base import UsageError
 
 _SCHEDULES = [kind.value for kind in SchedulerType if kind.value not in ("reduce_lr_on_plateau", "greedy")]
@@ -29,8 +29,11 @@ class Schedule:
         return self.peak * self.factor(done)
 
 
-def lr_schedule(args: TrainingArguments, total_steps: int) -> Schedule:
-    """transformers' schedule, but never zero. With --learning_rate auto, measuring takes the place of its ramp."""
+def lr_schedule(args: Any, total_steps: int) -> Schedule:
+    """transformers' schedule, but never zero. With --learning_rate auto, measuring takes the place of its ramp.
+
+    `args` has `learning_rate`, `warmup_steps`, `lr_scheduler_type` and `lr_scheduler_kwargs`.
+    """
     kind, options = args.lr_scheduler_type, args.lr_scheduler_kwargs or {}
     if kind not in _SCHEDULES:
         raise UsageError(f"--lr_scheduler_type must be one of {', '.join(_SCHEDULES)}, not {kind!r}.")
@@ -42,7 +45,7 @@ def lr_schedule(args: TrainingArguments, total_steps: int) -> Schedule:
     return Schedule(args.learning_rate, _factor(args, args.learning_rate, warmup, total_steps), total_steps)
 
 
-def _factor(args: TrainingArguments, peak: float, warmup: int, total_steps: int) -> Callable[[int], float]:
+def _factor(args: Any, peak: float, warmup: int, total_steps: int) -> Callable[[int], float]:
     carrier = torch.optim.SGD([torch.zeros(())], lr=peak)
     try:
         scheduler = get_scheduler(args.lr_scheduler_type, carrier, warmup, total_steps, args.lr_scheduler_kwargs)

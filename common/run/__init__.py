@@ -2,7 +2,6 @@
 
 from common.model.evaluation import score_retrieval, score_text, score_with_ema
 
-from .best import BestModel
 from .checkpoint.checkpoints import Checkpoints
 from .eval_only import score_only
 from .export import export_model
@@ -11,7 +10,6 @@ from .monitor import Monitor, dry_run
 from .outline import Outline, fit_memory
 
 __all__ = [
-    "BestModel",
     "Checkpoints",
     "Monitor",
     "Outline",

@@ -18,7 +18,7 @@ from common.base.files import matching, read_record, remove_path, set_aside, wri
 from common.data.splits import Splits
 from common.model.loading import settle_generation
 
-from .log.metrics import list_scores, write_answers
+from .log.journals import list_scores, write_answers
 
 _TRAINING_GROUPS = ("Method", "Length", "Optimizer", "EMA")
 _STILL_USED = ("task", "per_device_eval_batch_size")

@@ -28,7 +28,7 @@ from accelerate.utils import ProjectConfiguration, parse_flag_from_env
 
 from common.args import TrainingArguments
 from common.base.console import say
-from common.base.devices import configure_allocator, named_device, private_memory_watched
+from common.base.devices import configure_allocator, named_device, private_memory_watched, use_precision
 from common.base.errors import RunError, UsageError, is_out_of_memory
 from common.base.files import RUN_CONFIG
 
@@ -96,8 +96,7 @@ def launched(accelerator: Accelerator, args: TrainingArguments) -> Iterator[None
         for flag in () if args.dry_run else ("secondary_device", "ema_device"):
             named_device(getattr(args, flag), flag, accelerator.device)
         if args.mixed_precision == "fp16" and accelerator.scaler is None:
-            # Accelerate leaves fp16 without autocast and loss scaling on a CPU.
-            accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler(accelerator.device.type), True
+            use_precision(accelerator, "fp16")
         use_cores()
         if not args.dry_run:
             configure_allocator(accelerator.device)

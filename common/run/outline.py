@@ -3,8 +3,12 @@
 The planner builds on torch's private fake tensors, so it is imported only when a plan is made.
 """
 
+import contextlib
+import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -12,12 +16,15 @@ from accelerate import Accelerator
 from transformers import PreTrainedModel
 
 from common.args import TrainingArguments, UsageError, VisionArguments
-from common.data import Splits, load_processor, load_text_data, load_vision_data
+from common.base.devices import use_precision
+from common.base.distributed import on_main
+from common.data import Splits, count_steps, load_processor, load_text_data, load_vision_data
 from common.freezing import Rotation
 from common.freezing.policy import StoragePolicy
-from common.model import load_tokenizer
+from common.model import load_config, load_tokenizer
 from common.model.head import TokenLoss
 from common.model.loss import cross_entropy
+from common.model.precision import why_imprecise
 from common.optim import RotatingOptimizer
 
 _Args = TypeVar("_Args", bound=TrainingArguments)
@@ -52,9 +59,30 @@ class Outline:
 def fit_memory(outline_run: Callable[[_Args], Outline], args: _Args, accelerator: Accelerator) -> Outline:
     """The script's outline of the run, once the memory flags in `args` fit the machine. Call it on every rank.
 
-    `args` is frozen afterwards. Also refuses a run whose working files would fill the disk.
+    It also settles --mixed_precision auto, and an interval between draws that was not given. `args` is frozen
+    afterwards. A run whose working files would fill the disk is refused.
     """
+    unfitted = dict(vars(args))
+    outline = _fitted(outline_run, args, accelerator)
+    while args.probes_precision and (reason := on_main(partial(why_imprecise, outline.model, args, accelerator))):
+        rotation, tried = outline.rotation, args.mixed_precision
+        has_frozen = len(rotation.drawn_at(1)) < len(rotation.modules) or hasattr(outline.model, "peft_config")
+        files_dtype = load_config(args).dtype
+        vars(args).clear()
+        vars(args).update(unfitted)
+        # fp16 has three bits more than bf16, but is fast only on a GPU.
+        precision = "fp16" if tried == "bf16" and accelerator.device.type != "cpu" else "no"
+        args.set_precision(precision, ("bf16" if files_dtype == torch.bfloat16 else "fp16") if has_frozen else None)
+        use_precision(accelerator, precision)
+        accelerator.print(f"Precision: {precision.replace('no', 'fp32')}, since in {tried} {reason}", flush=True)
+        outline = _fitted(outline_run, args, accelerator)
+    args.freeze()
+    return outline
+
+
+def _fitted(outline_run: Callable[[_Args], Outline], args: _Args, accelerator: Accelerator) -> Outline:
     outline = outline_run(args)
+    _settle_interval(outline, args, accelerator.num_processes)
     policy = StoragePolicy(args)
     if args.frozen_device and not (policy.offloads_active or args.eval_only):
         active = outline.rotation.parameters_of(outline.rotation.forecast(1)[0])
@@ -67,8 +95,39 @@ def fit_memory(outline_run: Callable[[_Args], Outline], args: _Args, accelerator
         from .plan.fit import fitted
 
         outline = fitted(outline_run, outline, args, accelerator)
-    args.freeze()
     return outline
+
+
+def _settle_interval(outline: Outline, args: TrainingArguments, ranks: int) -> None:
+    """Shorten a default interval between draws until every module gets a turn. A resumed run keeps its own."""
+    rotation = outline.rotation
+    if args.eval_only or len(rotation.drawn_at(1)) == len(rotation.modules):
+        return
+    for flag in dataclasses.fields(args):
+        is_default = flag.name not in args.given and getattr(args, flag.name) == flag.default == rotation.interval
+        if not (flag.metadata.get("interval") and is_default):
+            continue
+        steps = args.max_steps
+        with contextlib.suppress(UsageError):  # a fork may read data of its own, and otherwise the script reports it
+            if not steps and isinstance(data := read_data(outline.model, args, outline.load_data), Splits):
+                steps = count_steps(args, len(data.train), args.dry_run_processes or ranks)
+        periods = math.ceil(max(first_turns(rotation).values()) / rotation.interval)
+        suitable = min(rotation.interval, max(1, steps // periods)) if steps else rotation.interval
+        rotation.interval = args.resumed.get("settings", {}).get(f"--{flag.name}", suitable)
+        setattr(args, flag.name, rotation.interval)
+
+
+def first_turns(rotation: Rotation) -> dict[str, int]:
+    """The step at which each module is first drawn, however long the run. A fork may never draw some."""
+    first: dict[str, int] = {}
+    period, latest = 0, 0
+    patience = max(1000, 20 * len(rotation.modules))  # uniform draws all but never miss a module for so long
+    while len(first) < len(rotation.modules) and period < latest + patience:
+        for module in rotation.draw(period):
+            if module not in first:
+                first[module], latest = period * rotation.interval + 1, period
+        period += 1
+    return first
 
 
 def device_kind(args: TrainingArguments, accelerator: Accelerator) -> str:

@@ -11,7 +11,7 @@ from runs import run, saved_weights, summary
 from safetensors.torch import save_file
 from tiny_tokenizers import CHATML, LLAMA3
 
-from common.run.log import RunLog
+from common.run import Monitor
 
 
 def read(path):
@@ -52,8 +52,8 @@ def version_4(base):
 def test_an_export_has_its_bases_files_even_if_the_base_is_gone(job, base, version_4, monkeypatch):
     for stale in ("README.md", "pytorch_model.bin", "training_args.bin", "notes.py"):
         (base / stale).write_text("of the base")
-    opened = RunLog.open
-    monkeypatch.setattr(RunLog, "open", lambda *args: (opened(*args), base.rename(base.with_name("gone"))))
+    opened = Monitor.open
+    monkeypatch.setattr(Monitor, "open", lambda *args: (opened(*args), base.rename(base.with_name("gone"))))
     out = run("train_lisa", **job, save_steps=1, log_layer_norms=False)
     for folder in (out, out / "checkpoint-1"):
         assert {name: (folder / name).read_bytes() for name in version_4} == version_4

@@ -38,26 +38,41 @@ def record(checkpoint):
     return json.loads((checkpoint / "checkpoint.json").read_text())["history"]["rate"]
 
 
-def test_it_measures_the_stock_models_divergence_and_sets_the_rate_from_it(auto, tmp_path, capsys):
-    rows = TRAIN_ROWS[:5]  # so few that the probe holds them all
-    flags = auto | {"dataset": write_rows(tmp_path / "rows.jsonl", rows), "save_steps": 1}
-    out = run(SCRIPT, **flags, output_dir=tmp_path / "out")
-    batch = padded_batch(rows)
-    models = [tiny_model("llama")] + [
-        hf.AutoModelForCausalLM.from_pretrained(out / f"checkpoint-{n}") for n in (1, 2, 3, 4)
-    ]
+def log_probs(model, batch):
     with torch.no_grad():
-        outputs = [model(**batch) for model in models]
-    logs = [output.logits[:, :-1][batch["labels"][:, 1:] != -100].double().log_softmax(-1) for output in outputs]
-    divergence = sum(float((a.exp() * (a - b)).sum(-1).mean()) for a, b in itertools.pairwise(logs))
-    losses = [float(output.loss) for output in outputs]
-    target = auto_rate.DIVERGENCE_SCALE * (losses[0] - min(losses)) * min(losses) / (4 * 6) ** 0.5
-    target *= 4 * int(batch["attention_mask"].sum()) / 5 / auto_rate.SMALL_STEP  # steps of four rows
-    expected = (target * sum(rate**2 for rate in rates(out)[:4]) / divergence) ** 0.5
+        return model(**batch).logits[:, :-1][batch["labels"][:, 1:] != -100].double().log_softmax(-1)
+
+
+@pytest.mark.parametrize(("scale", "rule"), [(1e-6, "floor"), (None, "task"), (1e6, "ceiling")])
+def test_it_measures_the_stock_models_divergence_and_sets_the_rate_from_it(auto, tmp_path, monkeypatch, scale, rule):
+    monkeypatch.setattr(auto_rate, "DIVERGENCE_SCALE", scale or auto_rate.DIVERGENCE_SCALE)
+    monkeypatch.setattr(auto_rate, "CEILING", auto_rate.CEILING if scale else 1e3)
+    rows = TRAIN_ROWS[:5]  # so few that the probe holds them all
+    flags = auto | {"dataset": write_rows(tmp_path / "rows.jsonl", rows), "save_steps": 1, "export_worse_model": True}
+    out = run(SCRIPT, **flags, output_dir=tmp_path / "out")
+    models = [tiny_model("llama")]
+    models += [hf.AutoModelForCausalLM.from_pretrained(out / f"checkpoint-{n}") for n in (1, 2, 3, 4)]
+
+    def rate_for(divergence, batch):
+        logs = [log_probs(model, batch) for model in models]
+        moved = sum(float((a.exp() * (a - b)).sum(-1).mean()) for a, b in itertools.pairwise(logs))
+        return (divergence * sum(rate**2 for rate in rates(out)[:4]) / moved) ** 0.5
+
+    batch, samples = padded_batch(rows), torch.tensor(record(out / "checkpoint-4")["samples"]["rows"])
+    losses = [model(**batch).loss.item() for model in models]
+    targets = 4 / 5 * int((batch["labels"] != -100).sum())  # in a step of four rows
+    target = 4 * (losses[0] - min(losses)) * min(losses) / (4 * 6) ** 0.5 * targets / auto_rate.SMALL_STEP
+    floor = rate_for(0.01, {"input_ids": samples, "labels": samples})
+    expected = {"floor": floor, "task": rate_for(target, batch), "ceiling": floor * (1 + 3 * targets / 512)}[rule]
 
     assert summary(out)["learning_rate"] == pytest.approx(expected, rel=1e-3)
     assert rates(out)[4:] == pytest.approx([expected * 2 / 6, expected / 6], rel=1e-3)  # the linear schedule
-    assert f"Learning rate: {summary(out)['learning_rate']:.3g}" in capsys.readouterr().out
+
+
+def test_a_step_without_a_gradient_leaves_the_rate_as_it_is(auto, tmp_path, monkeypatch):
+    monkeypatch.setattr("train_random_linear.token_loss", lambda args, logits, targets: 0 * logits.sum(dim=1))
+    out = run(SCRIPT, **auto, lr_scheduler_type="constant", output_dir=tmp_path)
+    assert len(set(rates(out))) == 1
 
 
 @pytest.mark.parametrize("step", [2, 4])
@@ -113,10 +128,3 @@ def test_a_fork_that_does_not_measure_asks_for_a_number():
     schedule = lr_schedule(TrainingArguments(model_name_or_path="tiny", dry_run=True, learning_rate="auto"), 10)
     with pytest.raises(UsageError, match="Give a number"):
         schedule(0)
-
-
-def test_data_with_nothing_to_teach_gets_small_steps():
-    assert (
-        auto_rate.target_divergence([3.0, 3.01, 3.02], 50, 512)
-        < auto_rate.target_divergence([3.0, 2.8, 2.6], 50, 512) / 20
-    )

@@ -1,5 +1,6 @@
 """Keeping the best model, stopping early, scoring alone, and what a run shows of itself."""
 
+import math
 import re
 import shutil
 
@@ -10,14 +11,18 @@ from runs import assert_same_run, assert_same_weights, metrics, run, run_ranks, 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from common.args import TrainingArguments
-from common.run import BestModel
+from common.run.best import BestModel
 
 
 @pytest.fixture(scope="module")
 def job(flags):
     """The rate keeps rising, so the held-out loss falls and then climbs."""
     rates = {"learning_rate": 2.0, "lr_scheduler_type": "constant_with_warmup", "warmup_steps": 29}
-    return flags | rates | {"max_steps": 14, "eval_steps": 2, "logging_steps": 4, "ema_decay": 0.5}
+    return (
+        flags
+        | rates
+        | {"max_steps": 14, "eval_steps": 2, "logging_steps": 4, "ema_decay": 0.5, "export_worse_model": True}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -67,10 +72,55 @@ def test_the_export_dtype_may_be_added_or_dropped_on_resume(keeping, lowest, kep
     assert_same_run(kept, run("train_lisa", **resuming, output_dir=tmp_path / "fp32"))
 
 
-def test_a_run_in_which_no_step_beats_the_base_fails_and_keeps_its_checkpoint(flags, tmp_path, refusal):
-    ruinous = {"learning_rate": 5, "max_steps": 1, "eval_steps": 1, "save_steps": 0, "load_best_model_at_end": True}
-    assert "No step beat the base" in refusal("train_lisa", code=1, **flags | ruinous, output_dir=tmp_path)
-    assert (tmp_path / "checkpoint-1/model.safetensors").exists() and not (tmp_path / "model.safetensors").exists()
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [
+        ({"load_best_model_at_end": True}, "the loss on held-out rows rose"),
+        ({}, "the loss on held-out rows rose"),
+        ({"eval_dataset": None, "eval_dataset_size": 0}, "the training loss rose"),
+    ],
+)
+def test_a_worse_model_replaces_nothing_and_leaves_its_checkpoint(flags, tmp_path, refusal, more, cause):
+    flags = flags | {"max_steps": 3, "save_steps": 0, "output_dir": tmp_path} | more
+    good = {name: weight.clone() for name, weight in saved_weights(run("train_lisa", **flags)).items()}
+    flags["learning_rate"] = 3
+    assert cause in refusal("train_lisa", code=1, **flags, overwrite_output_dir=True)
+    torch.testing.assert_close(saved_weights(tmp_path), good, rtol=0, atol=0)
+    run("train_lisa", **flags, resume_from_checkpoint="auto", export_worse_model=True)
+    assert_same_weights(tmp_path, tmp_path / "checkpoint-3")
+
+
+@pytest.mark.parametrize(
+    ("held_out", "training", "is_worse"),
+    [
+        ({0: 3.0, 2: 3.4}, [], False),  # a smoke test
+        ({0: 3.06, 30: 3.52}, [], True),
+        ({0: 0.01, 500: 0.02}, [], False),
+        ({0: 3.0, 500: math.nan}, [], True),
+        ({}, [(0.3, 2), (5.0, 2)], False),  # one easy word, and one hard one
+        ({}, [(6.0, 100), (23.0, 100), (25.0, 60)], True),
+        ({}, [(3.0, 500)] + [(4.0, 500)] * 30, True),
+        ({}, [(3.0, 500)] + [(9.0, 500)] * 5 + [(2.9, 500)], False),
+    ],
+)
+def test_what_counts_as_clearly_worse(held_out, training, is_worse):
+    best = BestModel(TrainingArguments(model_name_or_path="m", dry_run=True), 500, "held-out rows")
+    for step, loss in held_out.items():
+        best.record(step, {"eval_loss": loss})
+    for loss, targets in training:
+        best.record_training(loss, targets)
+    assert bool(best.why_worse()) == is_worse
+
+
+def test_without_an_interval_the_best_of_five_evaluations_and_of_all_checkpoints_is_kept(job, plain, tmp_path):
+    flags = job | {"eval_steps": None, "load_best_model_at_end": True, "save_steps": 4}
+    out = run("train_lisa", **flags, output_dir=tmp_path / "out")
+    lines = metrics(out, "eval_loss")
+    assert [line["step"] for line in lines] == [0, 4, 5, 8, 10, 12, 14]
+    best = min(lines[1:], key=lambda line: line["eval_loss"])
+    scoring = {name: job[name] for name in ("eval_dataset", "report_to")} | {"eval_only": True}
+    scored = run("train_lisa", **scoring, model_name_or_path=out, output_dir=tmp_path / "scores")
+    assert summary(scored)["eval_loss"] == pytest.approx(best["eval_loss"], rel=1e-6) and best["step"] < 14
 
 
 def test_an_extended_run_remembers_its_last_evaluation(keeping, lowest, kept, tmp_path):
@@ -130,10 +180,10 @@ def test_sharded_adapters_are_kept_merged(job, tmp_path):
     [([3, 2, 1], None), ([3, 1, 2], "from 1.0000 at step 1 to 2.0000"), ([10.8, 14.5], "from 10.8000 before training")],
 )
 def test_a_rising_loss_gets_a_warning(losses, warning):
-    best = BestModel(TrainingArguments(model_name_or_path="m", dry_run=True))
+    best = BestModel(TrainingArguments(model_name_or_path="m", dry_run=True), len(losses) - 1, "held-out rows")
     for step, loss in enumerate(losses):
         best.record(step, {"eval_loss": loss})
-    assert [warning in line for line in best.remarks(len(losses) - 1)] == ([True] if warning else [])
+    assert [warning in line for line in best.remarks()] == ([True] if warning else [])
 
 
 def test_eval_only_scores_an_export_and_writes_only_the_summary(job, plain, tmp_path, capsys, refusal):

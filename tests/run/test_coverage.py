@@ -81,7 +81,7 @@ def test_draws_are_made_only_when_needed():
 
 
 def test_the_record_of_turns_is_bounded_and_keeps_the_coverage(flags, tmp_path, monkeypatch):
-    monkeypatch.setattr("common.run.log.metrics._TURNS_KEPT", 2)
+    monkeypatch.setattr("common.run.log.turns._KEPT", 2)
     settings = {"lisa_n_layers": 1, "lisa_step_interval": 1, "sampler": "shuffle", "max_steps": 4}
     out = run("train_lisa", **flags | settings, output_dir=tmp_path)
     turns = json.loads((out / "checkpoint-4/checkpoint.json").read_text())["history"]["turns"]

@@ -10,7 +10,6 @@ from test_faults import at_step
 
 from common.base.console import say
 from common.ema import Ema
-from common.run.log import metrics as run_log
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +57,8 @@ def test_the_distance_of_a_layer_that_is_larger_than_its_sketch(flags, tmp_path)
 
 
 def test_logs_and_pictures_that_fail_are_warnings(job, undisturbed, tmp_path, monkeypatch, capsys):
-    for name in ("run_picture", "model_card", "write_answers", "Trackers.turns"):
-        monkeypatch.setattr(f"{run_log.__name__}.{name}", fail)
+    for name in ("run_picture", "model_card", "journals.write_answers", "Trackers.turns"):
+        monkeypatch.setattr(f"common.run.monitor.{name}", fail)
     monkeypatch.setattr("common.run.monitor.layer_norms", fail)
     journal = tmp_path / "metrics.jsonl"
     monkeypatch.setattr(Ema, "update", at_step(1, lambda: (journal.unlink(), journal.mkdir())))

@@ -33,7 +33,8 @@ from common.run.export import (
     save_model,
 )
 from common.run.launch import resume_command
-from common.run.log import RunLog, end_token_warning
+from common.run.log import end_token_warning
+from common.run.monitor import Monitor
 from common.run.outline import require_fitted
 from common.run.signals import StopSignal
 from common.run.upload import open_repository, upload_model
@@ -110,7 +111,7 @@ class Checkpoints:
         # Sharded weights are restored later, and adapters need the base that they were not yet merged into.
         return self._latest if self._manifest["shards"] == 1 and self._manifest["adapter_scale"] is None else None
 
-    def start(self, weights: Weights, optimizer: RotatingOptimizer, ema: Ema, log: RunLog, processor: Any) -> int:
+    def start(self, weights: Weights, optimizer: RotatingOptimizer, ema: Ema, log: Monitor, processor: Any) -> int:
         """Restore the chosen checkpoint, if any, and begin to write to the folder. Returns the steps done."""
         self._weights, self._ema, self._log, self._processor = weights, ema, log, processor
         accelerator, resumed, done = self._accelerator, self._latest, self._manifest.get("step", 0)
@@ -140,30 +141,31 @@ class Checkpoints:
             weights.write_back(done)
             log.load_state_dict(self._manifest["history"])
         continued = resumed if resumed and resume.is_own(resumed, self._args) else None
-        best = resume.best_checkpoint(resumed, done, log.best.step) if self._args.load_best_model_at_end else None
+        best = resume.best_checkpoint(resumed, done, log.best.kept_step)
         on_main(lambda: migration.record_model(self._folder, continued))
         on_main(lambda: output_dir.claim_folder(self._folder, self._args, continued, done))
         if best:
             on_main(lambda: self._fetch(best, f"checkpoint-{log.best.step}"))
         self._cleanup.callback(log.close)
-        log.open(done, resumed, optimizer, manifest.content_checksum(self._settings))
+        log.open(done, resumed, processor, manifest.content_checksum(self._settings))
         if accelerator.device.type == "cpu":
             keep_heap()  # only now, since loading must give its memory back
         self._signal.listen()
         self._cleanup.callback(self._signal.close)
         self._started, self._saved_step, self._ended_step = True, done, done
+        self._evaluate_if_due()
         return done
 
-    def stop_requested(self) -> bool:
-        """Whether any rank got SIGTERM, SIGHUP or Ctrl-C. If so, the next `save` ends the run. Ask after each step."""
-        self._ended_step = self._log.step
-        self._stop_number = max(gather_object([int(self._signal.received())]))
-        return self._stop_number > 0
-
     def save_if_due(self, step: Step) -> None:
-        """Call after each step. On SIGTERM, SIGHUP or Ctrl-C, this saves and then ends the run."""
-        if self.stop_requested() or step.is_due(self._args.save_steps) or self._log.best.needs_checkpoint(step.number):
+        """Call after each step. On SIGTERM, SIGHUP or Ctrl-C, this saves and then ends the run.
+
+        An evaluation that is due follows, so that an error in it costs no steps.
+        """
+        self._ended_step = step.number
+        self._stop_number = max(gather_object([int(self._signal.received())]))
+        if self._stop_number or step.is_due(self._args.save_steps):
             self.save(step.number)
+        self._evaluate_if_due()
 
     def save(self, step: int) -> None:
         output_dir.require_usable(self._folder)
@@ -171,7 +173,7 @@ class Checkpoints:
         state = None if self._args.fsdp else exported_state_dict(self._weights, self._weights.policy.checkpoint_dtype)
         with staging(self._folder, target.name) as scratch:
             self._accelerator.save_state(str(scratch))
-            if self._log.best.is_kept(step):
+            if self._log.best.kept_step == step:
                 export_model(self._weights, self._ema, self._processor, self._args, scratch / _EXPORT)
             self._accelerator.wait_for_everyone()
             on_main(lambda: self._seal(scratch, target, step, state))
@@ -185,19 +187,35 @@ class Checkpoints:
             raise SystemExit(128 + self._stop_number)
 
     def export(self) -> None:
-        """Write the last model, or with --load_best_model_at_end the best one."""
-        if self._args.load_best_model_at_end:
-            return self.export_best()
-        export_model(self._weights, self._ema, self._processor, self._args)
+        """Write the last model, or with --load_best_model_at_end the best one. A worse one replaces nothing."""
+        step, kept = self._log.step, self._log.best.kept_step
+        if not self._args.export_worse_model and (cause := self._log.best.why_worse()):
+            if self._saved_step < step and kept in (None, step):
+                self.save(step)
+            raise RunError(
+                f"The model is worse than its base: {cause}. So no model is exported or replaced. Try a lower "
+                "--learning_rate, fewer steps or more rows. To have it anyway, resume with --export_worse_model."
+            )
+        if kept in (None, step):
+            export_model(self._weights, self._ema, self._processor, self._args)
+        else:
+            best = self._folder / f"checkpoint-{kept}"
+            on_main(lambda: manifest.verified_manifest(best))
+            on_main(lambda: copy_export(best / _EXPORT, self._folder, self._weights, self._args))
 
-    def export_best(self) -> None:
-        """With --load_best_model_at_end, in place of `export_model`."""
-        self._log.best.require_gain(self._folder)
-        if self._log.best.step == self._weights.step:
-            return export_model(self._weights, self._ema, self._processor, self._args)
-        best = self._folder / f"checkpoint-{self._log.best.step}"
-        on_main(lambda: manifest.verified_manifest(best))
-        on_main(lambda: copy_export(best / _EXPORT, self._folder, self._weights, self._args))
+    def _evaluate_if_due(self) -> None:
+        """Then keep the model if it is the best so far, and the run if it ends early."""
+        log, step = self._log, self._log.step
+        if not log.evaluation_is_due:
+            return
+        log.evaluate()
+        is_best, checkpoint = log.best.kept_step == step and not log.has_trained(), self._folder / f"checkpoint-{step}"
+        if not on_main(checkpoint.exists):
+            if is_best or (self._args.save_steps and log.best.out_of_patience()):
+                self.save(step)
+        elif is_best:  # a run that resumes from it evaluates again, and so learns that as well
+            export_model(self._weights, self._ema, self._processor, self._args, checkpoint / _EXPORT)
+            log.restart_clock()
 
     def _upload(self) -> None:
         """The other ranks do not wait, since it may take hours."""
@@ -208,7 +226,7 @@ class Checkpoints:
     def _rescue(self, error: Exception) -> None:
         """Save the steps that an error in an evaluation or the export would cost. Inside a step, nothing is whole."""
         log = self._log
-        is_between_steps = log.step > self._ended_step or log.has_trained()
+        is_between_steps = log.step > self._ended_step or log.evaluation_is_due or log.has_trained()
         if is_between_steps and log.step > self._saved_step and self._accelerator.num_processes == 1:
             traceback.clear_frames(error.__traceback__)  # frees their tensors, in case memory ran out
             self._stop_number = 0

@@ -42,6 +42,10 @@ def migrated(manifest: dict[str, Any]) -> dict[str, Any]:
         settings = manifest["settings"]
         settings.setdefault("--frozen_dtype", settings.get("--mixed_precision", "no").replace("no", "fp32"))
         settings.setdefault("--load_best_model_at_end", False)
+        history = manifest["history"]
+        if "best" in history:
+            last_step, last_scores = history["best"]["last"]
+            history["best"]["training"], history["scores"] = [], last_scores if last_step else {}
     return manifest
 
 

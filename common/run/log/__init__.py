@@ -5,11 +5,9 @@ from common.model.lean_ops import describe_lean_ops
 from . import coverage
 from .coverage import describe_run, end_token_warning, planned_steps, warn_if_nothing_freezes
 from .layer_norms import layer_norms
-from .metrics import RunLog
 from .report import describe_groups
 
 __all__ = [
-    "RunLog",
     "coverage",
     "describe_groups",
     "describe_lean_ops",

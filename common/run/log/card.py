@@ -12,6 +12,7 @@ import yaml
 from common.args import TrainingArguments, VisionArguments
 from common.args.parsing import as_values
 from common.base.files import read_record
+from common.data.splits import HELD_OUT
 from common.run.output_dir import run_config
 
 PICTURE = "training.png"
@@ -48,7 +49,7 @@ def model_card(args: TrainingArguments, script: str, summary: dict[str, Any], av
         lines.append(f"Method: {method}.\n")
     if "coverage" in summary:
         lines.append(f"Coverage: {summary['coverage']:.0%} of the modules trained.\n")
-    if args.load_best_model_at_end:
+    if args.load_best_model_at_end and "best_step" in summary:
         lines.append(f"These are the weights of step {summary['best_step']}, the best.\n")
     lines += [
         f"![The loss, and what trained at each step]({PICTURE})\n",
@@ -75,7 +76,8 @@ def _results(summary: dict[str, Any]) -> list[str]:
     """Each data set's own loss is named after its file, so the card has only the scores of all rows."""
     names = [key for key in summary if "eval_" in key and not re.search(r"eval_.+_loss(_before)?$", key, re.DOTALL)]
     rows = [f"| {_text(name)} | {summary[name]:.6g} |" for name in names]
-    return ["## Held-out results\n", "| Measure | Value |", "|---|---|", *rows, ""] if rows else []
+    title = "Held-out results" if summary.get("scored_on") == HELD_OUT else "Results on training rows"
+    return [f"## {title}\n", "| Measure | Value |", "|---|---|", *rows, ""] if rows else []
 
 
 def _settings(args: TrainingArguments) -> list[str]:

@@ -18,7 +18,7 @@ from common.data import count_steps
 from common.freezing import Rotation
 from common.model.added_tokens import describe_tokens
 from common.model.lora import describe_adapters
-from common.run.outline import read_data
+from common.run.outline import first_turns, read_data
 
 from .report import short_count
 
@@ -28,7 +28,7 @@ _HIGH_RATE = 1.2  # divided by the model's width
 def describe_run(model: nn.Module, rotation: Rotation, steps: int | None, args: RotationArguments) -> list[str]:
     """What trains in a run of `steps` steps. Coverage is left out where it cannot be known beforehand."""
     draws = rotation.forecast(steps)
-    first_steps = _first_steps(rotation) if rotation.foreseeable else {}
+    first_steps = first_turns(rotation) if rotation.foreseeable else {}
     is_known = bool(steps and rotation.foreseeable)
     last = steps if steps and is_known else math.inf
     covered = [module for module in rotation.modules if first_steps.get(module, math.inf) <= last]
@@ -62,19 +62,6 @@ def describe_run(model: nn.Module, rotation: Rotation, steps: int | None, args: 
             "ruin it. --learning_rate auto measures one that suits it."
         )
     return lines + describe_tokens(model, rotation.always, args) + describe_adapters(model, rotation.modules)
-
-
-def _first_steps(rotation: Rotation) -> dict[str, int]:
-    """The step at which each module is first drawn, however long the run. A fork may never draw some."""
-    first: dict[str, int] = {}
-    period, latest = 0, 0
-    patience = max(1000, 20 * len(rotation.modules))  # uniform draws all but never miss a module for so long
-    while len(first) < len(rotation.modules) and period < latest + patience:
-        for module in rotation.draw(period):
-            if module not in first:
-                first[module], latest = period * rotation.interval + 1, period
-        period += 1
-    return first
 
 
 def _describe_coverage(

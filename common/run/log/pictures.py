@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from PIL import Image, ImageDraw
 
-_CURVES = {"mean_loss": ("training", "#1f6fb4"), "eval_loss": ("held out", "#d9590d")}
-_CURVES["ema_eval_loss"] = ("held out, averaged weights", "#2b8a3e")
+_CURVES = {"mean_loss": ("training", "#1f6fb4"), "eval_loss": ("evaluation", "#d9590d")}
+_CURVES["ema_eval_loss"] = ("evaluation, averaged weights", "#2b8a3e")
 _HEIGHT, _MARGIN = 240, 24
 
 

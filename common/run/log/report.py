@@ -25,6 +25,8 @@ def describe_steps(args: TrainingArguments, accelerator: Accelerator, steps: int
         lines[-1] = f"Length: the run sees {100 * steps * rows_a_step / rows:.3g}% of the {rows:,} rows"
     if args.max_steps and (epochs < 1 or args.num_train_epochs):
         lines[-1] += ", since --max_steps sets the length in place of --num_train_epochs"
+    elif epochs > 1 and not (args.max_steps or args.num_train_epochs):
+        lines[-1] += f", to reach --min_steps {args.min_steps}"
     if args.max_batch_tokens:
         lines.append(f"Micro-batches: filled up to {args.max_batch_tokens:,} tokens, or one longer row")
     return lines

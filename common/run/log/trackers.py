@@ -1,8 +1,7 @@
-"""Sends curves, pictures and sample answers to the trackers of --report_to."""
+"""Sends curves and pictures to the trackers of --report_to. They get no row of the data."""
 
 import contextlib
 import os
-import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -48,14 +47,6 @@ class Trackers:
         if self._board and turns:
             picture = np.array(run_picture([], modules, turns, step, _BOARD_WIDTH))
             self._board.add_image("train/which_layers_trained_when", picture, step, dataformats="HWC")
-
-    def answers(self, step: int, key: str, rows: list[dict[str, Any]]) -> None:
-        if self._board:
-            parts = ("prompt", "answer", "reference")
-            samples = (
-                "\n\n".join(f"**{part}**\n\n{textwrap.indent(row[part], '    ')}" for part in parts) for row in rows[:4]
-            )
-            self._board.add_text(f"generations/{key}", "\n\n---\n\n".join(samples), step)
 
     def close(self) -> None:
         if self._layer_board:
