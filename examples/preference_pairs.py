@@ -9,20 +9,25 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from common.args import TrainingArguments, UsageError, refuse_unused
+from common.args.parsing import as_values
 from common.data import BadRow, Rows, Splits, load_text_data
 from common.data.read.cells import as_list, texts_in
 from common.data.read.columns import CONVERSATIONS, PROMPTS, RESPONSES, THOUGHT
 from common.data.read.formats import LABELS, PREFERENCES
 from common.data.read.messages import role_of
+from common.data.read.row_template import row_template
 from common.data.read.rows import column_name
 
 
 def load_pairs(args: TrainingArguments, tokenizer: Any, model: Any) -> Splits:
-    unused = ["dataset_weights", "prompt_column", "response_column", "text_column", "train_on_prompt", "eval_generate"]
+    unused = ["dataset_weights", "response_column", "text_column", "train_on_prompt", "eval_generate"]
     refuse_unused(args, unused, "on preference pairs")
+    if not all("response" in row_template("response", one).columns for one in as_values(args.response_template)):
+        raise UsageError("On preference pairs, --response_template must read `response`, which is each answer in turn.")
+    is_named = bool(args.prompt_column or args.prompt_template)
 
     def load(side: str) -> Splits:
-        edit_row = functools.partial(one_side, side=side)
+        edit_row = functools.partial(one_side, side=side, prompt_is_named=is_named)
         return load_text_data(args, tokenizer, model, edit_row, keep_columns={"pair": str})
 
     chosen, template, rejected = load("chosen"), tokenizer.chat_template, load("rejected")
@@ -50,13 +55,13 @@ def load_pairs(args: TrainingArguments, tokenizer: Any, model: Any) -> Splits:
     )
 
 
-def one_side(row: Any, side: str) -> dict[str, Any]:
+def one_side(row: Any, side: str, prompt_is_named: bool = False) -> dict[str, Any]:
     """The row with its "chosen" or its "rejected" answer as the response. Both sides have the same `pair`."""
     cells = {column_name(key): cell for key, cell in row.items() if cell is not None} if isinstance(row, dict) else {}
     if thought := next((name for name in cells if THOUGHT.fullmatch(name) and cells[name]), None):
         raise BadRow(f"`{thought}` may belong to either answer. Name it `chosen_{thought}`, or remove it")
 
-    prompt = list(as_list(_first(cells, *CONVERSATIONS), "the conversation"))
+    prompt = [] if prompt_is_named else list(as_list(_first(cells, *CONVERSATIONS), "the conversation"))
     last = [prompt.pop()] if prompt and isinstance(prompt[-1], dict) and role_of(prompt[-1]) == "assistant" else None
     chosen = _first(cells, "chosen", *(f"chosen_{name}" for name in RESPONSES), *RESPONSES) or last
     rejected = _first(cells, "rejected", *(f"rejected_{name}" for name in RESPONSES))
@@ -69,12 +74,18 @@ def one_side(row: Any, side: str) -> dict[str, Any]:
         prompt, chosen, rejected = chosen[:shared] or prompt, chosen[shared:], rejected[shared:]
         if any(isinstance(one, dict) and role_of(one) == "user" for one in (chosen[0], rejected[0])):
             raise BadRow("the two conversations ask different questions. Give both answers the same prompt")
-    if prompt and str(cells.get("instruction", "")).strip() not in "\n".join(texts_in(prompt)):
+    if prompt_is_named:  # a flag makes it, from any of the columns
+        prompt = []
+    elif prompt and str(cells.get("instruction", "")).strip() not in "\n".join(texts_in(prompt)):
         raise BadRow("`instruction` belongs to the prompt, whose messages do not hold it. Write it into them")
-    if not prompt and cells.keys().isdisjoint(PROMPTS):
-        raise BadRow("the pair has no `prompt`, and its answers are not conversations that begin alike. Add one")
+    elif not prompt and cells.keys().isdisjoint(PROMPTS):
+        raise BadRow(
+            "the pair has no `prompt`, and its answers are not conversations that begin alike. "
+            "Add one, or name it with --prompt_column or --prompt_template"
+        )
 
-    used = {"chosen", *RESPONSES, *CONVERSATIONS, *LABELS, *(set(PROMPTS) - {"input"} if prompt else ())}
+    used = {"chosen", *RESPONSES, *LABELS, *(set(PROMPTS) - {"input"} if prompt else ())}
+    used.update(() if prompt_is_named else CONVERSATIONS)
     edited = {name: cell for name, cell in cells.items() if name not in used and not PREFERENCES.fullmatch(name)}
     for name in [name for name in edited if THOUGHT.fullmatch(name.removeprefix(f"{side}_"))]:
         edited[name.removeprefix(f"{side}_")] = edited.pop(name)
@@ -89,7 +100,7 @@ def _first(cells: dict[str, Any], *names: str) -> Any:
 
 def _has_text(answer: Any) -> bool:
     answer = answer[-1] if isinstance(answer, list) and answer else answer
-    if isinstance(answer, dict):
+    if isinstance(answer, dict) and role_of(answer):
         answer = answer.get("content") or answer.get("value") or answer.get("tool_calls")
     return answer is not None and bool(str(answer).strip())
 

@@ -95,6 +95,10 @@ class TrainingArguments:
     text_column: str | list[str] | None = _data(
         None, "column that holds plain text or a caption (default: recognised by name)"
     )
+    prompt_template: str | list[str] | None = _data(
+        None, r"Jinja that makes the prompt from a row's columns, as in '{{ context }}\n{{ question }}'"
+    )
+    response_template: str | list[str] | None = _data(None, "the same for the response, as in '{{ answers.text[0] }}'")
     encoding: str | None = _data(None, "encoding of data files without a byte-order mark (default: recognised)")
     chat_template: str | None = _data(None, "Jinja template, as a file or a string (default: the tokenizer's)")
     max_length: int | None = _data(
@@ -432,6 +436,9 @@ class VisionArguments(RotationArguments):
     """Flags for data with images."""
 
     task: Literal["chat", "retrieval"] | None = flag(None, "chat or retrieval (default: from the model)")
+    image_column: str | list[str] | None = _data(
+        None, "column that holds a row's images; repeat it for several (default: recognised by name)"
+    )
     image_folder: str | None = _data(None, "folder that image paths start from (default: the data file's)")
     image_size: int | None = _data(
         None, "side of the images in pixels (default: the processor's)", at_least=1, may_change=False

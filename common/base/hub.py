@@ -17,6 +17,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from .errors import UsageError
 from .files import files_in, read_record, write_atomically
 
+_TEKKEN = "MistralCommonBackend"  # what transformers makes of a tekken.json, once mistral-common is installed
 PROCESSOR_FILES = ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"]
 LICENCE_FILE = re.compile(
     r"[\w-]*(LICEN[CS]E|NOTICE|COPYING|USE_POLICY)[\w.-]*(?<!\.py)(?<!\.json)(?<!\.jsonl)(?<!\.csv)"
@@ -50,9 +51,29 @@ class Source:
                 self.file(name)
         options = {"cache_dir": self.cache_dir, "revision": self.commit(), "trust_remote_code": self.trust_remote_code}
         try:
-            return auto_class.from_pretrained(self.name, **options)
+            loaded = auto_class.from_pretrained(self.name, **options)
+            if type(loaded).__name__ == _TEKKEN:
+                return self._tekken_as_usual(options)
+            if type(getattr(loaded, "tokenizer", None)).__name__ == _TEKKEN:
+                loaded.tokenizer = self._tekken_as_usual(options)
+                loaded.chat_template = loaded.chat_template or loaded.tokenizer.chat_template
+            return loaded
         except Exception as error:  # the libraries have no common base for theirs
             raise self.not_loaded(error) from error
+
+    def _tekken_as_usual(self, options: dict[str, Any]) -> Any:
+        """The same tokens from an ordinary tokenizer. That of mistral-common has no offsets and no Jinja template."""
+        from transformers import AutoTokenizer
+        from transformers.integrations.mistral import convert_tekken_tokenizer
+
+        tekken = str(self.file("tekken.json"))
+        if self.file("tokenizer.json"):
+            tokenizer = AutoTokenizer.from_pretrained(self.name, mistral_format=False, **options)
+            tokenizer.chat_template = tokenizer.chat_template or convert_tekken_tokenizer(tekken).chat_template
+        else:
+            tokenizer = convert_tekken_tokenizer(tekken)
+            tokenizer.add_bos_token, tokenizer.name_or_path = True, self.name
+        return tokenizer
 
     def remote_class(self, reference: str) -> Any:
         """The class that an entry of a config's `auto_map` names, from this commit's code."""

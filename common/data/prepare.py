@@ -16,6 +16,7 @@ from common.base.progress import progress_bar
 
 from .cache import Records, cached_records
 from .mix import Encoder, Part
+from .read.losses import find_loss
 from .read.rows import BadRow
 from .read.selection import Selection
 from .splits import HELD_OUT, Splits, checked_splits
@@ -42,6 +43,10 @@ def prepare_splits(
             report.append(f"{name}: {seen.sum():,} evaluation row(s) also train, and are not scored")
         return ~seen
 
+    for one in train_sets + eval_sets:
+        _refuse_loss(
+            replace(one, limit=args.max_train_samples if one.label == "training" else args.max_eval_samples), args
+        )
     train_sets = _without_named_rows(train_sets, eval_sets, hashes)
     train: list[Part] = []
     texts: list[Selection] = []  # the documents that train
@@ -80,6 +85,12 @@ def prepare_splits(
     report += [line for source in sources for line in source.request.losses]
     files = tuple(dict.fromkeys(path for source in sources for path in source.files))
     return replace(checked_splits(args, train, scored, encoder, report), files=files, scored_on=scored_on)
+
+
+def _refuse_loss(selection: Selection, args: TrainingArguments) -> None:
+    found = cached_records(args.cache_dir, ["loss", selection.key], lambda _: {"loss": find_loss(selection)})
+    if found.info["loss"]:
+        selection.source.request.refuse(found.info["loss"])
 
 
 def _without_named_rows(

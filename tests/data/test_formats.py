@@ -55,6 +55,7 @@ def sharegpt(*turns):
         ({"conversations": {"from": ["human", "gpt"], "value": ["q", "a"]}}, chat("q", "a"), [1]),
         ({"messages": chat([text("q"), text("r")], "a")}, chat("qr", "a"), [1]),
         ({"messages": [*chat("q"), chat("", "a")[1] | {"weight": 0}, *chat("r", "b")]}, chat("q", "a", "r", "b"), [3]),
+        ({"texts": [{"user": "q", "assistant": "a", "source": "s"}]}, chat("q", "a"), [1]),
         ({"prompt": "What is <image>?", "response": "A tag"}, chat("What is <image>?", "A tag"), [1]),
     ],
 )
@@ -74,6 +75,13 @@ def test_tool_calls_of_openai_and_llama_factory_agree(parse):
         conversation = parse(row)
         assert (conversation.messages, conversation.answers) == (WITH_CALL, [1, 3])
         assert conversation.tools == [{"type": "function", "function": TOOL}]
+
+
+def test_a_response_that_only_calls_the_rows_tools_is_learnt_as_calls(parse):
+    calls, tools = json.dumps([CALL["function"]]), json.dumps([TOOL])
+    assert parse({"query": "q", "answers": calls, "tools": tools}).messages == WITH_CALL[:2]
+    assert parse({"query": "q", "answer": calls}).messages == chat("q", calls)
+    assert parse({"query": "q", "answer": '{"name": "Ann"}', "tools": tools}).messages == chat("q", '{"name": "Ann"}')
 
 
 def test_flags_name_the_columns(parse):

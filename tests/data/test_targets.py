@@ -1,5 +1,6 @@
 """Under any template, the targets are what the model must generate, and nothing of a row is lost in silence."""
 
+import base64
 import datetime
 import functools
 import itertools
@@ -17,7 +18,7 @@ from template_styles import STYLES, Style
 from tiny_tokenizers import CHATML, GEMMA, tiny_tokenizer
 from tiny_vlms import tiny_processor
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
-from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, ByT5Tokenizer, MistralConfig, PreTrainedTokenizerFast
 
 from common.base import UsageError
 from common.data import load_text_data, load_vision_data
@@ -362,6 +363,40 @@ def test_a_run_whose_template_prints_the_date_resumes_a_day_later_from_an_empty_
     monkeypatch.setattr(run_date.datetime, "date", Tomorrow)
     flags |= {"resume_from_checkpoint": first / "checkpoint-1", "cache_dir": tmp_path / "cache"}
     assert_same_weights(first, run("train_lisa", **flags, output_dir=tmp_path / "later"))
+
+
+def test_tools_and_tags_that_a_row_has_written_out_stand_once(tmp_path):
+    wrapping = "{% if tools %}{{ tools }}{% endif %}" + CHATML.replace(
+        "m.content", "('<r>' + m.content + '</r>' if m.role == 'tool' else m.content)"
+    )
+    result = {"role": "tool", "content": "<r>\n9:00\n</r>"}
+    messages = [*chat("q", "call", system=json.dumps(TOOLS)), result, chat("", "a")[1]]
+    tokenizer = tiny_tokenizer(wrapping)
+    data = load(write_jsonl(tmp_path / "a.jsonl", [{"messages": messages, "tools": TOOLS}]), tokenizer)
+    text = tokenizer.decode(data.train.batch([0])["input_ids"][0])
+    assert (text.count(TOOLS[0]["function"]["name"]), text.count("<r>"), "<r>9:00</r>" in text) == (1, 1, True)
+
+
+@pytest.mark.parametrize("splits, kept", [(None, ["<|box_start|>"]), (True, [])])
+def test_a_special_token_that_marks_no_turn_and_no_image_stays_a_token(tmp_path, splits, kept):
+    tokens, tokenizer = ["<|box_start|>", "<|video_pad|>", "<|eom_id|>", "<|im_start|>"], tiny_tokenizer(CHATML)
+    tokenizer.add_tokens(tokens, special_tokens=True)
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "q", "response": " ".join(tokens) + "."}])
+    labels = load(path, tokenizer, split_special_tokens=splits).train.batch([0])["labels"]
+    assert [token for token in tokens if tokenizer.convert_tokens_to_ids(token) in labels] == kept
+
+
+def test_a_tekken_tokenizer_gives_mistrals_own_tokens(tmp_path):
+    pytest.importorskip("mistral_common")
+    vocab = [{"rank": i, "token_bytes": base64.b64encode(bytes([i])).decode(), "token_str": None} for i in range(256)]
+    config = {"pattern": r"\S+|\s+", "num_vocab_tokens": 256, "default_vocab_size": 356, "version": "v3"}
+    tekken = {"config": config | {"default_num_special_tokens": 100}, "vocab": vocab}
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken))
+    MistralConfig().save_pretrained(tmp_path)
+    tokenizer = arguments("a").source(str(tmp_path)).load(AutoTokenizer)
+    data = load(write_jsonl(tmp_path / "a.jsonl", [{"messages": chat("2 + 2?", "4")}]), tokenizer)
+    own = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(chat("2 + 2?"), return_dict=False)
+    assert (data.train.prompts([0])[0]["input_ids"].tolist(), targets(data, tokenizer)) == ([own], ["4</s>"])
 
 
 def test_the_alpaca_template_gives_mt_benchs_prompt(tmp_path):

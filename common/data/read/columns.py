@@ -1,11 +1,12 @@
 """Recognises the shape of a row by the names of its columns."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from .cells import is_list_of_objects
-from .messages import MASKS, role_of
+from .messages import MASKS, is_turn, role_of
 from .rows import WEIGHT, BadRow, column_name
 
 CONVERSATIONS = ("messages", "conversations", "conversation", "dialog", "dialogue", "chat")
@@ -27,7 +28,7 @@ _SYSTEMS = ("system", "system_prompt", "system_message")
 _CAPTIONS = ("caption", "captions", "comment", "sentences", "text")
 _IMAGES = ("image", "images", "image_path", "image_name", "image_file", "file_name", "filename")
 _TOKENS = ("input_ids", "labels", "weights", "attention_mask")
-_PASSAGE = re.compile(
+PASSAGE = re.compile(
     r"((retrieved|supporting|gold|sql)_)?(context|passage|paragraph|article|document|evidence)s?(_?\d+|_text)?"
     r"|story|background|abstract|premise|table|(db_|table_)?schema|inputs|input_text"
 )
@@ -50,18 +51,34 @@ NO_IMAGES = "the row has an image, which a text model cannot see. Use train_vlm_
 class Shape:
     """Which column plays which part. Columns are named as `column_name` spells them."""
 
-    description: str
+    kind: str
     parts: dict[str, str]  # prompt, response, messages, text, system and so on, with the column of each
     # Further columns, each a "passage", "thought", "weight" or "mask", or "required" to occur in the prompt already.
     extras: dict[str, str]
     unused: list[str]
 
+    @property
+    def description(self) -> str:
+        not_used = "; not used: " + ", ".join(name[:40] for name in self.unused[:10]) if self.unused else ""
+        return f"{self.kind} ({', '.join([*self.parts.values(), *self.extras])}{not_used})"
+
     def extra(self, cells: dict[str, Any], part: str) -> dict[str, Any]:
         return {name: cells[name] for name, its_part in self.extras.items() if its_part == part}
 
 
-def recognise(cells: dict[str, Any], nulls: list[str], chosen: dict[str, str], kept: list[str], images: bool) -> Shape:
-    """The shape of a row that has these `cells`, and null in the columns `nulls`. Flags have `chosen` some parts."""
+def recognise(
+    cells: dict[str, Any],
+    nulls: list[str],
+    chosen: dict[str, str],
+    kept: list[str],
+    images: bool,
+    image_column: str,
+    in_prompt: Collection[str],
+) -> Shape:
+    """The shape of a row that has these `cells`, and null in the columns `nulls`.
+
+    Flags have `chosen` some parts and perhaps the `image_column`. A template has put some columns `in_prompt`.
+    """
     found = f"The row has the columns {', '.join(repr(name[:40]) for name in list(cells)[:30])}"
     lacking = [name for name in nulls if name in (*CONVERSATIONS, *PROMPTS, *RESPONSES)]
     found += f", and null for {', '.join(map(repr, lacking))}" if lacking else ""
@@ -71,14 +88,16 @@ def recognise(cells: dict[str, Any], nulls: list[str], chosen: dict[str, str], k
     parts = dict(chosen)
 
     def free(names: tuple[str, ...]) -> list[str]:
-        return [name for name in names if name in cells and name not in parts.values()]
+        return [name for name in names if name in cells and name not in parts.values() and name not in in_prompt]
 
     def first(part: str, names: tuple[str, ...]) -> dict[str, str]:
         return {part: free(names)[0]} if free(names) else {}
 
     # Beside text, a file name says where the text came from. Chosen columns leave the images out on purpose.
-    image = first("images", _IMAGES if images else () if chosen else _IMAGES[:2])
-    prompts, responses = free(PROMPTS), free(RESPONSES)
+    candidates = ([image_column] if image_column else _IMAGES) if images else () if chosen else _IMAGES[:2]
+    image = next(({"images": name} for name in candidates if name in cells and name not in parts.values()), {})
+    prompts, responses = free(PROMPTS), free(RESPONSES) or free(("answers",))
+    chats = [name for name in free(tuple(cells)) if is_list_of_objects(cells[name]) and is_turn(cells[name][0])]
     if "text" in chosen:
         parts = {"caption": chosen["text"], **image} if image else parts
     elif "input_ids" in cells and not (chosen or images):
@@ -98,6 +117,8 @@ def recognise(cells: dict[str, Any], nulls: list[str], chosen: dict[str, str], k
         parts = first("caption", _CAPTIONS) | image
     elif free(TEXTS) and not (lacking or responses or "role" in cells or set(prompts) - {"source"}):
         parts = first("text", TEXTS)
+    elif len(chats) == 1 and not (lacking or responses or "role" in cells):
+        parts = {"messages": chats[0]}
     else:
         raise BadRow(
             f"the shape of the row is not known. {found}. Fill in what is missing, "
@@ -113,8 +134,7 @@ def recognise(cells: dict[str, Any], nulls: list[str], chosen: dict[str, str], k
         others = (name for name in free(tuple(cells)) if name not in kept)
         extras = {name: role for name in others if (role := _extra_part(name, cells, parts, chosen))}
     unused = [name for name in free(tuple(cells)) if name and name not in extras and name not in kept]
-    not_used = "; not used: " + ", ".join(name[:40] for name in unused[:10]) if unused else ""
-    return Shape(f"{kind} ({', '.join([*parts.values(), *extras])}{not_used})", parts, extras, unused)
+    return Shape(kind, parts, extras, unused)
 
 
 def is_message(value: Any) -> bool:
@@ -122,8 +142,8 @@ def is_message(value: Any) -> bool:
     if not isinstance(value, dict) or not any("role" in key.lower() or "from" in key.lower() for key in value):
         return False
     names = {column_name(key) for key in value}
-    is_turn = {"role", "content"} <= names or {"from", "value"} <= names or {"role", "tool_calls"} <= names
-    return is_turn and names.isdisjoint(CONVERSATIONS + RESPONSES)
+    speaks = {"role", "content"} <= names or {"from", "value"} <= names or {"role", "tool_calls"} <= names
+    return speaks and names.isdisjoint(CONVERSATIONS + RESPONSES)
 
 
 def _awaits_answer(cell: Any) -> bool:
@@ -140,7 +160,7 @@ def _extra_part(name: str, cells: dict[str, Any], parts: dict[str, str], chosen:
         return None if "response" in chosen else "thought"
     if "prompt" in chosen or (chosen and "messages" in parts):
         return None
-    if _PASSAGE.fullmatch(name) or (name in TEXTS and parts.get("prompt") == "question"):
+    if PASSAGE.fullmatch(name) or (name in TEXTS and parts.get("prompt") == "question"):
         return "passage"
     if _REQUIRED.fullmatch(name) or (name in ("a", "b") and {"a", "b"} <= cells.keys()):
         return "required"

@@ -1,34 +1,35 @@
 """Opens each --dataset and --eval_dataset with the flags that apply to it."""
 
 import functools
-import itertools
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from common.args.flags import TrainingArguments
 from common.args.parsing import as_values, refuse_unused
 from common.base.errors import UsageError
 
 from .columns import KNOWN_COLUMNS
-from .formats import RowParser
 from .request import Request
-from .rows import column_name
+from .row_flags import RowFlags
 from .selection import Selection
 from .sources import Demo, Source, open_source
 
 
-def open_data(args: TrainingArguments, demo: Demo, images: bool = False) -> tuple[list[Selection], list[Selection]]:
+def open_data(
+    args: TrainingArguments, demo: Demo, images: bool = False, edit_row: Callable[[Any], Any] | None = None
+) -> tuple[list[Selection], list[Selection]]:
     """All rows of each training set, and of each evaluation set that a flag names. `demo` gives the demo's rows."""
     try:
         "".encode(args.encoding or "utf-8")
     except LookupError:
         raise UsageError(f"--encoding {args.encoding} is not known. Try utf-8, cp1252 or gb18030.") from None
-    flags = {"prompt": args.prompt_column, "response": args.response_column, "text": args.text_column}
-    wanted = [(part, column_name(name)) for part, names in flags.items() for name in as_values(names)]
+    row_flags = RowFlags(args)
     image_folder = getattr(args, "image_folder", None)
     request = functools.partial(
         Request,
-        known=KNOWN_COLUMNS.union(name for _, name in wanted),
+        known=KNOWN_COLUMNS | row_flags.columns,
         encoding=args.encoding,
         image_folder=Path(image_folder).expanduser() if image_folder else None,
         cache_dir=args.cache_dir,
@@ -37,16 +38,12 @@ def open_data(args: TrainingArguments, demo: Demo, images: bool = False) -> tupl
         resumes=bool(args.resumed),
     )
     names, eval_names = as_values(args.dataset), as_values(args.eval_dataset)
-    is_mixed = len(names) > 1 or len(eval_names) > 1
-    if not is_mixed and (repeated := [part for part, values in flags.items() if len(as_values(values)) > 1]):
-        raise UsageError(f"--{repeated[0]}_column is given several times, for a single --dataset. Keep one.")
 
     def select(flag: str, label: str, names: list[str], configs: list[str | None]) -> list[Selection]:
         selections, splits = [], _for_each(args, f"{flag}_split", names)
         for name, short_name, split, config in zip(names, _short_names(names), splits, configs, strict=False):
             source = open_source(request(flag, name, split, config), demo)
-            chosen = _columns_present(wanted, source) if is_mixed else dict(wanted)
-            parser = RowParser(chosen, images, args.train_on_prompt)
+            parser = row_flags.parser(source, images, edit_row)
             selections.append(Selection(source, parser, args.skip_bad_rows, label, short_name))
         _refuse_unused_split(args, f"{flag}_split", [one.source for one in selections])
         return selections
@@ -72,9 +69,7 @@ def open_data(args: TrainingArguments, demo: Demo, images: bool = False) -> tupl
         refuse_unused(args, ["dataset_config"], "on data that is not a Hub data set")
     if "encoding" not in used:
         refuse_unused(args, ["encoding"], "on data that is not in text files")
-    for part, name in wanted:
-        if not any(one.parser.chosen.get(part) == name for one in train + held_out):
-            raise UsageError(f"--{part}_column {name} applies to none of the data sets. Check it, or remove the flag.")
+    row_flags.refuse_unused()
     return train, held_out
 
 
@@ -105,10 +100,3 @@ def _short_names(names: list[str]) -> list[str]:
     last = [path[-1] for path in paths]
     short = ["_".join(path[-2:]) if last.count(path[-1]) > 1 else path[-1] for path in paths]
     return short if len(set(short)) == len(short) else [f"{name}_{number}" for number, name in enumerate(last, 1)]
-
-
-def _columns_present(wanted: list[tuple[str, str]], source: Source) -> dict[str, str]:
-    """In mixed data, a column that a flag names applies to the data sets that have it in their first rows."""
-    rows = (row.value for row in itertools.islice(source.read(), 25 if wanted else 0))
-    present = {column_name(key) for row in rows if isinstance(row, dict) for key in row}
-    return {part: name for part, name in reversed(wanted) if name in present}

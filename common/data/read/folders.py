@@ -4,25 +4,31 @@ import glob
 import itertools
 import os
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
 from common.base.errors import UsageError
 from common.base.files import RUN_CONFIG
 
+from .image_cells import IMAGE_SUFFIX
 from .readers import is_data_file
 from .request import Request
 
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 _OTHER_SPLITS = ("testing", "testset", "devset", "valset", "devtest", "evaluation", "holdout", "heldout")
 _NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|changelog|notice)(\.\w+)?|(readme|licen[cs]e)[\W_].*\.(md|txt)|dataset_infos?\.json",
+    r"(readme|licen[cs]e|changelog|notice|copying|authors|makefile|dockerfile)(\.(md|txt|rst|pdf|html))?"
+    r"|(readme|licen[cs]e)[\W_].*\.(md|txt)|dataset_infos?\.json|requirements\.txt|thumbs\.db"
+    # Media, programs, settings and left-overs.
+    rf"|.*({IMAGE_SUFFIX}|\.(svg|ico|mp[34]|wav|flac|ogg|m4a|avi|mov|mkv|webm|pyc?|ipynb|sh|sbatch|bat|jinja|ya?ml|toml"
+    r"|ini|cfg|cff|bib|log|lock|md5|sha256|bak|tmp)|~|:zone.identifier)",
     re.IGNORECASE,
 )
 _WRITTEN_BY_A_RUN = re.compile(
     r"checkpoint-\d+.*|ema|adapter|best|generations|runs|lean_finetune|(metrics|layer_norms)\.jsonl|(merges|vocab)\.txt"
     r"|(\w*config|summary|plan|param_groups|.*\.index)\.json"
-    r"|(tokenizer|vocab|added_tokens|special_tokens_map|chat_template)\.json"
+    r"|(tokenizer|vocab|added_tokens|special_tokens_map|chat_template|tekken)\.json|.*\.(safetensors|model)"
 )
 _GENERATIONS = re.compile(r"(ema_)?step-\d+\.jsonl")
 _OWN_KEYS = {"summary.json": b'"eval_rows"', "plan.json": b'"total_params"'}
@@ -64,15 +70,42 @@ def glob_files(pattern: str, request: Request) -> list[Path]:
 
 
 def folder_files(folder: Path, request: Request) -> list[Path]:
-    files = []
+    files, others = [], []
     for path in sorted(folder.rglob("*"), key=_natural_order):
         hidden = any(part.startswith((".", "__MACOSX", "~$")) for part in path.relative_to(folder).parts)
-        is_data = is_data_file(path) and path.is_file() and not hidden and not _NOT_DATA.fullmatch(path.name)
-        if is_data and not _is_output(path, folder, request):
+        if hidden or _NOT_DATA.fullmatch(path.name) or _is_output(path, folder, request):
+            continue
+        if is_data_file(path) and path.is_file():
             files.append(path)
+        elif not path.is_dir() or (path.is_symlink() and any(map(is_data_file, path.rglob("*")))):
+            others.append(path)
     if not files:
         raise UsageError(f"{folder} holds no .json, .jsonl, .csv, .tsv, .parquet or .txt file. Check --{request.flag}.")
-    return _split_files(folder, files, request)
+    chosen = _split_files(folder, files, request)
+    # A workbook beside its export, or an archive beside its content, is read through that.
+    stems = {_stem(path) for path in files}
+    if skipped := [path for path in others if path.is_dir() or not (_stem(path) in stems or _stem(path).is_dir())]:
+        more = f" and {len(skipped) - 1:,} more" * (len(skipped) > 1)
+        request.refuse(
+            f"--{request.flag} {folder} would skip {skipped[0].relative_to(folder)}{more}. It reads JSON, CSV, TSV, "
+            "Parquet, Arrow, .txt and .md files, and follows no link to a folder. "
+            f"Convert it, or {_without_others(chosen, request)}"
+        )
+    return chosen
+
+
+def _stem(path: Path) -> Path:
+    return path.with_name(re.sub(r"(\.tar)?\.\w+(\.gz)?$", "", path.name))
+
+
+def _without_others(files: list[Path], request: Request) -> str:
+    """How to read these files alone."""
+    root, suffix = glob.escape(os.path.commonpath(files)), files[0].suffix
+    patterns = (str(files[0]), f"{root}/*{suffix}", f"{root}/**/*{suffix}")
+    exact = next((one for one in patterns if glob_files(one, request) == files), None)
+    return (
+        f"leave it out on purpose with --{request.flag} {shlex.quote(exact)}" if exact else "move it out of the folder."
+    )
 
 
 def _split_files(folder: Path, files: list[Path], request: Request) -> list[Path]:

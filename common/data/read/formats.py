@@ -1,6 +1,5 @@
 """Turns a row into a conversation, a text, a caption or tokens."""
 
-import base64
 import contextlib
 import math
 import re
@@ -11,25 +10,22 @@ from typing import Any
 
 from common.base.errors import UsageError
 
-from .cells import as_list, as_structure, as_text, excerpt, is_blank, is_list_of_objects, texts_in
-from .columns import KNOWN_COLUMNS, NO_IMAGES, TEXTS, Shape, is_message, recognise
+from .advice import example_flags, is_nested, prompt_flag
+from .cells import as_text, excerpt, is_list_of_objects, texts_in
+from .columns import KNOWN_COLUMNS, Shape, recognise
+from .conversations import REFERENCE, Conversation, read_conversation
+from .image_cells import ImageSource, list_of_images, read_image
 from .messages import (
-    has_masked_part,
     is_learnt,
     is_switched_off,
     media,
-    message_parts,
     message_text,
-    read_history,
-    read_messages,
     read_thought,
-    read_tool,
     require_no_marked_medium,
     unread_medium,
 )
-from .rows import MAX_MESSAGES, MAX_ROW_CHARACTERS, MAX_WEIGHT, TOO_LONG, WEIGHT, BadRow, Row, column_name
-
-ImageSource = Path | bytes  # a file, not yet known to exist, or the content of one
+from .row_template import row_template
+from .rows import MAX_WEIGHT, WEIGHT, BadRow, Row, column_name
 
 PREFERENCES = re.compile(
     r"(\w+_)?(reject|rejected|dispreferred|non_preferred)(_(response|answer|output|completion|message)s?)?"
@@ -37,24 +33,8 @@ PREFERENCES = re.compile(
 LABELS = ("label", "kto_tag", "desirable", "is_desirable", "preferred", "is_preferred", "is_chosen")
 _UNDESIRABLE = ("false", "0", "0.0", "rejected", "undesirable")
 _ROW_MASK = re.compile(r"(\w+_)?(loss_(mask|weight|scale)|train_mask)s?")
-_REFERENCE = re.compile(r"\d+|https?://\S+|\S+\.(pdf|txt|md|html?|docx?)")  # where a passage came from
+_MAY_BE_MESSAGES = re.compile(r"[\s\[]*(\{|\]|$)")
 _SETTING = re.compile(r"\s*(on|off|true|false|yes|no|none|low|medium|high|\d*)\s*", re.IGNORECASE)
-_IMAGE_MARKER = re.compile(r"\n?<image>\n?")
-
-
-@dataclass(slots=True)
-class Conversation:
-    """Messages as chat templates take them. Each {"type": "image"} part stands for the next of `images`."""
-
-    messages: list[dict[str, Any]]
-    answers: list[int]  # indices of the assistant's messages to learn; may be empty
-    tools: list[Any] | None = None
-    images: list[ImageSource] = field(default_factory=list)
-    is_pair: bool = False  # a prompt and a response, which need no template
-    is_stream: bool = False  # a flat list of messages, which may be cut into several rows
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
-    weight: float = 1.0  # multiplies the row's loss
-    columns: dict[str, Any] = field(default_factory=dict)  # the cells that a fork asked to keep
 
 
 @dataclass(slots=True)
@@ -93,58 +73,84 @@ class RowParser:
     images: bool = False
     train_on_prompt: bool = False
     keep: Collection[str] = ()  # columns to hand on as they are
+    templates: dict[str, str] = field(default_factory=dict)  # the Jinja that a flag gives as prompt or response
+    image_columns: tuple[str, ...] = ()
     edit_row: Callable[[Any], Any] | None = field(default=None, repr=False)  # a fork's, applied first
 
     def __post_init__(self) -> None:
-        if "text" in self.chosen and len(self.chosen) > 1:
-            raise UsageError("--text_column cannot go with --prompt_column or --response_column. Keep one kind.")
-        if len(set(self.chosen.values())) < len(self.chosen):
+        if both := self.chosen.keys() & self.templates:
+            raise UsageError(f"--{min(both)}_column and --{min(both)}_template both apply to one data set. Keep one.")
+        self.named = self.chosen | {part: f"{part}_template" for part in self.templates}  # what a template makes too
+        if "text" in self.named and len(self.named) > 1:
+            raise UsageError("--text_column cannot go with a column or template for the prompt or response. Keep one.")
+        if len(set(self.named.values())) < len(self.named):
             raise UsageError("--prompt_column and --response_column name the same column. Use --text_column for it.")
         self.shapes_seen: dict[str, None] = {}  # descriptions, in order, for the start-up summary
         self._shapes: dict[tuple[tuple[str, ...], ...], tuple[Shape, dict[str, str]]] = {}
+        self._read = {part: row_template(part, source).columns for part, source in self.templates.items()}
 
     def parse(self, row: Row) -> Example:
         """Raises `BadRow`."""
-        if isinstance(row.value, BadRow):
-            raise row.value
-        row = replace(row, value=self.edit_row(row.value)) if self.edit_row else row
+        row = self._edited(row)
         value = row.value
         if isinstance(value, dict):
             return self._from_columns(row)
         if not isinstance(value, str | list):
             raise BadRow(f"the row is {excerpt(value)}, not an object with columns. Remove it")
-        if self.chosen:
-            raise BadRow(f"--{next(iter(self.chosen))}_column has no effect, as the row has no columns. Remove it")
+        if self.named:
+            flag = f"{next(iter(self.chosen))}_column" if self.chosen else next(iter(self.named.values()))
+            raise BadRow(f"--{flag} has no effect, as the row has no columns. Remove it")
         if isinstance(value, str):
             self.shapes_seen["plain text"] = None
             return PlainText(as_text(value, "the text"), row.continues)
         self.shapes_seen["lists of messages"] = None
-        conversation = self._conversation({"messages": value}, row.image_folder)
+        conversation = self._conversation(row, {"messages": value}, {})
         conversation.is_stream, conversation.columns = isinstance(value, MessageStream), dict.fromkeys(self.keep)
         return conversation
+
+    def columns(self, row: Row) -> tuple[Shape, dict[str, Any]]:
+        """The row's shape, and its cells that are not null. Raises `BadRow`, also if it has no columns."""
+        row = self._edited(row)
+        if not isinstance(row.value, dict):
+            raise BadRow("the row has no columns")
+        return self._shape(row)
 
     def content(self, row: Row) -> Any:
         """What makes two rows the same, whatever their spacing and their other columns. Far quicker than `parse`."""
         cells = row.value  # as they were read, so that every `edit_row` holds out the same rows
-        if isinstance(cells, dict) and not self.edit_row:
+        if not self.edit_row:
             with contextlib.suppress(BadRow):
-                shape, keys = self._shape(row)
+                shape, columns = self.columns(row)
                 names = [*shape.parts.values(), *(name for name, part in shape.extras.items() if part == "passage")]
                 if "caption" in shape.parts:  # another caption of a training image is no fair test
-                    return row.image_folder.absolute(), cells[keys[shape.parts["images"]]]
-                cells = [cells[keys[name]] for name in names]
+                    return row.image_folder.absolute(), columns[shape.parts["images"]]
+                cells = [columns[name] for name in names]
         return row.place if isinstance(cells, BadRow) else " ".join(texts_in(cells)).split()
 
+    def _edited(self, row: Row) -> Row:
+        """The row after `edit_row`, with a column for what each template makes, and one for all of its images."""
+        if isinstance(row.value, BadRow):
+            raise row.value
+        value = self.edit_row(row.value) if self.edit_row else row.value
+        if isinstance(value, dict) and self.templates:
+            value = value | {
+                self.named[part]: row_template(part, one).render(value) for part, one in self.templates.items()
+            }
+        if isinstance(value, dict) and len(self.image_columns) > 1:
+            cells = {column_name(key): cell for key, cell in value.items()}
+            images = [image for name in self.image_columns for image in list_of_images(cells.get(name))]
+            value = {key: cell for key, cell in value.items() if column_name(key) not in self.image_columns}
+            value["+".join(self.image_columns)] = images
+        return row if value is row.value else replace(row, value=value)
+
     def _from_columns(self, row: Row) -> Example:
-        shape, keys = self._shape(row)
-        columns = {name: row.value[key] for name, key in keys.items()}
+        shape, columns = self._shape(row)
         cells = {part: columns[name] for part, name in shape.parts.items()}
         unused = {name: columns[name] for name in shape.unused}
         kept = {name: columns.get(column_name(name)) for name in self.keep}
         for name, medium in media(unused).items():
-            # Chosen columns leave media out on purpose. Beside an image or a plain text, this says where it came from.
-            is_origin = medium == "image" and ("images" in cells or "text" in cells)
-            if not self.chosen and not is_origin:
+            # Chosen columns leave media out on purpose. Images that could train are a matter for `find_loss`.
+            if not self.named and not (medium == "image" and (self.images or "images" in cells or "text" in cells)):
                 raise unread_medium(medium, f"`{name}`")
         # Beside a prompt or a text, a column such as `training_set` may mean anything.
         masks = shape.extra(columns, "mask") | {
@@ -153,12 +159,12 @@ class RowParser:
             if "messages" in cells or "input_ids" in cells or _ROW_MASK.fullmatch(name) or is_switched_off(name, cell)
         }
         if "prompt" not in cells and "messages" not in cells:
-            if not self.chosen and _weight({k: v for k, v in unused.items() if k in WEIGHT}) != 1:
+            if not self.named and _weight({k: v for k, v in unused.items() if k in WEIGHT}) != 1:
                 remedy = (
                     "Give each token one, in `weights`" if "input_ids" in cells else "Remove it, or pass --text_column"
                 )
                 raise BadRow(f"only rows with an answer can have a weight. {remedy}")
-            if not self.chosen and is_learnt(masks) is False:
+            if not self.named and is_learnt(masks) is False:
                 raise BadRow(f"the row is marked as not to be learnt, by `{next(iter(masks))}`. Remove the row")
             if "input_ids" in cells:
                 return Tokens(cells, kept)
@@ -169,8 +175,17 @@ class RowParser:
             if str(unused.get(name)).strip().lower() in _UNDESIRABLE:
                 raise _preference_data(row, f"`{name}` marks this answer as undesirable", "Remove such rows")
 
-        conversation = self._conversation(cells, row.image_folder, shape.extra(columns, "passage"))
-        if not self.chosen:
+        passages = shape.extra(columns, "passage")
+        try:
+            conversation = self._conversation(row, cells, passages)
+        except BadRow as problem:
+            if isinstance(cells.get("messages"), str) and not _MAY_BE_MESSAGES.match(cells["messages"]):
+                prose = f"`{shape.parts['messages']}` is text, not a list of messages"
+                raise self._with_advice(BadRow(prose), columns) from None
+            if any(map(is_nested, [*map(cells.get, ("prompt", "context", "response")), *passages.values()])):
+                raise self._with_advice(problem, columns) from None
+            raise
+        if not self.named:
             require_no_marked_medium(conversation.messages, unused)
         _require_in_messages(conversation, shape, columns)
         _add_thoughts(conversation, shape.extra(columns, "thought"))
@@ -179,133 +194,60 @@ class RowParser:
             conversation.answers = []
         return conversation
 
-    def _shape(self, row: Row) -> tuple[Shape, dict[str, str]]:
-        """The row's shape, and the key under which each of its columns stands."""
+    def _conversation(self, row: Row, cells: dict[str, Any], passages: dict[str, Any]) -> Conversation:
+        return read_conversation(cells, passages, row.image_folder if self.images else None, self.train_on_prompt)
+
+    def _shape(self, row: Row) -> tuple[Shape, dict[str, Any]]:
         nulls = tuple(key for key, cell in row.value.items() if cell is None)
         layout = (tuple(row.value), nulls)
         if layout not in self._shapes:
             if len(self._shapes) > 1000:  # every row may have keys of its own
                 self._shapes.clear()
-            keys: dict[str, str] = {}
+            keys: dict[str, str] = {}  # under which each column stands
             for key in (key for key in row.value if key not in nulls):
                 name = column_name(key)
-                if name in keys and (name in KNOWN_COLUMNS or name in self.chosen.values()):
+                is_used = name in KNOWN_COLUMNS.union(self.named.values(), self.image_columns, *self._read.values())
+                if name in keys and is_used:
                     raise BadRow(f"the columns {keys[name]!r} and {key!r} have one meaning. Remove one")
                 keys[name] = key
             cells = {name: row.value[key] for name, key in keys.items()}
             self._refuse_preferences(row, cells)
-            kept, lacking = (list(map(column_name, names)) for names in (self.keep, nulls))
-            self._shapes[layout] = recognise(cells, lacking, self.chosen, kept, self.images), keys
+            self._shapes[layout] = self._recognised(cells, list(map(column_name, nulls))), keys
+        shape, keys = self._shapes[layout]
         if len(self.shapes_seen) < 4:
-            self.shapes_seen[self._shapes[layout][0].description] = None
-        return self._shapes[layout]
+            self.shapes_seen[shape.description] = None
+        return shape, {name: row.value[key] for name, key in keys.items()}
+
+    def _recognised(self, cells: dict[str, Any], nulls: list[str]) -> Shape:
+        kept, image_column = list(map(column_name, self.keep)), "+".join(self.image_columns)
+        try:
+            shape = recognise(cells, nulls, self.named, kept, self.images, image_column, self._read.get("prompt", ()))
+        except BadRow as problem:
+            raise self._with_advice(problem, cells) from None
+        in_response = self._read.get("response", frozenset())
+        if both := in_response & {shape.parts.get("context"), *shape.extra(cells, "passage")}:
+            raise BadRow(
+                f"--response_template reads `{min(both)}`, which would also join the prompt. "
+                "Name the prompt too, with --prompt_column or --prompt_template"
+            )
+        return replace(shape, unused=[name for name in shape.unused if name not in in_response])
+
+    def _with_advice(self, problem: BadRow, cells: dict[str, Any]) -> BadRow:
+        flags = "" if self.templates else example_flags(cells, self.chosen, self.images)
+        return BadRow(f"{problem}. For example, {flags} would read the row") if flags else problem
 
     def _refuse_preferences(self, row: Row, cells: dict[str, Any]) -> None:
         """Unless the user chose a column to learn, or the row also has its chosen conversation as `messages`."""
-        if not any(map(PREFERENCES.fullmatch, cells)) or self.chosen.keys() & {"response", "text"}:
+        if not any(map(PREFERENCES.fullmatch, cells)) or self.named.keys() & {"response", "text"}:
             return
         if "messages" not in cells or cells["messages"] != cells.get("chosen"):
             columns = ", ".join(repr(name[:40]) for name in list(cells)[:30])
             remedy = "To learn the preferred answers, name their column with --response_column"
             raise _preference_data(row, f"the row has the columns {columns}", remedy)
 
-    def _conversation(self, cells: dict[str, Any], folder: Path, passages: Any = None) -> Conversation:
-        prompt = cells.get("prompt")
-        response: Any = cells.get("response")
-        response = [response] if is_message(response) else response
-        is_pair = "prompt" in cells and not is_list_of_objects(prompt)
-        if is_pair:
-            texts = [as_text(prompt, "the prompt"), as_text(cells.get("context", ""), "the input")]
-            prompt = "\n".join(text for text in texts if text.strip()) if "context" in cells else texts[0]
-            prompt = _with_passages(prompt, passages) if passages else prompt
-            turns = [*read_history(cells.get("history")), {"role": "user", "content": prompt}]
-        else:
-            turns = as_list(prompt if "prompt" in cells else cells["messages"], "the conversation")
-        if len(turns) > MAX_MESSAGES:
-            raise BadRow(f"the conversation has more than the limit of {MAX_MESSAGES:,} messages. Split it")
-        messages = read_messages(turns, self.train_on_prompt)
-        # A prompt made of messages is context only; the answers of a history are learnt.
-        first_answer = len(messages) if "prompt" in cells and not is_pair else 0
-        if is_list_of_objects(response):
-            answer = read_messages(response, self.train_on_prompt)
-            repeats_prompt = answer[0]["role"] != "assistant" and all(message in answer for message in messages)
-            if repeats_prompt:
-                messages = answer
-            elif "prompt" in cells or not messages or messages[-1]["role"] != "assistant":
-                messages += answer
-        elif "prompt" in cells or (response is not None and messages and messages[-1]["role"] != "assistant"):
-            messages.append({"role": "assistant", "content": as_text(response, "the response")})
-        system = as_text(cells.get("system", ""), "the system prompt")
-        if system.strip() and not (messages and messages[0]["role"] == "system"):
-            messages.insert(0, {"role": "system", "content": system})
-            first_answer += 1
-        elif system.strip() and not message_text(messages[0]).strip():
-            messages[0]["content"] = system
-        elif system.strip() and system.strip() not in message_text(messages[0]):
-            raise BadRow("the row has a system message, and another one in a column. Keep one")
-        if not any(message["role"] == "assistant" for message in messages):
-            raise BadRow("the conversation has no message of the assistant. Add one")
-        images = self._place_images(messages, _list_of_images(cells.get("images")), folder)
-        if sum(len(message_text(message)) for message in messages) > MAX_ROW_CHARACTERS:
-            raise BadRow(TOO_LONG)
-        if is_pair and not images and not any(message_text(message).strip() for message in messages[:-1]):
-            raise BadRow("the prompt is empty. Fill it in")
-        answers = []
-        for index, message in enumerate(messages):
-            if message.pop("train", True):
-                if message["role"] == "assistant" and index >= first_answer and _has_targets(message):
-                    answers.append(index)
-            elif self.train_on_prompt:  # which makes targets of all that is not masked
-                message["content"] = [part | {"train": False} for part in message_parts(message)]
-        # LMFlow writes [""] for no tools.
-        tools = [read_tool(tool) for tool in as_list(cells.get("tools"), "`tools`") if tool != ""] or None
-        only_text = all(message.keys().isdisjoint(("tool_calls", "reasoning_content")) for message in messages)
-        is_pair = is_pair and len(messages) == 2 and not tools and only_text and not any(map(has_masked_part, messages))
-        template_kwargs = as_structure(cells.get("template_kwargs"), "`chat_template_kwargs`") or {}
-        if not isinstance(template_kwargs, dict):
-            raise BadRow(f"`chat_template_kwargs` is {excerpt(template_kwargs)}, not an object. Make it one")
-        return Conversation(messages, answers, tools, images, is_pair, template_kwargs=template_kwargs)
-
-    def _place_images(self, messages: list[dict[str, Any]], listed: list[Any], folder: Path) -> list[ImageSource]:
-        """Give the content of each message its final form, and return the images in the order of their places."""
-        if not self.images:
-            for message in messages:
-                if listed or any("image" in part for part in message_parts(message)):
-                    raise BadRow(NO_IMAGES)
-                if not has_masked_part(message):
-                    message["content"] = message_text(message)
-            return []
-        for message in messages:
-            if message["role"] == "assistant" and "<image>" in message_text(message):
-                raise BadRow("the answer holds <image>, so an image stands in an answer. Move it, or remove the tag")
-            message["content"] = [piece for part in message_parts(message) for piece in _split_at_markers(part)]
-        places = [part for message in messages for part in message["content"] if part["type"] == "image"]
-        empty = [part for part in places if part["image"] is None]
-        if listed and not places:
-            empty = places = [{"type": "image"} for _ in listed]
-            asker = next((message for message in messages if message["role"] == "user"), None)
-            if asker is None:
-                raise BadRow("the row has an image but no message of the user to show it in. Add one")
-            asker["content"][:0] = places
-        if len(empty) != len(listed) and (empty or len(places) != len(listed)):
-            raise BadRow(f"the row has {len(listed)} image(s) but {len(empty)} <image> marker(s). Give each image one")
-        for part, image in zip(empty, listed, strict=False):
-            part["image"] = image
-        return [_image(part.pop("image"), folder) for part in places]
-
 
 class MessageStream(list):
     """Messages that a file lists one to a row."""
-
-
-def _with_passages(prompt: str, passages: dict[str, Any]) -> str:
-    question = prompt
-    for name, cell in passages.items():
-        text = "\n".join(as_text(item, f"`{name}`") for item in (cell if isinstance(cell, list) else [cell]))
-        is_rendered_row = name in TEXTS and question in text
-        if text.strip() not in prompt and not is_rendered_row and not _REFERENCE.fullmatch(text):
-            prompt += "\n" + text
-    return prompt
 
 
 def _require_in_messages(conversation: Conversation, shape: Shape, columns: dict[str, Any]) -> None:
@@ -318,13 +260,17 @@ def _require_in_messages(conversation: Conversation, shape: Shape, columns: dict
         return
     shown = "\n".join(map(message_text, conversation.messages))
     for name in names:
-        is_reference = shape.extras.get(name) == "passage" and _REFERENCE.fullmatch(str(columns[name]))
+        is_reference = shape.extras.get(name) == "passage" and REFERENCE.fullmatch(str(columns[name]))
         if not is_reference and not all(text.strip() in shown for text in texts_in(columns[name])):
             part = "prompt" if "prompt" in shape.parts else "messages"
             flag = f"--{'prompt' if part == 'prompt' else 'response'}_column {shape.parts[part]}"
+            remedy = f"Write it into `{shape.parts[part]}`"
+            if part == "prompt" and isinstance(columns[shape.parts[part]], str):
+                joined = [shape.parts[one] for one in ("prompt", "context") if one in shape.parts]
+                remedy = "Pass " + prompt_flag(columns, [*joined, *shape.extra(columns, "passage"), *names])
             raise BadRow(
                 f"`{name}` belongs to the prompt, which does not hold it. "
-                f"Write it into `{shape.parts[part]}`, or leave it out on purpose with {flag}"
+                f"{remedy}, or leave it out on purpose with {flag}"
             )
 
 
@@ -362,51 +308,12 @@ def _preference_data(row: Row, sign: str, remedy: str) -> UsageError:
     )
 
 
-def _has_targets(message: dict[str, Any]) -> bool:
-    learnt = (part.get("text", "") for part in message_parts(message) if part.get("train", True))
-    return "tool_calls" in message or "reasoning_content" in message or any(map(str.strip, learnt))
-
-
-def _split_at_markers(part: dict[str, Any]) -> list[dict[str, Any]]:
-    if "<image>" not in part.get("text", ""):
-        return [part]
-    pieces: list[dict[str, Any]] = []
-    for text in _IMAGE_MARKER.split(part["text"]):
-        pieces += [{"type": "text", "text": text}] * bool(text) + [{"type": "image", "image": None}]
-    return pieces[:-1]
-
-
-def _list_of_images(value: Any) -> list[Any]:
-    if isinstance(value, str) and re.match(r'\s*\[\s*["\]]', value):
-        value = as_structure(value, "the list of images")
-    return [image for image in (value if isinstance(value, list) else [value]) if not is_blank(image)]
-
-
-def _image(value: Any, folder: Path) -> ImageSource:
-    if isinstance(value, dict):
-        value = value.get("bytes") or value.get("path") or value.get("url")
-    if isinstance(value, bytes):
-        return value
-    if not isinstance(value, str) or "\0" in value:
-        raise BadRow(f"an image is {excerpt(value)}. Give the path of a file")
-    value = value.strip()
-    if value.startswith("data:"):
-        try:
-            return base64.b64decode(value.partition(",")[2])
-        except ValueError:
-            raise BadRow("an image's data URL is not valid base64. Correct it") from None
-    if re.match("https?://", value, re.IGNORECASE):
-        raise BadRow(f"the image {excerpt(value)} is a web address. Download it and give its path")
-    path = folder / value.removeprefix("file://")
-    return folder / value.replace("\\", "/") if "\\" in value and not path.exists() else path
-
-
 def _caption(cells: dict[str, Any], folder: Path) -> Caption:
-    images = _list_of_images(cells["images"])
+    images = list_of_images(cells["images"])
     if len(images) != 1:
         raise BadRow(f"a caption needs one image, and the row has {len(images)}. Give it one")
     listed = cells["caption"] if isinstance(cells["caption"], list) else [cells["caption"]]
     texts = [as_text(item.get("raw") if isinstance(item, dict) else item, "the caption") for item in listed]
     if not any(text.strip() for text in texts):
         raise BadRow("the caption is empty. Fill it in")
-    return Caption([_image(images[0], folder)], [text for text in texts if text.strip()])
+    return Caption([read_image(images[0], folder)], [text for text in texts if text.strip()])

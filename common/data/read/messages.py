@@ -1,5 +1,6 @@
 """Turns the messages of other tools into the form that chat templates take."""
 
+import contextlib
 import json
 import re
 from typing import Any
@@ -82,7 +83,9 @@ def media(fields: dict[str, Any]) -> dict[str, str]:
 
 def unread_medium(medium: str, where: str) -> BadRow:
     if medium == "image":
-        return BadRow(f"the row has an image in {where}. Name it in an `image` column, for train_vlm_layerdecay.py")
+        return BadRow(
+            f"the row has an image in {where}. Give it a column, for --image_column of train_vlm_layerdecay.py"
+        )
     return BadRow(f"the row has {medium} in {where}, and no script here trains on {medium}. Remove it")
 
 
@@ -98,6 +101,12 @@ def require_no_marked_medium(messages: list[dict[str, Any]], cells: dict[str, An
 def role_of(message: dict[str, Any]) -> str | None:
     """system, user, assistant or tool, however the message spells it."""
     return _ROLES.get(_speaker(_fields(message)))
+
+
+def is_turn(value: dict[str, Any]) -> bool:
+    """Whether this is a message, or a question with its answer."""
+    fields = _fields(value)
+    return _speaker(fields) in _ROLES or all(_first(fields, keys) is not None for keys in _PAIRED)
 
 
 def message_parts(message: dict[str, Any]) -> list[dict[str, Any]]:
@@ -267,6 +276,27 @@ def _tool_call(call: Any) -> dict[str, Any]:
     arguments = as_structure(_first(fields, _ARGUMENTS), "the arguments of a tool call") or {}
     identifier = {"id": call["id"]} if call.get("id") else {}
     return {**identifier, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def as_calls(response: Any, tools: list[dict[str, Any]]) -> Any:
+    """A response that is nothing but calls of these tools, perhaps as JSON text, becomes a message that makes them."""
+    names = [_tool_name(tool) for tool in tools]
+    with contextlib.suppress(BadRow):
+        value = as_structure(response, "the response")
+        calls = [_tool_call(call) for call in (value if isinstance(value, list) else [value])]
+        if calls and all(call["function"]["name"] in names for call in calls):
+            return {"role": "assistant", "tool_calls": calls}
+    return response
+
+
+def lists_tools(text: str, tools: list[dict[str, Any]]) -> bool:
+    """Whether a system message has the schemas of all these tools written out already."""
+    names = (re.escape(str(_tool_name(tool))) for tool in tools)
+    return all(re.search(rf"""["']name["']:\s*["']{name}["']""", text) for name in names)
+
+
+def _tool_name(tool: dict[str, Any]) -> Any:
+    return tool["function"].get("name") if isinstance(tool["function"], dict) else None
 
 
 def read_tool(tool: Any) -> dict[str, Any]:

@@ -65,7 +65,7 @@ class Rendered:
 class ChatRenderer:
     """Uses the template of a tokenizer or a processor, which needs no generation markers and may rewrite earlier turns.
 
-    With `split_special_tokens`, control tokens in a row's text stay text.
+    In a row, tokens that mark a turn or an image stay text. `split_special_tokens` decides for all special tokens.
     """
 
     def __init__(self, owner: Any, date: str | None = None, split_special_tokens: bool | None = None) -> None:
@@ -104,7 +104,9 @@ class ChatRenderer:
             opening = {"type": "text", "text": message_text(messages[0]) + "\n\n", **mask}
             messages = [_opened_with(messages[1], opening), *messages[2:]]
             answers = [index - 1 for index in answers]
-        (messages, tools), warnings = template.control.escaped([messages, tools], self._splits)
+        messages = [_without_result_tags(template, message) for message in messages]
+        control = template.markers if self._takes_rendered and self._splits else template.control
+        (messages, tools), warnings = control.escaped([messages, tools], self._splits)
         problems = []
         for spelling in template.call_spellings([_with_thought_in_place(template, one) for one in messages]):
             try:
@@ -170,6 +172,15 @@ def _without_stop_token(template: ChatTemplate, message: dict[str, Any]) -> dict
         return message
     *parts, last = message_parts(message)
     return message | {"content": [*parts, last | {"text": template.last_stop.sub("", last.get("text", ""))}]}
+
+
+def _without_result_tags(template: ChatTemplate, message: dict[str, Any]) -> dict[str, Any]:
+    """A tool's result may be stored in the very tags that the template adds."""
+    if message["role"] != "tool" or not template.result_tags or len(parts := message_parts(message)) != 1:
+        return message
+    start, end = map(re.escape, template.result_tags)
+    inner = re.fullmatch(rf"{start}(.*){end}", message_text(message).strip(), re.DOTALL)
+    return message | {"content": [parts[0] | {"text": inner[1].strip()}]} if inner else message
 
 
 def _with_thought_in_place(template: ChatTemplate, message: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,13 @@ THOUGHT_END = r"</(?:\w+:)?(?:think|thinking|thought|reasoning)>|\[/THINK\]|<\|E
 FILLER = "zq7filler7qz"  # letters and digits pass unchanged through a template's filters
 _AS_TEXT = "hold control tokens, which are read as plain text (--split_special_tokens false keeps them as tokens)"
 AS_TOKENS = "hold control tokens, which are kept as tokens (--split_special_tokens reads them as plain text)"
+# Words in the name of a token that may mark a turn, a document or a medium, even if this template does not use it.
+_STRUCTURAL = re.compile(
+    r"\bim_|turn|header|message|channel|inst|sys|user|human|assistant|bot|model|developer|tool|call|observation|python"
+    r"|text|sentence|[be]o[adimstv](?![a-z])|^\W*(s|start|begin|end|return)\W*$|pad|reserved|unused|special"
+    r"|image|img|vision|video|audio|patch|tile|row_\d|media",
+    re.IGNORECASE,
+)
 _STRUCK_OUT = re.compile(r"<s>[^\n\[<]*</s>")  # HTML
 
 
@@ -26,10 +33,10 @@ def any_of(texts: Collection[str]) -> str:
 
 
 class ControlTokens:
-    """The special tokens and `turn_tokens`, which open or end the template's turns."""
+    """The special tokens but those `spared`, and `turn_tokens`, which open or end the template's turns."""
 
-    def __init__(self, tokenizer: Any, turn_tokens: Collection[str] = ()) -> None:
-        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+    def __init__(self, tokenizer: Any, turn_tokens: Collection[str] = (), spared: Collection[str] = ()) -> None:
+        special = _special_tokens(tokenizer).difference(spared)
         tokens = {token for token in special.union(turn_tokens) if len(token.strip()) > 1}
         tokens -= set(tokenizer.init_kwargs.get("kept_in_rows", ())) - set(turn_tokens)  # those of --add_tokens
         thought_tags = set(filter(re.compile(f"{THOUGHT_START}|{THOUGHT_END}").fullmatch, tokens))
@@ -63,6 +70,19 @@ class ControlTokens:
             in_answer = in_answer or value.get("role") == "assistant"
             return {self._as_text(key): self._as_text(item, in_answer) for key, item in value.items()}
         return [self._as_text(item, in_answer) for item in value] if isinstance(value, list) else value
+
+
+def content_tokens(owner: Any) -> set[str]:
+    """The special tokens of a tokenizer or processor that mark no turn and no image, such as those around a box."""
+    tokenizer = getattr(owner, "tokenizer", owner)
+    named = [*tokenizer.special_tokens_map.values(), *vars(owner).values()]
+    in_use = " ".join([str(getattr(owner, "chat_template", "")), *(one for one in named if isinstance(one, str))])
+    marks = re.compile(f"{_STRUCTURAL.pattern}|{THOUGHT_START}|{THOUGHT_END}", re.IGNORECASE)
+    return {token for token in _special_tokens(tokenizer) if not marks.search(token) and token not in in_use}
+
+
+def _special_tokens(tokenizer: Any) -> set[str]:
+    return {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
 
 
 def tokenizer_for(tokenizer: Any, texts: list[str]) -> Any:

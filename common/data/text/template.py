@@ -16,7 +16,7 @@ from common.base.errors import UsageError
 from common.data.read.messages import THOUGHT_KEYS, message_parts, message_text
 from common.data.read.rows import BadRow
 
-from .control_tokens import THOUGHT_END, THOUGHT_START, ControlTokens, any_of
+from .control_tokens import THOUGHT_END, THOUGHT_START, ControlTokens, any_of, content_tokens
 
 # Only words and the EOS token, so it suits any tokenizer without new embeddings.
 _DEFAULT_TEMPLATE = """\
@@ -127,6 +127,7 @@ class ChatTemplate:
         self.answer_or_call_end = re.compile(any_of([*self.answer_ends, self._call_end]))
         self.last_stop = re.compile(rf"(?<=\S)({any_of([*self.stops, self.eos])})\s*\Z")  # at the end of a row's text
         self.control = ControlTokens(tokenizer, self.turn_tokens.union(self.stops))
+        self.markers = ControlTokens(tokenizer, self.turn_tokens.union(self.stops), content_tokens(owner))
         self.bos = tokenizer.bos_token if asked.startswith(tokenizer.bos_token or "\0") else ""
         self.openers = tuple(self.control.pattern.findall(before_question))
         tokens = list(self.control.pattern.finditer(self._header))
@@ -245,6 +246,8 @@ class ChatTemplate:
         else:
             header = _between(answered, _RESULT, _ANSWER)
         self._header_after_result = header or self._header
+        wrapped = re.search(rf"(<[^<>]+>|\[[^][]+\])\s*{_RESULT}\s*(<[^<>]+>|\[[^][]+\])", answered)
+        self.result_tags = wrapped.groups() if wrapped else None  # between which it puts a tool's result
 
         tail = _after(called, _ARGUMENT)
         gap = _between(answered, _ARGUMENT, _RESULT) or tail

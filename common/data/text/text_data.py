@@ -41,7 +41,7 @@ def load_text_data(
         raise UsageError("The types of `keep_columns` are str, int, float, list[int] and list[float].")
     train_sets, eval_sets = (
         [_for_script(one, edit_row, tuple(keep_columns)) for one in sets]
-        for sets in open_data(args, demo_conversations)
+        for sets in open_data(args, demo_conversations, edit_row=edit_row)
     )
     kinds = {type(one.first) for one in train_sets + eval_sets}
     if kinds == {PlainText}:
@@ -68,7 +68,7 @@ def _for_script(selection: Selection, edit_row: Callable[[Any], Any] | None, kee
                 value = problem
             content.update(json.dumps(value, default=_spelt_out).encode())
         source = replace(source, signature=[source.signature, content.hexdigest()])
-    selection = replace(selection, source=source, parser=replace(selection.parser, edit_row=edit_row, keep=keep))
+    selection = replace(selection, source=source, parser=replace(selection.parser, keep=keep))
     return replace(selection, first=selection.first_example())
 
 

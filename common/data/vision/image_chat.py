@@ -18,7 +18,7 @@ from common.data.read.messages import has_masked_part, message_text
 from common.data.read.rows import BadRow
 from common.data.read.selection import Selection
 from common.data.text.chat import Rendered, use_template
-from common.data.text.control_tokens import FILLER, ControlTokens, tokenizer_for
+from common.data.text.control_tokens import FILLER, ControlTokens, content_tokens, tokenizer_for
 from common.data.text.tokens import Encoded, TokenRow, character_limit, encode_chats, padded, target_tensors
 
 from .encoder import DecodedRow, ImageEncoder, ImageRow
@@ -183,7 +183,9 @@ class PaliGemmaEncoder(ChatEncoder):
 
     def _set_up_template(self, args: VisionArguments) -> None:
         refuse_unused(args, ["chat_template", "train_on_prompt"], "on PaliGemma, which reads its prompt both ways")
-        self._control = ControlTokens(self.tokenizer)
+        self._control = ControlTokens(
+            self.tokenizer, spared=content_tokens(self.processor) if args.split_special_tokens is None else ()
+        )
 
     def render(self, conversation: Conversation, selection: Selection) -> list[Rendered]:
         """A row for each answer, since an earlier answer would see itself in the prefix of a later one."""

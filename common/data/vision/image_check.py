@@ -8,7 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from common.data.read.formats import Example, ImageSource
+from common.data.read.formats import Example
+from common.data.read.image_cells import ImageSource
 
 from .images import content_digest, decode_image
 

@@ -36,13 +36,15 @@ def load_vision_data(args: VisionArguments, processor: Any, model: Any = None) -
     splits = prepare_splits(args, encoder, *open_data(args, demo, images=True))
     if not encoder.names_files:
         refuse_unused(args, ["image_folder"], "on data that names no image file")
+    if not splits.image_bytes:
+        splits.report.append("Warning: no row has an image, so this run is on text alone. --image_column names images.")
     return splits
 
 
 class _RetrievalEncoder(ImageEncoder):
     def __init__(self, args: VisionArguments, processor: Any, limit: LengthLimit) -> None:
         flags = ["chat_template", "train_on_prompt", "eval_generate", "prompt_column", "response_column"]
-        refuse_unused(args, [*flags, "split_special_tokens"], "in retrieval")
+        refuse_unused(args, [*flags, "prompt_template", "response_template", "split_special_tokens"], "in retrieval")
         tokens = min(limit.tokens, processor.tokenizer.model_max_length)
         super().__init__(args, processor, LengthLimit(tokens, limit.is_given))
         # SigLIP reads the last position, and was trained to attend to the padding before it.
