@@ -63,6 +63,7 @@ def test_the_other_parts_are_still_recognised(read):
         ({"response_template": "{{ answers.text | random }}"}, "not valid Jinja"),
         ({"response_template": "{{ context[:3] }}"}, "`context`, which would also join the prompt"),
         ({"prompt_template": "{% if qestion %}?{% endif %}"}, "no row of .* has `qestion`"),
+        ({"prompt_template": "Translate: {{ blank }}", "response_column": "question"}, "the prompt is empty"),
         ({"prompt_template": "{{ question"}, "not valid Jinja"),
         ({"prompt_template": "Answer {question}"}, "reads no column"),
         ({"prompt_template": "question"}, "reads no column"),
@@ -72,7 +73,7 @@ def test_the_other_parts_are_still_recognised(read):
 )
 def test_what_a_template_cannot_print_is_refused(read, flags, message):
     with pytest.raises(UsageError, match=message):
-        read(SQUAD | {"hint": None, "printed": "['a', 'b']"}, **flags)
+        read(SQUAD | {"hint": None, "blank": " ", "printed": "['a', 'b']"}, **flags)
 
 
 def test_images_come_from_the_named_columns_in_order(tmp_path):

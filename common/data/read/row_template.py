@@ -11,7 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from common.base.errors import UsageError
 
-from .cells import as_text, is_list_of_objects
+from .cells import as_text, is_blank, is_list_of_objects
 from .json_rows import parse_json
 from .messages import is_turn
 from .rows import BadRow, column_name
@@ -36,12 +36,15 @@ class RowTemplate:
         keys = [key.value for key in by_key if isinstance(key, nodes.Const)]
         self.columns = frozenset(map(column_name, [*(variables - {"row"} if by_key else variables), *keys]))
         self._reads_row = bool(by_key)
+        self._needs_text = bool(self.columns) and not any(tree.find_all((nodes.If, nodes.CondExpr, nodes.Filter)))
         if not (self.columns or by_key) and (part == "response" or _MEANT_A_COLUMN.search(source)):
             raise UsageError(f"{self._flag} reads no column. Write each in double braces, as in '{{{{ {part} }}}}'.")
 
     def render(self, row: dict[str, Any]) -> str | list[dict[str, Any]]:
         """Text, or the messages that are all that the template prints. Raises `BadRow`."""
         cells = _Columns({column_name(key): cell for key, cell in row.items() if cell is not None})
+        if self._needs_text and all(cells.get(name) is not None and is_blank(cells.get(name)) for name in self.columns):
+            return ""  # an empty part, and not one of the template's own words alone
         values = {name: cells[name] for name in self._names if column_name(name) in cells}
         try:
             pieces = list(self._template.generate(values | {"row": cells} if self._reads_row else values))
