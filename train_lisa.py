@@ -75,16 +75,16 @@ def prepare_method(model: PreTrainedModel, args: Arguments) -> tuple[dict[str, l
     if args.method != "lora":
         return blocks, [] if args.freeze_embeddings else parameters_outside(model, blocks)
 
-    from peft import LoraConfig, inject_adapter_in_model  # slow to import
+    from peft import LoraConfig  # slow to import
 
-    from common.model.lora import adaptable_layers
+    from common.model.lora import adaptable_layers, with_adapters
 
     targets = adaptable_layers(model, blocks)  # the start-up summary lists the rest
     transposed = isinstance(model.get_submodule(targets[0]), Conv1D)
     lora = LoraConfig(
         r=args.lora_r, lora_alpha=args.lora_alpha or args.lora_r, target_modules=targets, fan_in_fan_out=transposed
     )
-    blocks = find_blocks(inject_adapter_in_model(lora, model), args.lisa_layers_attribute)
+    blocks = find_blocks(with_adapters(model, blocks, lora), args.lisa_layers_attribute)
     return {block: [name for name in names if ".lora_" in name] for block, names in blocks.items()}, []
 
 

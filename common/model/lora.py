@@ -1,4 +1,4 @@
-"""Finds the linear layers that can take a LoRA adapter, and names those that got none."""
+"""Finds the linear layers and fused experts that can take a LoRA adapter, and names those that got none."""
 
 import functools
 import importlib.util
@@ -23,13 +23,48 @@ def adaptable_layers(model: Any, blocks: Iterable[str]) -> list[str]:
     layers = [
         name
         for name in find_linear_layers(model, blocks)
-        if name in modules  # fused experts are no modules
+        if name in modules  # fused experts are no modules; see `with_adapters`
         and _is_plain_product(modules[name])
         and _peft_accepts(model.config.model_type, name.rpartition(".")[2])
     ]
     if not layers:
         raise UsageError(f"--method lora finds no layer to adapt in {type(model).__name__}. Use --method lisa.")
     return layers
+
+
+def with_adapters(model: Any, blocks: Iterable[str], lora: Any) -> Any:
+    """Add the adapters of peft's config `lora`, and one for each expert. The experts that a token visits share r."""
+    from peft import inject_adapter_in_model
+
+    modules = dict(model.named_modules())
+    if experts := [name for name in find_linear_layers(model, blocks) if name not in modules]:
+        visited = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+        rank = max(1, lora.r // visited) if isinstance(visited, int) else lora.r
+        lora.target_parameters, lora.rank_pattern = experts, dict.fromkeys(experts, rank)
+        lora.alpha_pattern = dict.fromkeys(experts, lora.lora_alpha * rank / lora.r)
+    for module in inject_adapter_in_model(lora, model).modules():
+        if hasattr(module, "parameter_name"):
+            module.forward = functools.partial(_run_adapted_experts, module)
+    return model
+
+
+def expert_factors(down: torch.Tensor, up: torch.Tensor, experts: Any, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Two stacks whose product is the update of a stack of `count` experts. peft keeps each side by side."""
+    down, up = down.unflatten(0, (count, -1)), up.unflatten(1, (-1, count)).permute(2, 0, 1)
+    return (down.mT, up.mT) if getattr(experts, "is_transposed", False) else (up, down)
+
+
+def _run_adapted_experts(adapter: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """As peft does, but without torch's parametrizations, which cannot wrap a packed or offloaded weight."""
+    experts, name = adapter.get_base_layer(), adapter.parameter_name
+    weight, down, up = getattr(experts, name), adapter.lora_A["default"].weight, adapter.lora_B["default"].weight
+    with torch.autocast(weight.device.type, enabled=False):
+        adapted = weight.baddbmm(*expert_factors(down, up, experts, len(weight)), alpha=adapter.scaling["default"])
+    experts._parameters[name] = adapted
+    try:
+        return adapter.base_layer(*args, **kwargs)
+    finally:
+        experts._parameters[name] = weight
 
 
 def describe_adapters(model: nn.Module, blocks: Iterable[str]) -> list[str]:
@@ -40,7 +75,7 @@ def describe_adapters(model: nn.Module, blocks: Iterable[str]) -> list[str]:
         layer.removeprefix(f"{block}."): None
         for block in blocks
         for layer in find_linear_layers(model, [block])
-        if ".lora_" not in layer and not layer.endswith(".base_layer")
+        if ".lora_" not in layer and ".base_layer" not in layer
     }
     return [f"No adapters, as peft cannot adapt them: {', '.join(left_out)}"] if left_out else []
 

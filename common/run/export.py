@@ -26,6 +26,7 @@ from common.freezing.policy import FLOAT_DTYPES
 from common.freezing.storage import is_finite, round_into
 from common.model.base_files import config_files, licence_files, processor_files, with_dtype
 from common.model.loading import own_class, settle_generation
+from common.model.lora import expert_factors
 
 from .model_files import RECORD, install_model, remove_model_folder
 
@@ -81,11 +82,12 @@ def _convert(folder: Path, dtype: torch.dtype, weights: Weights) -> None:
     restated = with_dtype(config, str(dtype).removeprefix("torch."))
     if restated == config:
         return
-    buffers = revert_weight_conversion(weights.model, saved_buffers(weights.model))  # by their names in the files
+    kept = saved_buffers(weights.model) | getattr(weights.model, "fp32_weights", {})
+    kept = revert_weight_conversion(weights.model, kept)  # by their names in the files
     for shard in sorted(folder.glob("model*.safetensors")):
         state = load_file(shard)
         for name, tensor in state.items():
-            if tensor.is_floating_point() and name not in buffers:
+            if tensor.is_floating_point() and name not in kept:
                 state[name] = round_into(weights.host.empty(tensor.shape, dtype), tensor, name, weights.device)
                 refuse_non_finite({name: state[name]})
         save_file(state, folder / "converted", metadata={"format": "pt"})
@@ -153,7 +155,10 @@ def exported_state_dict(weights: Weights, dtype: torch.dtype) -> dict[str, torch
     state: dict[str, torch.Tensor] = {}
     for name, tensor in exported_weights(weights):
         is_merged = name not in weights.parameters
-        if not tensor.is_cpu or tensor.dtype != dtype or (is_merged and weights.policy.frozen_device):
+        original = getattr(weights.model, "fp32_weights", {}).get(name)
+        if original is not None and original.to(tensor).equal(tensor):  # it has not trained
+            tensor = original
+        elif not tensor.is_cpu or tensor.dtype != dtype or (is_merged and weights.policy.frozen_device):
             tensor = round_into(weights.host.empty(tensor.shape, dtype), tensor, name, weights.device)
         state |= dict.fromkeys(weights.aliases.get(name, [name]), tensor)
     return state | saved_buffers(weights.model)
@@ -173,7 +178,8 @@ def save_model(model: Any, state: dict[str, torch.Tensor], folder: Path) -> None
     refuse_non_finite({name: tensor for name, tensor in state.items() if name not in buffers})
     with as_own_class(model):
         model.save_pretrained(folder, state_dict=getattr(model, "spare_tensors", {}) | state, max_shard_size="5GB")
-    save_configs(model, folder, next(tensor.dtype for name, tensor in state.items() if name not in buffers))
+    dtypes = [tensor.dtype for name, tensor in state.items() if name not in buffers]
+    save_configs(model, folder, min(dtypes, key=lambda dtype: dtype.itemsize))
 
 
 def save_configs(model: Any, folder: Path, dtype: torch.dtype) -> None:
@@ -216,13 +222,21 @@ def merge_adapter(
     name: str, read: Callable[[str], torch.Tensor], model: torch.nn.Module, scale: float | None, dtype: torch.dtype
 ) -> tuple[str, torch.Tensor]:
     """The name and the value of a weight in the model without adapters. A merge runs where the adapters are."""
-    layer, adapted, key = name.partition(".base_layer.")
-    if scale is None or not adapted:
+    path, _, key = name.rpartition(".")
+    layer = path.replace(".base_layer", "")
+    if scale is None or layer == path:
         return name, read(name)
-    if key != "weight":
-        return f"{layer}.{key}", read(name)
-    down, up = (read(f"{layer}.lora_{part}.default.weight").float() for part in "AB")
     module = model.get_submodule(layer)
-    update = (up @ down).T if isinstance(getattr(module, "base_layer", module), Conv1D) else up @ down
+    module = module.get_base_layer() if hasattr(module, "lora_A") else module  # type: ignore[operator]
+    stacks = [own for own, parameter in module.named_parameters(recurse=False) if parameter.ndim == 3]
+    if key not in (stacks or ["weight"]):
+        return f"{layer}.{key}", read(name)
+    # Each stack of experts has an adapter of its own, which wraps those of the stacks before it.
+    adapter = layer + ".base_layer" * (stacks[::-1].index(key) if stacks else 0)
+    down, up = (read(f"{adapter}.lora_{part}.default.weight").float() for part in "AB")
+    if stacks:
+        update = torch.bmm(*expert_factors(down, up, module, len(getattr(module, key))))
+    else:
+        update = (up @ down).T if isinstance(module, Conv1D) else up @ down
     exact = update.mul_(scale).add_(read(name).to(update.device, dtype))
-    return f"{layer}.weight", round_into(exact.new_empty(exact.shape, dtype=dtype), exact, seed=name)
+    return f"{layer}.{key}", round_into(exact.new_empty(exact.shape, dtype=dtype), exact, seed=name)

@@ -70,13 +70,20 @@ def load_training_state(folder: Path, weights: Weights, optimizer: RotatingOptim
         whole = files.whole(key)
         return whole if is_replicated(key, whole) else own_part(whole, weights.parameters[name]).clone()
 
+    def parameters(kind: str) -> list[str]:
+        """A frozen weight that is now a buffer, or under an adapter, is as the base has it."""
+        return [name for name in files.names(kind) if name in weights.parameters]
+
     weights.reshard()
-    for name in files.names("weight"):
+    for name in parameters("weight"):
         weights.store(name, read(f"weight/{name}", name), seed="")
     for name in files.names("buffer"):
         weights.model.get_buffer(name).copy_(files.whole(f"buffer/{name}"))
-    ema.load_state_dict(counts | {"shadows": {name: read(f"ema/{name}", name) for name in files.names("ema")}})
-    weights.activate(files.names("master"))
+    shadows = {name: read(f"ema/{name}", name) for name in parameters("ema")}
+    ema.load_state_dict(
+        counts | {"shadows": shadows, "updated_at": {name: counts["updated_at"][name] for name in shadows}}
+    )
+    weights.activate(parameters("master"))
     for name, master in weights.masters.items():
         master.copy_(read(f"master/{name}", name).to(master.device))
 
