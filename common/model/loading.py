@@ -102,6 +102,7 @@ def empty_model(auto_class: Any, config: PreTrainedConfig, args: TrainingArgumen
             f"--model_name_or_path {args.model_name_or_path} cannot be built as {auto_class.__name__}{attention}: "
             f"{briefly(error)}"
         ) from error
+    weight_files.as_buffers(model, [name for name, weight in model.named_parameters() if not weight.requires_grad])
     added = added_tokens(args)
     with torch.device("meta"):
         grow_tables(model, added)
@@ -137,7 +138,9 @@ def load_model(empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path
     policy = StoragePolicy(args)
     if args.fsdp and not PartialState().is_main_process:
         with torch.device("meta"):
-            return type(empty)._from_config(copy.deepcopy(empty.config), dtype=policy.dtype)
+            model = type(empty)._from_config(copy.deepcopy(empty.config), dtype=policy.dtype)
+        weight_files.as_buffers(model, dict(empty.named_buffers()))
+        return model
     if policy.loads_lazily(empty):
         return converted_lazily(read_model(empty, args, checkpoint, "auto"), policy.dtype)
     model = read_model(empty, args, checkpoint, policy.dtype)
@@ -238,6 +241,10 @@ def read_model(empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path
         weight_files.refuse_unread(model, unused, source.name)
         if token_tables(model).keys() - token_tables(empty).keys():
             raise UsageError(f"{source} has a head of its own. Set tie_word_embeddings to false in its config.json.")
+    weight_files.as_buffers(model, dict(empty.named_buffers()))
+    # The export has these as they are here, unless they train.
+    in_fp32 = {name: weight.detach() for name, weight in weight_files.needs_fp32(model).items()}
+    model.fp32_weights = {name: weight for name, weight in in_fp32.items() if (weight.bfloat16() != weight).any()}
     model.spare_tensors = {} if packing else weight_files.spare_tensors(model, source)  # saved again as they are
     if added:
         dtypes = saved.dtype or torch.float32, StoragePolicy(args).dtype

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -77,6 +78,21 @@ def _mapped(source: Source, pattern: str, download: bool = True) -> dict[str, to
     except (OSError, SafetensorError) as error:
         raise source.not_loaded(error) from error
     return tensors
+
+
+def needs_fp32(model: Any) -> dict[str, nn.Parameter]:
+    """The parameters that transformers holds in fp32 at any precision, such as those of some routers."""
+    pattern = "|".join(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    return {name: parameter for name, parameter in model.named_parameters() if pattern and re.search(pattern, name)}
+
+
+def as_buffers(model: nn.Module, names: Iterable[str]) -> None:
+    """Make buffers of those of `names` that are parameters and need fp32. A buffer keeps its dtype throughout."""
+    for name in sorted(needs_fp32(model).keys() & names):
+        path, _, key = name.rpartition(".")
+        module, value = model.get_submodule(path), model.get_parameter(name).detach()
+        delattr(module, key)
+        module.register_buffer(key, value)
 
 
 def refuse_unread(model: PreTrainedModel, unused: set[str], source: str) -> None:

@@ -52,3 +52,15 @@ def test_sharded_adapters_of_experts_train_and_merge_alike(job, tmp_path):
     consolidate.main([str(two / "checkpoint-3")])
     assert_same_weights(one, two, 2e-5)
     assert_same_weights(two, two / "checkpoint-3")
+
+
+@pytest.mark.parametrize("more", [{"mixed_precision": "bf16"}, {"export_dtype": "bf16"}], ids=str)
+def test_a_frozen_router_keeps_its_fp32_bits(job, more):
+    flags = job("ernie") | more | {"max_steps": 1}
+    base = hf.AutoModelForCausalLM.from_pretrained(flags["model_name_or_path"])
+    base.model.layers[1].mlp.gate.moe_statics.e_score_correction_bias.data.uniform_(7, 7.1)
+    base.save_pretrained(flags["model_name_or_path"])
+    before, after = saved_weights(flags["model_name_or_path"]), saved_weights(run("train_lisa", **flags))
+    exact = [key for key in before if after[key].dtype == torch.float32 and after[key].equal(before[key])]
+    assert exact == [key for key in before if key.endswith(("mlp.gate.weight", "correction_bias"))]
+    assert len(exact) == 2 and '"bfloat16"' in (flags["output_dir"] / "config.json").read_text()
