@@ -224,7 +224,11 @@ class TrainingArguments:
     eval_only: bool = _output(False, "score --eval_dataset, write summary.json, and train nothing")
     eval_generate: bool = _output(False, "also generate greedy answers, save them, and score exact match")
     max_new_tokens: int = _output(256, "most tokens in a generated answer", at_least=1)
-    save_steps: int = _output(500, "steps between checkpoints, plus one at the end; 0: only on a signal", at_least=0)
+    save_steps: int = _output(
+        500,
+        "steps between checkpoints, plus one at the end; at the default, hourly too; 0: only on a signal",
+        at_least=0,
+    )
     save_total_limit: int = _output(2, "checkpoints to keep; 0: all", aliases=["max_checkpoints"], at_least=0)
     report_to: str = _output(
         "tensorboard", "Accelerate's trackers, separated by commas or spaces, or `none`", words=True

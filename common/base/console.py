@@ -8,13 +8,16 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # a terminal would act on these
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")  # a terminal would act on these
 
 
 def say(text: str, stream: TextIO | None = None, end: str = "\n") -> None:
-    """Print above any progress bar, with control characters spelt out. A failure never ends the run."""
+    """Print one message above any progress bar. A failure never ends the run.
+
+    Control characters are spelt out and further lines are indented, so a row or a file's name cannot pose as a message.
+    """
     stream = stream or sys.stdout
-    shown = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    shown = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], re.sub(r"\n(?=[^\n ])", "\n  ", text))
     try:
         with tqdm.external_write_mode(stream):
             print(shown, file=stream, end=end, flush=True)

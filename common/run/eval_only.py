@@ -41,13 +41,15 @@ def score_only(
     ]
     if idle := [name for name in changed_flags(args, about_training + _TRAINING_OUTPUT) if name not in _STILL_USED]:
         accelerator.print(f"warning: with --eval_only nothing trains, so these have no effect: --{', --'.join(idle)}")
-    on_main(lambda: say("\n".join(data.report)))
+    for line in data.report if accelerator.is_main_process else ():
+        say(line)
     settle_generation(model, processor)
     if accelerator.device.type == "cpu":
         keep_heap()
     scores = score()
     answers, folder = scores.pop("answers", None), Path(args.output_dir)
     summary = {"model_name_or_path": args.model_name_or_path, "eval_rows": len(data.eval), **scores}
+    summary["scored_on"] = data.scored_on
 
     def write() -> None:
         clear = remove_path if "eval_rows" in read_record(folder / "summary.json") else set_aside  # ours, or not
@@ -56,6 +58,7 @@ def score_only(
         if answers:
             write_answers(folder, 0, "answers", answers)
         write_atomically(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
-        say(f"Held out: {list_scores(scores)}\nThe scores are in {folder / 'summary.json'}")
+        say(f"On {data.scored_on}: {list_scores(scores)}")
+        say(f"The scores are in {folder / 'summary.json'}")
 
     on_main(write)

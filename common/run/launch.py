@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import datetime
 import errno
-import inspect
 import io
 import os
 import re
@@ -131,10 +130,13 @@ def resume_command(args: TrainingArguments, accelerator: Accelerator) -> str:
         launcher += f" --master_addr {shlex.quote(os.environ['MASTER_ADDR'])} --master_port {os.environ['MASTER_PORT']}"
     if parse_flag_from_env("ACCELERATE_USE_CPU"):
         launcher = f"ACCELERATE_USE_CPU=true {launcher}"
-    module = getattr(sys.modules.get(type(args).__module__), "__spec__", None)
-    script = ["-m", module.name] if module and "." in module.name else [inspect.getfile(type(args))]
     config = os.path.join(os.curdir, args.output_dir, RUN_CONFIG)  # or a folder named -x would be read as a flag
-    return f"{launcher} {shlex.join([*script, '--config', config, '--resume_from_checkpoint', 'auto'])}"
+    flags, module = ["--config", config, "--resume_from_checkpoint", "auto"], sys.modules.get(type(args).__module__)
+    if not (file := getattr(module, "__file__", None)):  # code that was pasted into a notebook
+        return f"main({flags})"
+    spec = getattr(module, "__spec__", None)
+    script = ["-m", spec.name] if spec and "." in spec.name else [file]
+    return f"{launcher} {shlex.join([*script, *flags])}"
 
 
 @contextlib.contextmanager

@@ -167,7 +167,7 @@ class Monitor:
         if self._comparison:
             result = self._comparison.describe(summary, self.best.training_losses(), self.best.kept_step or self.step)
             lines = ["", *result, *lines, self._comparison.chat_command()]
-        self.say("\n".join(lines))
+        self.say(*lines)
 
     def state_dict(self) -> dict[str, Any]:
         parts = {"turns": self._turns.changes, "best": self.best.state_dict(), "rate": self.rate_record}
@@ -219,7 +219,7 @@ class Monitor:
             *precision_hints(args.mixed_precision, self._accelerator.device),
             *([f"Resuming from {resumed}, after step {done}"] if resumed else []),
         ]
-        self.say("\n".join(lines))
+        self.say(*lines)
         transformers.logging.disable_progress_bar()  # it would fail a save once the terminal has gone
         self._bar = progress_bar(total=self._total, initial=done, unit="step", shown=self._accelerator.is_main_process)
         self.restart_clock()
@@ -229,9 +229,9 @@ class Monitor:
         if self._trackers:
             self._trackers.close()
 
-    def say(self, text: str) -> None:
-        if self._accelerator.is_main_process:
-            say(text)
+    def say(self, *messages: str) -> None:
+        for message in messages if self._accelerator.is_main_process else ():
+            say(message)
 
     def restart_clock(self) -> None:
         self._clock = time.perf_counter()

@@ -99,7 +99,7 @@ def require_inputs_outside(folder: Path, args: TrainingArguments, data_files: It
     for what, path in [*named, *(("the data file", path) for path in data_files)]:
         # A model's files may be the output folder's own, or links to them.
         parts = matching(path, _MODEL_PARTS) if os.path.isdir(path) and what not in _SHARE_THE_FOLDER else []
-        if os.path.exists(path) and any(map(is_output, [path, *parts])):
+        if (os.path.exists(path) or "*" in path.name) and any(map(is_output, [path, *parts])):
             raise UsageError(f"A run in {folder} would delete {what} {path}. Choose another --output_dir.")
 
 

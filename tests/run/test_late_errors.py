@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -81,6 +82,26 @@ def test_an_error_between_steps_leaves_a_checkpoint(
     assert_same_weights(undisturbed, run("train_lisa", **job))
 
 
+@pytest.mark.parametrize(("save_steps", "expected"), [(None, [2, 4, 5]), (4, [4, 5])])
+def test_by_default_no_hour_passes_without_a_checkpoint(flags, tmp_path, monkeypatch, save_steps, expected):
+    steps = []  # of 25 minutes each
+    monkeypatch.setattr(Ema, "update", lambda ema, step: steps.append(step))
+    monkeypatch.setattr("common.run.checkpoint.checkpoints.time", SimpleNamespace(monotonic=lambda: 1500 * len(steps)))
+    run("train_lisa", **flags | {"max_steps": 5}, save_steps=save_steps, save_total_limit=0, output_dir=tmp_path)
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == [f"checkpoint-{step}" for step in expected]
+
+
+def test_a_files_name_forges_no_line_and_no_row_is_in_an_event_file(flags, tmp_path, capsys):
+    rows = tmp_path / "a\nforged.jsonl"
+    rows.write_text(json.dumps({"question": "\f![x](http://host/secret)", "answer": "secret"}))
+    flags = flags | {"dataset": rows, "eval_dataset": rows, "max_steps": 1, "report_to": "tensorboard"}
+    out = run("train_lisa", **flags, eval_generate=True, max_new_tokens=1, output_dir=tmp_path / "out")
+    printed = capsys.readouterr().out
+    assert "forged" in printed and "\nforged" not in printed
+    events = [path.read_bytes() for path in out.rglob("events.out.*")]
+    assert events and not any(b"secret" in content for content in events)
+
+
 def test_a_terminal_gets_no_control_character_from_a_row(flags, tmp_path, capsys):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"question": "a\x1b[2J\x9b", "answer": "b\x07"}))
     flags = flags | dict.fromkeys(["dataset", "eval_dataset"], tmp_path / "rows.jsonl") | {"max_steps": 1}
@@ -88,4 +109,4 @@ def test_a_terminal_gets_no_control_character_from_a_row(flags, tmp_path, capsys
     printed = capsys.readouterr().out
     assert r"prompt: a\x1b[2J\x9b" in printed and not {*"\x1b\x9b\x07"} & {*printed}
     say("żółć\t1\n2")
-    assert capsys.readouterr().out == "żółć\t1\n2\n"
+    assert capsys.readouterr().out == "żółć\t1\n  2\n"

@@ -1,4 +1,4 @@
-"""The terminal, the output folder or a loader worker goes away during a run."""
+"""The terminal, the output folder or a loader worker goes away during a run. A notebook, and trackers."""
 
 import ctypes
 import functools
@@ -10,9 +10,13 @@ import shutil
 import signal
 import sys
 import time
+import types
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
-from runs import Job
+from accelerate import tracking
+from runs import Job, summary, words
 from test_faults import at_step
 
 import train_lisa
@@ -88,3 +92,22 @@ def test_the_cause_and_the_last_checkpoint_are_named(job, action, more, messages
     failed = Job("train_lisa", job | more, prepare=functools.partial(in_step_3, action, job["output_dir"]))
     assert failed.wait() == [1] and "Traceback" not in failed.output(), failed.output()
     assert all(message in failed.output() for message in messages), failed.output()
+
+
+def test_a_script_that_is_pasted_into_a_notebook_stops_and_resumes(job, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "__main__", notebook := types.ModuleType("__main__"))
+    exec(Path(train_lisa.__file__).read_text("utf-8").partition("if __name__")[0], vars(notebook))
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Ema, "update", at_step(3, lambda: signal.raise_signal(signal.SIGINT)))
+        notebook.main(words(job))
+    exec(capsys.readouterr().out.partition("To resume:")[2].strip(), vars(notebook))
+    assert summary(job["output_dir"])["steps"] == 5
+
+
+@pytest.mark.parametrize("project", ["mine", ""])
+def test_wandb_gets_the_project_of_its_variable(job, monkeypatch, project):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := Mock())
+    monkeypatch.setattr(tracking, "_available_trackers", [tracking.LoggerType.WANDB])
+    monkeypatch.setenv("WANDB_PROJECT", project)
+    train_lisa.main(words(job | {"max_steps": 1, "report_to": "wandb"}))
+    wandb.init.assert_called_once_with(project=project or "train_lisa")

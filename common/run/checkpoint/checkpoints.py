@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import time
 import traceback
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 
 from common.args import TrainingArguments
+from common.args.parsing import changed_flags
 from common.base import RunError
 from common.base.console import say
 from common.base.devices import keep_heap
@@ -42,6 +44,7 @@ from common.run.upload import open_repository, upload_model
 from . import manifest, migration, resume
 from .state_files import load_training_state, save_training_state
 
+_MOST_UNSAVED_SECONDS = 3600
 _EXPORT = "export"  # within the best checkpoint: the model as it would be exported
 
 
@@ -153,6 +156,7 @@ class Checkpoints:
         self._signal.listen()
         self._cleanup.callback(self._signal.close)
         self._started, self._saved_step, self._ended_step = True, done, done
+        self._saved_at = self._ended_at = time.monotonic()
         self._evaluate_if_due()
         return done
 
@@ -162,8 +166,9 @@ class Checkpoints:
         An evaluation that is due follows, so that an error in it costs no steps.
         """
         self._ended_step = step.number
-        self._stop_number = max(gather_object([int(self._signal.received())]))
-        if self._stop_number or step.is_due(self._args.save_steps):
+        ranks = gather_object([(int(self._signal.received()), self._hour_is_up())])
+        self._stop_number = max(number for number, _ in ranks)
+        if self._stop_number or step.is_due(self._args.save_steps) or any(is_up for _, is_up in ranks):
             self.save(step.number)
         self._evaluate_if_due()
 
@@ -177,7 +182,7 @@ class Checkpoints:
                 export_model(self._weights, self._ema, self._processor, self._args, scratch / _EXPORT)
             self._accelerator.wait_for_everyone()
             on_main(lambda: self._seal(scratch, target, step, state))
-        self._latest, self._saved_step = target, step
+        self._latest, self._saved_step, self._saved_at = target, step, time.monotonic()
         on_main(self._rotate)
         self._log.restart_clock()
         if self._stop_number:
@@ -202,6 +207,12 @@ class Checkpoints:
             best = self._folder / f"checkpoint-{kept}"
             on_main(lambda: manifest.verified_manifest(best))
             on_main(lambda: copy_export(best / _EXPORT, self._folder, self._weights, self._args))
+
+    def _hour_is_up(self) -> bool:
+        """Whether one more step like the last would leave over an hour unsaved. A given --save_steps decides alone."""
+        before, self._ended_at = self._ended_at, time.monotonic()
+        next_end = 2 * self._ended_at - max(before, self._saved_at)
+        return next_end - self._saved_at > _MOST_UNSAVED_SECONDS and not changed_flags(self._args, ["save_steps"])
 
     def _evaluate_if_due(self) -> None:
         """Then keep the model if it is the best so far, and the run if it ends early."""

@@ -86,7 +86,7 @@ def _settings(args: TrainingArguments) -> list[str]:
     for field in dataclasses.fields(args):
         value = values.get(field.name, field.default)
         text = json.dumps(value, default=str)
-        locates = field.metadata.get("group") in ("Model", "Data") or field.name == "output_dir"
+        locates = field.metadata.get("group") in ("Model", "Data", "Replay") or field.name == "output_dir"
         is_private = '"' in text and (locates or "/" in text or "\\" in text or os.path.exists(str(value)))
         if value != field.default and (field.name == "add_tokens" or not is_private):
             shown = yaml.safe_dump(value).partition("\n")[0] if isinstance(value, float) else text
