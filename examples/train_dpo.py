@@ -22,7 +22,7 @@ import train_random_linear
 from common.args import RotationArguments, UsageError, flag, parse_args, refuse_unused
 from common.base import sum_over_ranks
 from common.base.progress import progress_bar
-from common.data import Batch, Rows, count_steps, evaluation_batches, training_steps
+from common.data import Batch, Rows, Splits, count_steps, evaluation_batches, training_steps
 from common.data.batches import global_batch
 from common.ema import Ema
 from common.freezing import Rotation, Weights, find_blocks, find_linear_layers, reduce_gradients
@@ -56,10 +56,18 @@ class Arguments(train_random_linear.Arguments):
 class Reference(dict[str, torch.Tensor]):
     """By split, each pair's margin under the starting model, in a form that Accelerate can checkpoint."""
 
+    def __init__(self, data: Splits) -> None:
+        self._pairs = {"train": len(data.train), "eval": len(data.eval or ())}
+
     def state_dict(self) -> dict[str, torch.Tensor]:
         return dict(self)
 
     def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        if any(len(saved) != self._pairs[split] for split, saved in state.items()):
+            raise UsageError(
+                "The data now gives other pairs than the checkpoint has reference margins for. Finish the run with the "
+                "code that began it, or start a new one."
+            )
         self.update(state)
 
 
@@ -146,7 +154,7 @@ def train(args: Arguments, accelerator: Accelerator, checkpoints: Checkpoints) -
 
     # Go on from the checkpoint, or else compute the reference, in the micro-batches that are known to fit.
     log = Monitor(args, accelerator, outline, data, total_steps, weights, ema, score, target_loss.report)
-    reference = Reference()
+    reference = Reference(data)
     accelerator.register_for_checkpointing(reference)
     done = checkpoints.start(weights, optimizer, ema, log, tokenizer)
     if not done:
