@@ -83,8 +83,7 @@ class Adafactor(torch.optim.Optimizer):
             update = gradient.mul_(_average(state, "exp_avg_sq", gradient.square()).rsqrt())
         # A stack of matrices is cut into shards between them, and a single one between its rows.
         if self._spectral and weight.ndim in (2, 3) and not role.is_embedding:
-            for matrix in update if weight.ndim == 3 else [update]:
-                flatten_spectrum(matrix, whole[-2], seed, functools.partial(self._summed, is_cut=weight.ndim == 2))
+            flatten_spectrum(update, whole[-2], seed, functools.partial(self._summed, is_cut=weight.ndim == 2))
 
         # Row by row first, since one long sum in fp32 loses precision.
         squares = torch.linalg.vector_norm(torch.atleast_1d(update), dim=-1).square().sum()

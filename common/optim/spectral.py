@@ -7,7 +7,7 @@ largest, which a random sketch finds, and it has no momentum, so it needs no sta
 
 import functools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -18,6 +18,9 @@ CEILING = 0.5  # the most that a squared singular value keeps, as a multiple of 
 ROW_FLOOR = 0.1  # added to each token's second moment, as a share of their mean
 LARGEST_ROW_STEP = 3  # in multiples of the rate
 _THINNEST = 8  # a thinner tensor, such as a convolution's kernel, is no linear map worth flattening
+MATRICES_AT_ONCE = 32  # of a stack of experts. Each batch waits once for the device
+_JITTER = 1e-12
+_Sum = Callable[[torch.Tensor], torch.Tensor]
 
 
 def floored_rows(averaged: torch.Tensor, present: torch.Tensor) -> torch.Tensor:
@@ -27,30 +30,62 @@ def floored_rows(averaged: torch.Tensor, present: torch.Tensor) -> torch.Tensor:
     return torch.maximum(averaged, present / LARGEST_ROW_STEP**2) + ROW_FLOOR
 
 
-def flatten_spectrum(
-    update: torch.Tensor, rows: int, seed: str, summed: Callable[[torch.Tensor], torch.Tensor]
-) -> None:
-    """Shrink the leading singular values of `update` in place, and scale it to an RMS of 1.
+def flatten_spectrum(update: torch.Tensor, rows: int, seed: str, summed: _Sum) -> None:
+    """Shrink the leading singular values of a matrix, or of each in a stack, in place, and scale it to an RMS of 1.
 
     `update` may be some of a matrix's `rows`, and `summed` then adds a tensor up over all such shards.
     """
-    columns = update.shape[1]
-    rank = min(rows, columns)
-    if rank < _THINNEST:
+    columns = update.shape[-1]
+    if min(rows, columns) < _THINNEST:
         return
     # Drawn on the host, so that every device and rank finds the same directions.
     generator = torch.Generator().manual_seed(zlib.crc32(seed.encode()))
-    sketch = upload(torch.randn(columns, min(DIRECTIONS, rank), generator=generator), update.device)
+    sketch = upload(torch.randn(columns, min(DIRECTIONS, rows, columns), generator=generator), update.device)
     _make_room_for_solver(update.device)
-    basis = torch.linalg.qr(summed(update.T @ (update @ sketch))).Q
-    projected = update @ basis
-    squares, directions = torch.linalg.eigh(summed(projected.T @ projected))
+    for matrices in update.split(MATRICES_AT_ONCE) if update.ndim == 3 else [update[None]]:
+        _flatten(matrices, rows, sketch, summed)
 
-    tiny = torch.finfo(update.dtype).tiny  # an expert that no token reached has an update of zeros
-    ceiling = CEILING * summed(_squared_norm(update)) / rank + tiny
-    shrink = (1 + squares.clamp(min=0) / ceiling).rsqrt()
-    update.addmm_(projected @ (directions * (shrink - 1)), (basis @ directions).T)
-    update.mul_((summed(_squared_norm(update)) / (rows * columns) + tiny).rsqrt())
+
+def temporary_bytes(shape: torch.Size) -> int:
+    """The most that `flatten_spectrum` holds for a weight."""
+    if len(shape) not in (2, 3):
+        return 0
+    matrices, (rows, columns) = min(shape[:-2].numel(), MATRICES_AT_ONCE), shape[-2:]
+    return 4 * matrices * min(DIRECTIONS, rows, columns) * max(2 * (rows + columns), 7 * columns)
+
+
+def _flatten(matrices: torch.Tensor, rows: int, sketch: torch.Tensor, summed: _Sum) -> None:
+    columns = matrices.shape[-1]
+    basis = _solved(_orthonormal, summed(matrices.mT @ (matrices @ sketch)))[0]
+    projected = matrices @ basis
+    squares, directions = _solved(torch.linalg.eigh, summed(projected.mT @ projected))
+
+    tiny = torch.finfo(matrices.dtype).tiny  # an expert that no token reached has an update of zeros
+    ceiling = CEILING * summed(_squared_norms(matrices)) / min(rows, columns) + tiny
+    shrink = (1 + squares[:, None].clamp(min=0) / ceiling).rsqrt()
+    matrices.baddbmm_(projected @ (directions * (shrink - 1)), (basis @ directions).mT)
+    matrices.mul_((summed(_squared_norms(matrices)) / (rows * columns) + tiny).rsqrt())
+
+
+def _orthonormal(vectors: torch.Tensor) -> tuple[torch.Tensor]:
+    """Cholesky QR, since a GPU does Householder's one matrix at a time. It squares the condition, and so needs fp64.
+
+    The jitter fades out the directions that are only fp32's rounding, as when an expert has seen few tokens.
+    """
+    exact = vectors.double()
+    gram = exact.mT @ exact
+    diagonal = gram.diagonal(dim1=-2, dim2=-1)
+    diagonal += _JITTER * diagonal.mean(dim=-1, keepdim=True) + torch.finfo(torch.float32).tiny
+    triangle = torch.linalg.cholesky_ex(gram, upper=True).L  # whose check would wait for the device
+    return (torch.linalg.solve_triangular(triangle, exact, upper=True, left=False).to(vectors.dtype),)
+
+
+def _solved(solver: Callable[[torch.Tensor], Sequence[torch.Tensor]], matrices: torch.Tensor) -> Sequence[torch.Tensor]:
+    """On the host if the device fails: cuSOLVER may not converge at a low rank, and MPS has no eigh and no fp64."""
+    try:
+        return solver(matrices)
+    except (RuntimeError, TypeError):
+        return [part.to(matrices.dtype).to(matrices.device) for part in solver(matrices.cpu().double())]
 
 
 @functools.cache
@@ -60,5 +95,5 @@ def _make_room_for_solver(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
-def _squared_norm(matrix: torch.Tensor) -> torch.Tensor:
-    return torch.linalg.vector_norm(matrix, dim=-1).square().sum()
+def _squared_norms(matrices: torch.Tensor) -> torch.Tensor:
+    return torch.linalg.vector_norm(matrices, dim=-1, keepdim=True).square().sum(dim=-2, keepdim=True)

@@ -110,6 +110,26 @@ def test_alone_it_trains_any_model_keeps_its_gradients_and_resumes_exactly(dtype
         Spectral(model.double().parameters(), lr=1.0)
 
 
+def test_experts_that_saw_few_tokens_are_flattened_in_batches_even_if_the_solver_fails(monkeypatch):
+    torch.manual_seed(0)
+    ranks = torch.tensor([1, 2, 3, 5, 20, 100, 160])
+    stack = (torch.randn(7, 200, 160) * (torch.arange(160) < ranks[:, None, None])) @ torch.randn(160, 160)
+    expected, eigh, batches = flattened(stack[:-1]), torch.linalg.eigh, []
+
+    def fails_in_fp32(matrices):
+        if matrices.dtype == torch.float64:
+            return eigh(matrices)
+        batches.append(len(matrices))
+        raise torch.linalg.LinAlgError("The algorithm failed to converge")
+
+    monkeypatch.setattr(spectral, "MATRICES_AT_ONCE", 4)
+    for solver in (eigh, fails_in_fp32):
+        monkeypatch.setattr(torch.linalg, "eigh", solver)
+        spectral.flatten_spectrum(update := stack.clone(), 200, "seed", lambda total: total)
+        torch.testing.assert_close(update[:-1], expected, rtol=0, atol=2e-3)
+    assert batches == [4, 3]
+
+
 def test_a_run_equals_a_plain_loop_on_the_stock_model(flags, tmp_path):
     out = run(SCRIPT, **flags | SPECTRAL | {"per_device_train_batch_size": 21}, max_grad_norm=0, output_dir=tmp_path)
     stock, moments = tiny_model("llama"), {}
