@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 import math
+import mmap
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 
 _STAGING_BYTES = (1 << 24, 1 << 20)  # of each of two buffers. Powers of two, since pinned memory rounds up to them
+_PIECES, _SMALLEST_PIECE = 8, 1 << 19  # of a copy, of which one piece is staged while another is on the bus; in bytes
 
 
 def streams_of(device: torch.device) -> Any:
@@ -42,7 +44,7 @@ class Copier:
     def __init__(self, device: torch.device) -> None:
         self.device, self._streams = device, streams_of(device)
         self.enabled = self._streams is not None
-        self._thread = ThreadPoolExecutor(1, "copier")
+        self._thread, self._reader = ThreadPoolExecutor(1, "copier"), ThreadPoolExecutor(1, "reader")
         self._downloads = collections.deque[Transfer]()
         self._stream: Any = None
         self._staging: list[torch.Tensor] = []
@@ -65,6 +67,11 @@ class Copier:
                 yield transfers.popleft().result()
         if transfers:
             yield transfers.popleft().result()
+
+    def read_ahead(self, sources: list[torch.Tensor]) -> None:
+        """Have the system read these mapped files, by touching each page. Its own advice calls stop after a few MB."""
+        for source in sources:
+            self._reader.submit(source.detach().view(-1).view(torch.uint8)[:: mmap.PAGESIZE].numpy().max)
 
     def download(self, source: torch.Tensor, target: torch.Tensor, add: bool = False) -> None:
         """Copy or add `source` to `target` on the host. Neither may be used before `wait`, except by this copier."""
@@ -89,7 +96,9 @@ class Copier:
     def _copy(self, target: torch.Tensor, source: torch.Tensor, kind: str, queued: Any) -> None:
         """The host fills or empties one buffer while the other is on the bus."""
         buffers = [buffer.view(source.dtype) for buffer in self._staging]
-        pieces = (tensor.view(-1).split(len(buffers[0])) for tensor in (target, source))
+        size = min(len(buffers[0]), max(math.ceil(source.numel() / _PIECES), _SMALLEST_PIECE // source.itemsize))
+        pieces = (tensor.view(-1).split(size) for tensor in (target, source))
+        sleeping = {"blocking": True} if self.device.type == "cuda" else {}  # or a wait would keep a core spinning
         on_bus = collections.deque[tuple[Any, torch.Tensor, torch.Tensor]]()
 
         def finish(arrived: Any, target_piece: torch.Tensor, staged: torch.Tensor) -> None:
@@ -102,7 +111,7 @@ class Copier:
         for target_piece, source_piece, buffer in zip(*pieces, itertools.cycle(buffers)):
             if len(on_bus) == len(buffers):
                 finish(*on_bus.popleft())
-            staged, arrived = buffer[: len(source_piece)], self._streams.Event()
+            staged, arrived = buffer[: len(source_piece)], self._streams.Event(**sleeping)
             to, origin = (target_piece, staged.copy_(source_piece)) if kind == "up" else (staged, source_piece)
             with self._streams.stream(self._stream):
                 to.copy_(origin, non_blocking=True)

@@ -62,8 +62,7 @@ def reduce_gradients(weights: Weights, accelerator: Accelerator, loss: torch.Ten
         raise _diverged("gradient", weights)
     for name, gradient in gradients.items():
         if gradient.numel() or weights.policy.factored:  # Adafactor's sums need the empty shards too
-            master = weights.masters[name]
-            master.grad = (gradient if scale == 1 else gradient.div_(scale)).to(master.device)
+            weights.set_gradient(name, gradient if scale == 1 else gradient.div_(scale))
     weights.calls.is_finite = bool(norm.isfinite())
     weights.guard_model_gradients(True)
     return total_loss, norm
@@ -94,7 +93,10 @@ def _keep_rows(gradient: torch.Tensor, rows: list[int], parameter: torch.Tensor)
 def squared_norm(gradients: list[torch.Tensor]) -> float:
     # A CPU adds a tensor's squares up one after the other, and in a long sum fp32 drops the small ones.
     pieces = [piece for one in gradients for piece in (one.reshape(-1).split(PIECE) if one.is_cpu else [one])]
-    return float(torch.nn.utils.get_total_norm([piece for piece in pieces if piece.numel()])) ** 2
+    # Each device sums its own, since every value that is read from a GPU waits for it.
+    devices = dict.fromkeys(piece.device for piece in pieces)
+    groups = ([piece for piece in pieces if piece.numel() and piece.device == device] for device in devices)
+    return sum(float(torch.nn.utils.get_total_norm(group)) ** 2 for group in groups)
 
 
 def _unscale(norm: torch.Tensor, accelerator: Accelerator) -> torch.Tensor:

@@ -1,14 +1,16 @@
 """The rules for what is stored in which form. A run follows them, and --dry_run adds them up."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from .layers import embedding_names, head_names
+from .layers import embedding_names, head_names, is_inside
 from .settings import Settings
 
 FLOAT_DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class StoragePolicy:
@@ -19,6 +21,7 @@ class StoragePolicy:
         self.frozen = args.frozen_dtype or str(args.mixed_precision).replace("no", "fp32")
         self.quantised = self.frozen not in FLOAT_DTYPES
         self.frozen_device = args.frozen_device
+        self.gpu_blocks, self.ram_blocks = args.gpu_blocks or 0, args.ram_blocks or 0
         self.gradient_device = args.gradient_device or "cpu"
         self.secondary_device = args.secondary_device
         self.frozen_state = getattr(args, "optimizer_state", "reset")  # a script in which nothing freezes has none
@@ -56,14 +59,30 @@ class StoragePolicy:
             return set()
         return _linear_weights(linear_layers) | embedding_names(model) | set(head_names(model))
 
+    def places(self, model: nn.Module, blocks: Sequence[str], linear_layers: dict[str, list[str]]) -> dict[str, str]:
+        """Where each `offloaded` weight is stored: `device`, `cpu` or `disk`.
+
+        The GPU takes `gpu_blocks`. RAM takes `ram_blocks` more, and first the head, which may change at every step.
+        Each place's blocks are spread over the model, so that copies from a slow one overlap the others' computation.
+        """
+        offloaded = self.offloaded(model, linear_layers)
+        spread = sorted(range(len(blocks)), key=lambda number: (number + 1) * _GOLDEN_RATIO % 1)
+        paths = [blocks[number] for number in spread]
+        on_gpu, in_ram = paths[: self.gpu_blocks], [*head_names(model), *paths[self.gpu_blocks :]][: self.ram_blocks]
+        places = dict.fromkeys(offloaded, str(self.frozen_device))
+        for place, chosen in (("device", on_gpu), ("cpu", in_ram)):
+            places |= {name: place for path in chosen for name in offloaded if is_inside(name, path)}
+        return places
+
     def frozen_dtype(self, is_packable: bool) -> torch.dtype:
         """Of a frozen weight, or of its precise copy if it is quantised."""
         return FLOAT_DTYPES.get(self.frozen, self.dtype) if is_packable else self.dtype
 
-    def stays_in_files(self, name: str, file_dtype: torch.dtype, is_packable: bool) -> bool:
+    def stays_in_files(self, name: str, file_dtype: torch.dtype, is_packable: bool, place: str | None) -> bool:
         """A weight under an adapter never changes, so the model's own files can serve in place of a copy."""
         same_values = self.quantised or file_dtype == self.frozen_dtype(is_packable)
-        return bool(self.frozen_device or self.quantised) and ".base_layer." in name and same_values
+        is_offloaded = bool(self.frozen_device or self.quantised) and place == self.frozen_device
+        return is_offloaded and ".base_layer." in name and same_values
 
     def needs_master(self, shape: torch.Size, on_secondary_device: bool) -> bool:
         """Whether an active weight needs a separate fp32 copy for the optimizer to update."""

@@ -14,18 +14,16 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from common.base import RunError
-from common.base.devices import flush_allocator, named_device
-from common.base.distributed import sum_over_ranks
+from common.base.devices import named_device
 
+from .backend import Backend
 from .call_order import CallOrder, MovedGradient, misuse
-from .copies import Copier
 from .gradient_sum import GradientSum, OffloadedGradientSum
-from .host import HostAllocator
 from .layers import head_names, parameter_aliases, replace_parameter
 from .policy import StoragePolicy
 from .settings import Settings
 from .sharding import local_part, shard_model
-from .storage import PIECE, LazyWeight, QuantisedWeight, lazy_weight, require_finite, round_into
+from .storage import PIECE, LazyWeight, QuantisedWeight, lazy_weight, round_into
 from .streaming import Streamer
 
 
@@ -37,7 +35,8 @@ class Weights:
     Under --fsdp, masters and gradients are this rank's shard, as plain tensors.
 
     A weight that is packed or offloaded is in `stored_weights`, and the model holds a lazy stand-in for it. An int8
-    or nf4 weight keeps a precise copy there, since quantising again would lose what it has learned.
+    or nf4 weight keeps a precise copy there, since quantising again would lose what it has learned. The weights of
+    --gpu_blocks count as offloaded, and differ only in being stored on the device.
 
     `blocks` name the units of sharding and streaming. `linear_layers` hold the weights that --frozen_dtype packs.
     A parameter in `trained_rows` gets a gradient in those rows alone.
@@ -51,7 +50,9 @@ class Weights:
         blocks: Iterable[str],
         linear_layers: dict[str, list[str]] | None = None,
         trained_rows: dict[str, list[int]] | None = None,
+        backend: Backend | None = None,
     ) -> None:
+        self._backend = backend = backend or Backend()
         self.model, self.policy = model, StoragePolicy(args)
         self.device = torch.empty(0, device=accelerator.device).device  # with its index, as tensors report it
         self.master_device = named_device(self.policy.secondary_device, "secondary_device", self.device)
@@ -64,9 +65,9 @@ class Weights:
         self.codes: dict[str, QuantisedWeight] = {}
         self._gradient_scale = 1.0  # still to be applied to the masters' gradients
         self._hooks: dict[str, torch.utils.hooks.RemovableHandle] = {}
-        self.host = HostAllocator(args.frozen_device, args.output_dir)
-        self._scratch = HostAllocator(self.policy.gradient_device, args.output_dir)
-        self.uploads, self._downloads = Copier(self.device), Copier(self.device)
+        self.host, self._ram = (backend.allocator(place, args.output_dir) for place in (args.frozen_device, "cpu"))
+        self._scratch = backend.allocator(self.policy.gradient_device, args.output_dir)
+        self.uploads, self._downloads = backend.copier(self.device), backend.copier(self.device)
 
         blocks = list(blocks)
         for parameter in model.parameters():
@@ -78,11 +79,13 @@ class Weights:
         self.parameters: dict[str, torch.Tensor] = dict(model.named_parameters())
         self.aliases = parameter_aliases(model)
         self._packable = self.policy.packable(linear_layers or {})
-        self._offloaded = self.policy.offloaded(model, linear_layers or {})
-        self._storable = self._packable | self._offloaded
+        self._offloaded = self.policy.places(model, blocks, linear_layers or {})
+        self._storable = self._packable | self._offloaded.keys()
         stored = [name for name in self.parameters if name in self._storable]
         units = [[name for name in stored if name.startswith(f"{block}.")] for block in blocks]
-        self._streamer = Streamer(self.uploads, [*units, head_names(model)])
+        streamed = [unit for unit in units if not any(map(self._stays_on_device, unit))]
+        on_disk = {name for name, place in self._offloaded.items() if place == "disk"}
+        self._streamer = Streamer(self.uploads, [*streamed, head_names(model)], on_disk)
         sizes = [[self.parameters[name].numel() for name in unit] for unit in units]
         self._block_size = max(map(sum, sizes), default=0)
         # What transfers may hold of the device besides the blocks: the gradient of the largest weight in one.
@@ -92,7 +95,7 @@ class Weights:
         for module in model.modules():
             if isinstance(module, nn.Embedding) and self.policy.lean_embeddings:
                 module.sparse = True
-        flush_allocator(self.device)  # what loading left behind
+        backend.flush(self.device)  # what loading left behind
 
     def activate(self, names: Iterable[str]) -> None:
         """Train exactly the parameters `names`. Those that are active already keep their masters."""
@@ -109,7 +112,7 @@ class Weights:
             if name in self._storable:
                 self._freeze(name, self.stored(name), f"{self.seed}/{self.step}/{name}")
         if self.policy.flushes:
-            flush_allocator(self.device)
+            self._backend.flush(self.device)
         for name in wanted - self.masters.keys():
             self._make_trainable(name)
         self.masters = {name: self.masters[name] for name in self.parameters if name in wanted}
@@ -138,6 +141,12 @@ class Weights:
         for name in () if self.policy.sharded else list(self.masters)[:1]:
             self.parameters[name].grad = MovedGradient(self.parameters[name]) if guarded else None
 
+    def set_gradient(self, name: str, gradient: torch.Tensor) -> None:
+        """An offloaded gradient waits on the host for its update, even if its master is on the device."""
+        master = self.masters[name]
+        waits = self.policy.offloads_active and name in self._offloaded and gradient.device != master.device
+        master.grad = lazy_weight(gradient, gradient.dtype, master.device) if waits else gradient.to(master.device)
+
     def scale_gradients(self, factor: float | torch.Tensor) -> None:
         """Multiply the masters' gradients by `factor`. Offloaded ones change only as the update uploads them."""
         self.calls.note("weights.scale_gradients")
@@ -152,7 +161,8 @@ class Weights:
         """The masters' `gradients`, one at a time, where the update is computed. The next is on its way meanwhile."""
         self.drop_copies()
         if self.policy.offloads_active:
-            uploaded, scale = self.uploads.prefetched(gradients, self.transfer_bytes), self._gradient_scale
+            sources = (getattr(gradient, "source", gradient) for gradient in gradients)
+            uploaded, scale = self.uploads.prefetched(sources, self.transfer_bytes), self._gradient_scale
             # A generator would hold one gradient on the device while the next arrives.
             return uploaded if scale == 1 else map(operator.methodcaller("mul_", scale), uploaded)
         return (gradient.to(self.master_device) for gradient in gradients)
@@ -260,14 +270,14 @@ class Weights:
                 setattr(module, key, buffer.to(self.device, copy=True))
 
     def _take_in(self, name: str, loaded: torch.Tensor) -> None:
-        dtype = self.policy.frozen_dtype(name in self._packable)
-        if self.policy.stays_in_files(name, loaded.dtype, name in self._packable) and loaded.is_contiguous():
+        dtype, place = self.policy.frozen_dtype(name in self._packable), self._offloaded.get(name)
+        if self.policy.stays_in_files(name, loaded.dtype, name in self._packable, place) and loaded.is_contiguous():
             stored = loaded
-        elif name in self._offloaded or self.policy.quantised:
-            stored = self.host.copy(loaded, dtype, shared=True)
+        elif place in ("cpu", "disk") or self.policy.quantised:
+            stored = (self._ram if place == "cpu" else self.host).copy(loaded, dtype, shared=True)
         else:
             stored = loaded.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
-        require_finite(name, stored)
+        self._backend.require_finite(name, stored)
         self.stored_weights[name] = stored
         self._freeze(name, stored, seed="")
 
@@ -280,14 +290,15 @@ class Weights:
         if weight is not stored:
             self.host.barrier()
             leaves_device = self.uploads.enabled and stored.is_cpu and not weight.is_cpu
-            if self.host.writes and leaves_device and weight.dtype == stored.dtype:
+            writes = self.host.writes or self._stays_on_device(name)
+            if writes and leaves_device and weight.dtype == stored.dtype:
                 self._downloads.download(weight, stored)
                 self._downloads.wait()
-            elif self.host.writes:
+            elif writes:
                 round_into(stored, weight, seed, self.device)
             self.host.barrier()
         if self.policy.quantised and name in self._packable:
-            self.codes[name] = QuantisedWeight(stored, self.policy.frozen, self.policy.dtype, self.device)
+            self.codes[name] = self._backend.quantise(stored, self.policy.frozen, self.policy.dtype, self.device)
             self._install_lazy(name, stored, self.codes[name].expand)
         elif name in self._offloaded:
             self._stream(name, stored)
@@ -299,7 +310,8 @@ class Weights:
         stored = self.stored_weights[name] if name in self._offloaded else self.stored_weights.pop(name)
         self.codes.pop(name, None)
         if self.policy.offloads_active:
-            in_place = stored.dtype == self.policy.dtype and not self.host.shares  # each rank updates its own copy
+            is_shared = self.host.shares and not self._stays_on_device(name)  # each rank updates its own copy
+            in_place = stored.dtype == self.policy.dtype and not is_shared
             self._stream(name, stored if in_place else self._scratch.copy(stored, self.policy.dtype))
         else:
             weight = self.uploads.upload(stored).result()
@@ -352,12 +364,15 @@ class Weights:
     def _note_use(self, name: str) -> None:
         self.gradients[name].reached = True
 
+    def _stays_on_device(self, name: str) -> bool:
+        return self._offloaded.get(name) == "device"
+
     def _has_master(self, name: str) -> bool:
         return self.policy.needs_master(self.parameters[name].shape, self.master_device != self.device)
 
     def _require_agreement(self, names: set[str]) -> None:
         checksum = zlib.crc32(" ".join(sorted(names)).encode())
-        if sum_over_ranks(checksum) != [checksum * self._ranks]:
+        if self._backend.sum_over_ranks(checksum) != [checksum * self._ranks]:
             raise RunError("The ranks chose different parameters to train. Draw from the seed and the step alone.")
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import re
 import weakref
 from collections import Counter
@@ -23,6 +24,7 @@ from common.freezing.streaming import in_backward
 
 # Classes that treat each token alone. `TargetLoss` checks that they do.
 _TOKENWISE = re.compile("(MLP|MoeBlock|MoE|Norm)$")
+_MOST_STRETCHES = 8  # of a row. More would be slower, and attention would still need as much memory
 
 
 def expanded(tensor: torch.Tensor) -> torch.Tensor:
@@ -152,7 +154,7 @@ class Chunks:
             if len(args) != 1 or options or args[0].ndim != 3 or args[0].shape[1] <= self.limit:
                 return forward(*args, **options)
             outputs = []
-            for stretch in args[0].split(self.limit, dim=1):
+            for stretch in args[0].split(max(self.limit, math.ceil(args[0].shape[1] / _MOST_STRETCHES)), dim=1):
                 outputs.append(checkpoint(forward, stretch, use_reentrant=False))
                 torch.clear_autocast_cache()
             # Some mixtures also return their router's scores.

@@ -78,6 +78,8 @@ def test_it_equals_the_resident_run_and_resumes_exactly(flags, in_bf16, tmp_path
     resident = run(script, **same_storage(flags), output_dir=tmp_path / "resident")
     late = request.getfixturevalue("late")
     flags |= {"frozen_device": "disk", "offload_activations": more.get("gradient_checkpointing")}
+    if case in ("recipe", "lisa", "lora"):
+        flags |= {"gpu_blocks": 1, "ram_blocks": 2}
     streamed = run(script, **flags, output_dir=tmp_path / "streamed")
     assert late.sizes
     assert_same_weights(resident, streamed)
@@ -133,6 +135,14 @@ def test_the_next_block_is_sent_before_one_is_used_and_only_two_are_held(late):
     streamer.drop()
     streamer.sources["c"].fill_(7)
     assert streamer.fetch("c").tolist() == [7] * 4 and kept[2].tolist() == [2] * 4
+
+
+def test_the_next_block_on_the_disk_is_read_while_faster_ones_are_used(late):
+    copier, read = copies.Copier(torch.device("cpu")), []
+    copier.read_ahead = lambda sources: read.extend(int(source) for source in sources)
+    streamer = Streamer(copier, [[name] for name in "0123456"], on_disk={"3", "5"})
+    streamer.sources |= {name: torch.tensor([float(name)]) for name in "0123456"}
+    assert [(streamer.fetch(name), list(read))[1] for name in "0123"] == [[3], [3], [3, 5], [3, 5]]
 
 
 def test_a_download_is_added_in_order_and_an_upload_follows_it(late):
@@ -197,7 +207,8 @@ def replicas(flags, in_bf16, tmp_path_factory):
 @pytest.mark.parametrize("room", ["cpu", "disk"])
 def test_replicas_share_the_weights_and_equal_resident_ones(replicas, tmp_path, room):
     flags, resident = replicas
-    streamed = run_ranks(LINEAR, prepare=note_mapped_files, **flags, frozen_device=room, output_dir=tmp_path / "shared")
+    places = {"frozen_device": room} | ({"gpu_blocks": 1, "ram_blocks": 2} if room == "disk" else {})
+    streamed = run_ranks(LINEAR, prepare=note_mapped_files, **flags | places, output_dir=tmp_path / "shared")
     assert_same_weights(resident, streamed)
     assert_same_weights(resident / "ema", streamed / "ema")
     lines = [line for log in tmp_path.glob("shared.*.log") for line in log.read_text().splitlines()]
@@ -321,6 +332,8 @@ def test_a_mixtures_experts_are_fused_and_split_in_working_files(flags, in_bf16,
         ({"frozen_device": "cpu", "fsdp": True}, "Remove --fsdp"),
         ({"frozen_device": "cpu", "torch_compile": True}, "--torch_compile cannot trace"),
         ({"offload_active": False}, "--offload_active has no effect"),
+        ({"gpu_blocks": 1}, "--gpu_blocks has no effect"),
+        ({"frozen_device": "cpu", "ram_blocks": 1}, "--ram_blocks has no effect"),
         ({"checkpointed_blocks": 1}, "without --gradient_checkpointing"),
         (RECOMPUTE | {"offload_activations": True}, "without --frozen_device disk"),
     ],

@@ -171,6 +171,7 @@ def test_a_size_needs_a_unit(flags, tmp_path, refusal):
     [
         ("0::/", {"memory.max": 5000}),
         ("0::/slurm/job_7/task_0", {"slurm/job_7/task_0/memory.max": "max", "slurm/job_7/memory.max": 5000}),
+        ("0::/", {"memory.max": 8000, "memory.current": 4000, "memory.stat": "anon 3000\ninactive_file 1000"}),
         ("5:cpu:/\n4:memory:/docker/abc", {"memory/memory.limit_in_bytes": 5000}),
         ("4:memory:/job", {"memory/job/memory.limit_in_bytes": 5000, "memory/other/memory.limit_in_bytes": 10}),
     ],

@@ -30,7 +30,7 @@ def describe_plan(plan: dict[str, Any], work: Workload) -> list[str]:
     )
     if writes := plan["disk_write_bytes_per_step"]:
         in_all = f", and {size_text(writes * work.steps)} in the run" if work.steps else ""
-        lines.append(f"  writes to working files: up to {size_text(writes)} a step{in_all}")
+        lines.append(f"  writes to working files: about {size_text(writes)} a step{in_all}")
     needed = needed_bytes(plan["peak_memory_bytes"], args.dry_run_device)
     lines.append(f"Needs: about {size_text(needed)} of the device, with its libraries and the allocator's slack")
     if work.on_gpu and torch.cuda.is_available():

@@ -37,6 +37,7 @@ class LiveBytes(TorchDispatchMode):
         self._storages: dict[int, tuple[str, int, weakref.ref]] = {}
         self.reads: Any = None  # what reading a fake number gives. Without it, that is an error
         self.whole_batch: tuple[Any, float] = (None, 1)  # a tensor whose shape begins so counts this many times
+        self.times = 1  # that the work of each operation counts
         self.restart()
 
     @classmethod
@@ -106,17 +107,17 @@ class LiveBytes(TorchDispatchMode):
 
     def _note_work(self, op: Any, args: tuple, made: list[torch.Tensor]) -> None:
         name, tensors, backward = op.overloadpacket.__name__, [a for a in args if torch.is_tensor(a)], in_backward()
-        self.work[backward, "kernels"] += 1
+        self.work[backward, "kernels"] += self.times
         if name in _PRODUCTS:
             left, right = tensors[_PRODUCTS[name] :][:2]
-            self.work[backward, "flops"] += 2 * left.numel() * right.shape[-1]
+            self.work[backward, "flops"] += self.times * 2 * left.numel() * right.shape[-1]
         elif "flash_attention" in name:  # two products in forward and five in backward, over half the keys if causal
             products, (query, key) = (5, tensors[1:3]) if "backward" in name else (2, tensors[:2])
-            is_causal = any(arg is True for arg in args)
-            self.work[backward, "flops"] += products * query.numel() * key.shape[-2] * (1 if is_causal else 2)
+            flops = products * query.numel() * key.shape[-2] * (1 if any(arg is True for arg in args) else 2)
+            self.work[backward, "flops"] += self.times * flops
         elif "empty" not in name:
             read = made if name in ("embedding", "index", "index_select") else tensors
-            self.work[backward, "device bytes"] += sum(tensor.nbytes for tensor in (*read, *made))
+            self.work[backward, "device bytes"] += self.times * sum(tensor.nbytes for tensor in (*read, *made))
 
     def _run(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if op in _FACTORIES and math.prod(args[0]) > _LARGEST_REAL:

@@ -3,13 +3,15 @@
 import bisect
 import copy
 import dataclasses
+import functools
+import itertools
 import math
 import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator, PartialState
@@ -25,15 +27,17 @@ from common.model.recompute import recomputable_parts
 from common.run.outline import Outline, device_kind, has_limit, read_data
 
 from .describe import size_text
-from .hardware import free_gpu_bytes, free_host_bytes, needed_bytes, usable_bytes
+from .hardware import Speeds, find_speeds, free_gpu_bytes, free_host_bytes, needed_bytes, usable_bytes
 from .planner import plan_memory
+from .timing import estimate_step
 from .trace import TRACED
-from .workload import Workload
+from .workload import PLACEMENT_FLAGS, Workload
 
 _Flags = dict[str, Any]
 _MOST_WRITES = 10e12  # bytes in a run: a sixtieth of the life of a common drive
 # Tokens at once beyond which memory is better spent on not recomputing: resident, and with copies to hide.
 _FULL_TOKENS = {"gpu": (4096, 16384), "cpu": (1024, 2048)}
+_MOST_OF_FREE_RAM = 0.9  # that weights fill although the disk could hold them. Other programs may grow
 _GENERATED_ROWS = 256  # at once, if each new token takes an upload of the weights
 _REASONS = {
     "max_batch_tokens": "micro-batches of this size fit, and a step keeps its rows",
@@ -45,6 +49,8 @@ _REASONS = {
     "checkpointed_blocks": "the other blocks' activations fit",
     "offload_activations": "even the checkpointed activations do not fit",
     "frozen_device": "the weights do not fit on the device",
+    "gpu_blocks": "the GPU has room for that many",
+    "ram_blocks": "RAM has room for that many",
     "offload_active": "the active weights and their gradients fit on the device",
     "gradient_device": "the gradients do not fit in memory",
     "secondary_device": "masters and optimizer state do not fit on the device",
@@ -103,6 +109,11 @@ class _Machine:
         return " and ".join(f"{size_text(size)} of {place}" for place, size in sizes.items() if size < math.inf)
 
 
+class _Rung(NamedTuple):
+    flags: _Flags
+    competes: bool = False  # with the later rungs that also do, by the planned time of a step
+
+
 class _Search:
     """Plans copies of `args` with other flags."""
 
@@ -111,14 +122,15 @@ class _Search:
         self._traces, self._on_gpu = traces, machine.kind == "gpu"
         self._fields = {field.name: field for field in dataclasses.fields(args)}
         self._workloads: dict[frozenset, Workload] = {}
+        self._plans: dict[tuple[frozenset, bool], dict[str, Any]] = {}
         self._work = self._workload({})
 
     def choose(self) -> _Flags:
         before = self._chosen_before()
         if self._is_valid(before) and self._fits(before):
             flags = before
-        elif (least := self.least_that_fits()) is not None:
-            flags = self._relaxed(least)
+        elif (found := self.least_that_fits()) is not None:
+            flags = self._fastest(*found)
             self._spare_disk(flags)
         else:
             raise self._nothing_fits()
@@ -153,8 +165,8 @@ class _Search:
         quantised = [methods[-1] | {"frozen_dtype": kind} for kind in ("int8", "nf4") if as_it_is]
         return methods, list(filter(self._is_valid, quantised))
 
-    def _ladder(self, method: _Flags) -> list[_Flags]:
-        """Where weights, gradients, activations and state can be, fastest first, with the least at once in each."""
+    def _ladder(self, method: _Flags) -> list[_Rung]:
+        """Where weights, gradients, activations and state can be, about fastest first, with the least at once."""
         args, work = self._args, self._work
         least = method | self._unset({"per_device_eval_batch_size": 1})
         if not args.eval_only:
@@ -165,40 +177,110 @@ class _Search:
         activations = activations if not args.eval_only and self._is_valid(least | activations) else {}
         state = {"secondary_device": "cpu"} if self._on_gpu and not work.policy.factored else {}
         # Streamed weights should go up once for all of a step's rows: in one piece, or else in chunks.
-        whole: list[_Flags] = [{}]
+        uploads: list[_Flags] = [{}]
         if self._on_gpu and "max_batch_tokens" in least and work.step_rows > 1:
-            whole = [{"max_batch_tokens": work.step_rows * work.row_tokens}]
-            whole += [activations | {"max_chunk_tokens": work.row_tokens, "max_batch_tokens": 2 * work.row_tokens}]
+            uploads = [{"max_batch_tokens": work.step_rows * work.row_tokens}]
+            uploads += [activations | {"max_chunk_tokens": work.row_tokens, "max_batch_tokens": 2 * work.row_tokens}]
 
-        places: list[_Flags] = [{}, activations] if self._on_gpu else [{}]
+        rungs = [_Rung({}), _Rung(activations)] if self._on_gpu else [_Rung({})]
         devices = [*(["cpu"] if self._on_gpu else []), *(["disk"] if sys.platform == "linux" else [])]
-        for device in [args.frozen_device] if args.frozen_device else devices:
-            if method.get("frozen_dtype") in ("int8", "nf4"):
-                break  # streaming has been tried, and takes less
-            offloaded = {"frozen_device": device}
-            leanest = offloaded | activations if self._on_gpu or device == "disk" else offloaded
-            places += [offloaded | stay | rows for stay in ({"offload_active": False}, {}) for rows in whole]
-            places += [offloaded, leanest, leanest | state]
-            places += [leanest | {"gradient_device": "disk"}] if device == "disk" and work.policy.factored else []
-        ladder = list(filter(self._is_valid, [least | self._unset(place) for place in places]))
-        if state and not any("frozen_device" in flags for flags in ladder):
-            ladder += filter(self._is_valid, [least | self._unset(activations | state)])
-        return ladder or [method]
+        if method.get("frozen_dtype") in ("int8", "nf4"):
+            devices = []  # streaming has been tried, and takes less
+        for device in [args.frozen_device] if args.frozen_device and devices else devices:
+            streamed = {"frozen_device": device}
+            for active, rows in itertools.product(({"offload_active": False}, {}), uploads):
+                rungs.append(_Rung(streamed | active | rows, competes=True))
+            # Each of these saves more, and costs more, than all before it.
+            savings = [{}, activations if self._on_gpu or device == "disk" else {}, self._stretches, state]
+            savings += [{"gradient_device": "disk"}] if device == "disk" and work.policy.factored else []
+            for saving in savings:
+                if self._is_valid(least | self._unset(streamed | saving)):
+                    streamed = streamed | saving
+                    rungs.append(_Rung(streamed))
+        if state and not any(self._is_valid(least | rung.flags) for rung in rungs if "frozen_device" in rung.flags):
+            rungs.append(_Rung(activations | state))
+        ladder = [_Rung(least | self._unset(rung.flags), rung.competes) for rung in rungs]
+        return [rung for rung in ladder if self._is_valid(rung.flags)] or [_Rung(method)]
 
-    def least_that_fits(self) -> _Flags | None:
+    @functools.cached_property
+    def _stretches(self) -> _Flags:
+        """Chunks that are shorter than a row, if rows are long and the model can run so."""
+        work, device = self._work, "cpu" if self._on_gpu else "disk"
+        stretches = {"max_chunk_tokens": _FULL_TOKENS[self._machine.kind][0]}
+        if work.length <= stretches["max_chunk_tokens"] or self._args.eval_only:
+            return {}
+        lean = {"per_device_eval_batch_size": 1, "max_batch_tokens": work.row_tokens, "frozen_device": device}
+        trial = self._unset(lean | {"gradient_checkpointing": True, "offload_activations": True} | stretches)
+        return stretches if self._is_valid(trial) and self._can_run(trial) else {}
+
+    def least_that_fits(self) -> tuple[_Rung, list[_Rung]] | None:
+        """The first rung that fits, with the largest method that has one, and the rungs below it."""
+
         def fits_device(method: _Flags) -> bool:
             """If the leanest rung does not, none above it does."""
-            leanest = self._ladder(method)[-1]
+            leanest = self._ladder(method)[-1].flags
             return all(self._fullness(leanest, traced)[0] <= 1 for traced in (False, True))
 
-        methods, quantised = self._methods()
-        if self._fits(fastest := self._ladder(methods[0])[0]):
-            return fastest
-        # Each plan takes a trace, so do not go through smaller and smaller active sets one by one.
-        if not fits_device(methods[0]):
-            methods = methods[bisect.bisect(methods, False, key=fits_device) :] if fits_device(methods[-1]) else []
-        rungs = (flags for method in methods + quantised for flags in self._ladder(method))
-        return next(filter(self._fits, rungs), None)
+        def ladders() -> Iterator[list[_Rung]]:
+            (first, *smaller), quantised = self._methods()
+            yield self._ladder(first)
+            # Each plan takes a trace, so do not go through smaller and smaller active sets one by one.
+            if smaller and fits_device(smaller[-1]):
+                yield from map(self._ladder, smaller[bisect.bisect(smaller, False, key=fits_device) :])
+            yield from map(self._ladder, quantised)
+
+        for ladder in ladders():
+            for index, rung in enumerate(ladder):
+                if self._fits(rung.flags):
+                    return rung, ladder[index + 1 :]
+        return None
+
+    def _fastest(self, first: _Rung, below: list[_Rung]) -> _Flags:
+        """A leaner rung leaves more room for weights. That can win, unless the device bounds the step already."""
+        best = self._filled(first.flags)
+        for rung in below if first.competes and self._places_weights(best) else ():
+            if not self._waits_for_copies(best):
+                break
+            if rung.competes and self._fits(rung.flags):
+                best = min(best, self._filled(rung.flags), key=self._cost)
+        return best
+
+    def _filled(self, flags: _Flags) -> _Flags:
+        """Spend the room that is left: on a step's rows, and then on whatever bounds the step."""
+        args, flags = self._args, self._with_more_rows(flags)
+        if args.eval_only:
+            return self._placed(self._with_more_evaluated(flags))
+        if not self._places_weights(flags):
+            return self._with_more_evaluated(self._with_less_work(flags))
+        best = self._placed(flags)
+        if not self._waits_for_copies(best):
+            best = min(self._placed(self._with_less_work(flags)), best, key=self._cost)
+        return self._with_more_evaluated(best)
+
+    def _places_weights(self, flags: _Flags) -> bool:
+        """Under the user's own --frozen_device, all weights go there."""
+        return "frozen_device" in flags
+
+    def _placed(self, flags: _Flags) -> _Flags:
+        """Blocks stay on the GPU while it has room, and then in RAM. The rest go to --frozen_device."""
+        if not self._places_weights(flags):
+            return flags
+
+        def with_most(name: str, most: int, fits: Callable[[_Flags], bool]) -> _Flags:
+            most = most if self._is_valid(flags | {name: 1}) else 0
+            count = bisect.bisect(range(1, most + 1), False, key=lambda count: not fits(flags | {name: count}))
+            return flags | {name: count} if count else flags
+
+        def leaves_ram(flags: _Flags) -> bool:
+            is_given = self._args.max_host_memory or not self._on_gpu
+            return self._fits(flags) and (bool(is_given) or self._fullness(flags)[1] <= _MOST_OF_FREE_RAM)
+
+        blocks = len(self._work.blocks)
+        if self._on_gpu:
+            flags = with_most("gpu_blocks", blocks, self._fits)
+        if flags["frozen_device"] == "disk":
+            flags = with_most("ram_blocks", 1 + blocks - flags.get("gpu_blocks", 0), leaves_ram)
+        return flags
 
     def _row_splits(self) -> list[_Flags]:
         """The ways to split a step's rows with images into equal micro-batches, smallest first."""
@@ -208,30 +290,41 @@ class _Search:
             return []
         return [dict(zip(names, (size, rows // size), strict=True)) for size in range(1, rows + 1) if rows % size == 0]
 
-    def _relaxed(self, flags: _Flags) -> _Flags:
-        """Spend the room that is left: on batches that keep the device busy, then on not recomputing."""
-        args, work, blocks = self._args, self._work, len(self._work.blocks)
-        streams = bool(flags.get("frozen_device") or args.frozen_device)
-
-        def in_rows(flags: _Flags, name: str, most_tokens: float) -> _Flags:
-            rows = range(flags[name] // work.row_tokens, 1 + math.ceil(most_tokens / work.row_tokens))
-            return self._largest([flags | {name: count * work.row_tokens} for count in rows] or [flags])
-
-        step_tokens, full = work.step_rows * work.row_tokens, _FULL_TOKENS[self._machine.kind]
-        if "max_chunk_tokens" in flags:
-            flags = in_rows(flags, "max_batch_tokens", step_tokens)
-            flags = in_rows(flags, "max_chunk_tokens", min(full[0], flags["max_batch_tokens"]))
-        elif "max_batch_tokens" in flags:
-            flags = in_rows(flags, "max_batch_tokens", min(full[streams], step_tokens))
+    def _with_more_rows(self, flags: _Flags) -> _Flags:
+        """Micro-batches that keep the device busy, and that hide the upload of the weights."""
+        step_tokens = self._work.step_rows * self._work.row_tokens
+        if "max_batch_tokens" in flags:
+            full = _FULL_TOKENS[self._machine.kind][self._streams(flags)]
+            most = step_tokens if "max_chunk_tokens" in flags else min(full, step_tokens)
+            flags = self._in_rows(flags, "max_batch_tokens", most)
         if "per_device_train_batch_size" in flags:
             flags = self._largest([flags | split for split in self._row_splits()])
-        if "gradient_checkpointing" in flags and not flags.get("offload_activations"):
-            fewer = [flags | {"checkpointed_blocks": count} for count in range(blocks - 1, 0, -1)]
-            flags = self._largest([flags, *fewer, flags | {"gradient_checkpointing": False}])
-        if "per_device_eval_batch_size" in flags:
-            most = _GENERATED_ROWS if args.eval_generate and streams else args.per_device_eval_batch_size
-            flags = self._largest([flags | {"per_device_eval_batch_size": rows} for rows in range(1, most + 1)])
         return flags
+
+    def _with_less_work(self, flags: _Flags) -> _Flags:
+        """Larger chunks, or fewer blocks that are recomputed."""
+        if flags.get("max_chunk_tokens", 0) >= self._work.row_tokens:
+            most = min(_FULL_TOKENS[self._machine.kind][0], flags["max_batch_tokens"])
+            return self._in_rows(flags, "max_chunk_tokens", most)
+        if "gradient_checkpointing" in flags and not flags.get("offload_activations"):
+            fewer = [flags | {"checkpointed_blocks": count} for count in range(len(self._work.blocks) - 1, 0, -1)]
+            return self._largest([flags, *fewer, flags | {"gradient_checkpointing": False}])
+        return flags
+
+    def _with_more_evaluated(self, flags: _Flags) -> _Flags:
+        if "per_device_eval_batch_size" not in flags:
+            return flags
+        args = self._args
+        most = _GENERATED_ROWS if args.eval_generate and self._streams(flags) else args.per_device_eval_batch_size
+        return self._largest([flags | {"per_device_eval_batch_size": rows} for rows in range(1, most + 1)])
+
+    def _in_rows(self, flags: _Flags, name: str, most_tokens: float) -> _Flags:
+        row = self._work.row_tokens
+        counts = range(flags[name] // row, 1 + math.ceil(most_tokens / row))
+        return self._largest([flags | {name: count * row} for count in counts] or [flags])
+
+    def _streams(self, flags: _Flags) -> bool:
+        return bool(flags.get("frozen_device") or self._args.frozen_device)
 
     def _largest(self, options: list[_Flags]) -> _Flags:
         """About the last that fits of `options`, which need more and more. The first is known to fit."""
@@ -246,12 +339,32 @@ class _Search:
                 low, high = (guess, high) if self._fits(options[guess]) else (low, guess)
         return options[low]
 
+    def _cost(self, flags: _Flags) -> tuple[bool, float]:
+        return self._writes(flags) > _MOST_WRITES, self._time(flags)["step_seconds"]
+
+    def _waits_for_copies(self, flags: _Flags) -> bool:
+        return not self._args.eval_only and self._time(flags)["bound_by"] in ("bus", "disk")
+
+    def _time(self, flags: _Flags) -> dict[str, Any]:
+        return estimate_step(self._workload(flags), self._plan(flags)["disk_write_bytes_per_step"], self._speeds)
+
+    @functools.cached_property
+    def _speeds(self) -> Speeds:
+        """The first rank's, so that all choose alike."""
+        speeds = on_main(lambda: find_speeds(self._on_gpu, self._work.policy.autocast_dtype)[0])
+        if torch.cuda.is_available():
+            torch.cuda.reset_peak_memory_stats()  # measuring is no part of the run
+        return speeds
+
+    def _writes(self, flags: _Flags) -> int:
+        return self._plan(flags)["disk_write_bytes_per_step"] * (self._work.steps or 0)
+
     def _spare_disk(self, flags: _Flags) -> None:
-        steps = self._work.steps or 0
-        writes = self._plan(flags)["disk_write_bytes_per_step"] * steps
+        steps, writes = self._work.steps or 0, self._writes(flags)
         if flags.get("frozen_device") != "disk" or writes <= _MOST_WRITES:
             return
-        in_memory = {name: value for name, value in flags.items() if name != "gradient_device"}
+        placement = {name: flags[name] for name in ("frozen_device", *PLACEMENT_FLAGS) if name in flags}
+        in_memory = {name: value for name, value in flags.items() if name not in ("gradient_device", "ram_blocks")}
         if self._on_gpu:
             host = self._plan(in_memory | {"frozen_device": "cpu"})["host"]["peak_memory_bytes"]
             remedy = f"{size_text(needed_bytes(host, 'host'))} of host memory (--max_host_memory) would avoid them"
@@ -261,11 +374,11 @@ class _Search:
             f"This run fits only with its weights on the disk, where it would write {size_text(writes)} and wear the "
             f"drive. At most {int(steps * _MOST_WRITES / writes):,} steps, with more rows in each "
             f"(--gradient_accumulation_steps), keep the writes below {size_text(_MOST_WRITES)}, and {remedy}. "
-            "Pass --frozen_device disk to accept them."
+            f"Pass {_as_flags(placement)} to accept them."
         )
 
     def _nothing_fits(self) -> UsageError:
-        leanest = self._ladder(self._methods()[0][-1])[-1]
+        leanest = self._ladder(self._methods()[0][-1])[-1].flags
         self.require_disk(leanest)
         plan = self._plan(leanest)
         least = f"--max_memory {_rounded_up(needed_bytes(plan['peak_memory_bytes'], self._machine.kind))}"
@@ -311,10 +424,12 @@ class _Search:
     def _fits(self, flags: _Flags) -> bool:
         if not self._has_disk(flags) or max(self._fullness(flags, traced=False)) > 1:
             return False
-        if "max_chunk_tokens" not in flags:
-            return max(self._fullness(flags)) <= 1
-        try:  # not every model can run in chunks
-            return self._plan(flags)["activations_from"] == TRACED and max(self._fullness(flags)) <= 1
+        return self._can_run(flags) and max(self._fullness(flags)) <= 1
+
+    def _can_run(self, flags: _Flags) -> bool:
+        """Not every model can run in chunks."""
+        try:
+            return "max_chunk_tokens" not in flags or self._plan(flags)["activations_from"] == TRACED
         except UsageError:
             return False
 
@@ -329,20 +444,23 @@ class _Search:
         return not plan["disk"]["peak_memory_bytes"] or plan["disk_bytes"] <= self._machine.disk
 
     def _plan(self, flags: _Flags, traced: bool = True) -> dict[str, Any]:
-        known = len(self._traces)
-        plan = plan_memory(self._workload(flags), traced)
+        key, known = (frozenset(flags.items()), traced), len(self._traces)
+        if key not in self._plans:
+            self._plans[key] = plan_memory(self._workload(flags), traced)
         if len(self._traces) > known and PartialState().is_main_process:
-            needed = needed_bytes(plan["peak_memory_bytes"], self._machine.kind)
+            needed = needed_bytes(self._plans[key]["peak_memory_bytes"], self._machine.kind)
             say(f"  {size_text(needed)}: {_as_flags(_changes(self._args, flags))}")
-        return plan
+        return self._plans[key]
 
     def _workload(self, flags: _Flags) -> Workload:
+        placement = {name: flags[name] for name in PLACEMENT_FLAGS if name in flags}
+        flags = {name: value for name, value in flags.items() if name not in placement}
         key = frozenset(flags.items())
         if key not in self._workloads:
             args = _with(self._args, flags | {"dry_run": True, "dry_run_device": self._machine.kind})
             outline = dataclasses.replace(self._outline_run(args), traces=self._traces)
             self._workloads[key] = Workload(outline, args, self._machine.ranks, self._data)
-        return self._workloads[key]
+        return self._workloads[key].placed(placement) if placement else self._workloads[key]
 
     def _is_valid(self, flags: _Flags) -> bool:
         """Whether the script takes these flags beside the user's."""

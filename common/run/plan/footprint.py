@@ -1,5 +1,6 @@
 """Adds up the memory that a run holds in each of its phases, by place and part."""
 
+import functools
 import math
 import os
 from collections import Counter, defaultdict
@@ -12,6 +13,7 @@ from common.data.batches import PROBE_TARGETS
 from common.freezing.policy import FLOAT_DTYPES
 from common.freezing.storage import PACKED_BYTES, PIECE
 from common.model.added_tokens import token_tables
+from common.optim.spectral import temporary_bytes
 
 from .workload import Workload
 
@@ -38,6 +40,7 @@ class Footprint:
         self._exported = {name for name in shapes if ".lora_" not in name}
         self._mastered = {name for name in shapes if policy.needs_master(shapes[name], self._masters != "device")}
         self._offloaded_active = work.offloaded if policy.offloads_active else set()
+        self._resident = {name for name, place in work.places.items() if place == "device"}
         self._state = Counter({n: size * work.own[n] // work.sizes[n] for n, size in work.state_bytes.items()})
 
     def reading(self) -> Usage:
@@ -98,9 +101,9 @@ class Footprint:
             for names in (offloaded, [name for name in offloaded if work.block_of[name]]):
                 usage["device"]["gradients"] += 4 * max((work.gradient_sizes[name] for name in names), default=0)
         temporary["device"] = pieces * 4 * min(largest, PIECE)
-        if self._args.optim == "spectral":  # three bases of 128 directions
-            shapes = [work.shapes[name][-2:] for name in active if work.block_of[name]]
-            temporary["device"] += 3 * 4 * max((min((128, *shape)) * sum(shape) for shape in shapes), default=0)
+        if self._args.optim == "spectral":
+            shapes = [work.shapes[name] for name in active if work.block_of[name]]
+            temporary["device"] += max(map(temporary_bytes, shapes), default=0)
         if self._args.optim == "adamw_8bit" and self._masters == self._host:
             # On a CPU, bitsandbytes updates a tensor through five fp32 copies, or three if its state is 32-bit.
             copies = max(4 * work.own[n] * (5 if self._state[n] < 8 * work.own[n] else 3) for n in active)
@@ -132,6 +135,8 @@ class Footprint:
                 model = self._copied_bytes(active, self._policy.checkpoint_dtype)
                 own_masters = active - self._mastered - self._offloaded_active
                 state += self._bytes * work.elements(own_masters) if work.on_gpu else 0
+                if resident := self._resident & self._offloaded_active:  # of which some draw has the most
+                    state += self._bytes * max(work.elements(resident.intersection(one)) for one in work.active_sets)
         if self._store == self._host:
             usage[self._host]["saved_copies"] = max(export, model + state)
         else:
@@ -175,11 +180,15 @@ class Footprint:
         return kept * checkpoint + best + (max(export, checkpoint) if saves > kept else export)
 
     def disk_writes(self, active: set[str]) -> int:
-        """To working files in a step. It is less if the system lets several steps pass before it saves a page."""
+        """To working files in a mean step. It is less if the system lets several steps pass before it saves a page."""
         if self._store != "disk":
             return 0
         work, usage = self._work, self._between_steps(active)["disk"]
-        changed = sum(self._stored_dtype(name).itemsize * work.gradient_sizes[name] for name in active & work.offloaded)
+        changed = sum(
+            share * self._stored_dtype(name).itemsize * work.gradient_sizes[name]
+            for name, share in work.active_shares.items()
+            if work.places.get(name) == "disk"
+        )
         rewritten: float = usage["gradients"] + usage["active_weights"]
         rewritten += usage["activations"] * work.step_rows / work.micro_batch_rows
         rewritten += 4 * work.own_elements(active) if usage["ema"] else 0
@@ -195,9 +204,11 @@ class Footprint:
         unpacked += sum(buffer.nbytes for buffer in work.model.buffers())
         usage["device"]["weights"] = unpacked + int(PACKED_BYTES.get(policy.frozen, 0) * work.own_elements(packed))
         if work.offloaded:
-            usage[self._store]["offloaded_weights"] = self._stored_bytes(work.offloaded)  # once for all ranks
+            for place, parts in self._stored_parts.items():  # on the host, once for all ranks
+                usage[place].update(parts)
+            shared = work.offloaded - self._resident if work.ranks > 1 else set()
             thawed = active & self._offloaded_active
-            copies = [name for name in thawed if work.ranks > 1 or self._stored_dtype(name) != policy.dtype]
+            copies = [name for name in thawed if name in shared or self._stored_dtype(name) != policy.dtype]
             self._add(usage, self._scratch, "active_weights", self._bytes * work.own_elements(copies))
         elif policy.quantised:
             self._add(usage, self._host, "precise_weights", self._stored_bytes(packed))
@@ -211,6 +222,22 @@ class Footprint:
             usage[self._store]["ema"] = ema
         else:
             self._add(usage, self._place(args.ema_device), "ema", ema)
+        return usage
+
+    @functools.cached_property
+    def _stored_parts(self) -> Usage:
+        """The weights of --frozen_device, each in its place."""
+        work, usage, blocks_on_disk = self._work, defaultdict[str, Counter[str]](Counter), Counter[str]()
+        for name, place in work.places.items():
+            size = self._stored_bytes([name])
+            if place == "device":
+                usage["device"]["weights"] += size
+            else:
+                usage["disk" if place == "disk" else self._host]["offloaded_weights"] += size
+            if place == "disk" and work.block_of[name]:
+                blocks_on_disk[work.block_of[name]] += size
+        if work.on_gpu and self._args.ram_blocks:  # which must leave room for one block in use and one read ahead
+            usage["host"]["page_cache"] = 2 * max(blocks_on_disk.values(), default=0)
         return usage
 
     def _between_steps(self, active: set[str]) -> Usage:
@@ -247,6 +274,7 @@ class Footprint:
         work = self._work
         frozen = (work.packable | work.offloaded) - active
         on_host = self._offloaded_active | (frozen if self._policy.quantised else frozen & work.offloaded)
+        on_host -= self._resident
         if not (work.on_gpu or self._args.fsdp):
             on_host = set(work.sizes)
         at_hand = {n for n in on_host if dtype == (self._stored_dtype(n) if n in frozen else self._policy.dtype)}
@@ -256,8 +284,8 @@ class Footprint:
         return self._policy.frozen_dtype(name in self._work.packable)
 
     def _stored_bytes(self, names: Iterable[str]) -> int:
-        work = self._work
-        copied = (n for n in names if not self._policy.stays_in_files(n, work.file_dtype, n in work.packable))
+        work, stays = self._work, self._policy.stays_in_files
+        copied = (n for n in names if not stays(n, work.file_dtype, n in work.packable, work.places.get(n)))
         return sum(self._stored_dtype(name).itemsize * work.sizes[name] for name in copied)
 
     def _gradient_bytes(self, names: Iterable[str]) -> int:

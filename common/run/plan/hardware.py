@@ -17,7 +17,10 @@ GPU_SLACK = {True: 1 / 16, False: 1 / 7}  # with expandable segments, and withou
 _RESERVES = {"gpu": (500e6, GPU_SLACK[has_expandable_segments()]), "cpu": (450e6, 1 / 5), "host": (1.5e9, 0)}
 _CONTEXT_BYTES = 300 * 10**6  # of the GPU's fixed part, what CUDA has taken by the time it says what is free
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-_CGROUP_LIMITS = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # by controller: versions 2 and 1
+_CGROUP_NAMES = {  # by controller, for versions 2 and 1: the limit, the usage, and the prefix of statistics
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Speeds:
     bus_bytes_per_second: float  # from ordinary host memory, through a pinned buffer
     disk_bytes_per_second: float = 1.5e9  # always assumed: measuring it would take gigabytes of writes
     kernels_per_second: float = 1e5  # that Python can launch
+    solver_seconds: float = 2e-3  # for one matrix of --optim spectral. Some versions of torch go through a batch singly
 
 
 RTX_4090 = Speeds("assumed for an RTX 4090", 140e12, 900e9, 10e9)
@@ -53,21 +57,24 @@ def free_gpu_bytes() -> int:
 def free_host_bytes() -> int:
     """A container, SLURM or systemd may set a limit on this process's control group, or on any above it."""
     limits = [psutil.virtual_memory().available]
-    for path in _cgroup_limit_files():
+    for folder, (limit, usage, prefix) in _cgroup_folders():
         with contextlib.suppress(OSError, ValueError):  # not visible from here, or "max"
-            limits.append(int(path.read_text()))
+            limits.append(int((folder / limit).read_text()))
+            stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            cached = sum(int(stats.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
+            limits[-1] -= int((folder / usage).read_text()) - cached  # the system takes cached files back
     return min(limits)
 
 
-def _cgroup_limit_files() -> Iterator[Path]:
+def _cgroup_folders() -> Iterator[tuple[Path, tuple[str, str, str]]]:
     if not _OWN_CGROUPS.exists():
         return
     for line in _OWN_CGROUPS.read_text().splitlines():
         _, controller, group = line.split(":", 2)
-        if controller in _CGROUP_LIMITS:
+        if controller in _CGROUP_NAMES:
             own = Path(group.lstrip("/"))
             for folder in (own, *own.parents):
-                yield _CGROUPS / controller / folder / _CGROUP_LIMITS[controller]
+                yield _CGROUPS / controller / folder, _CGROUP_NAMES[controller]
 
 
 def has_flash(precision: torch.dtype) -> bool:

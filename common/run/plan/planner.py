@@ -31,7 +31,7 @@ def report_plan(work: Workload, report: list[str]) -> None:
     require_fitted(args)
 
     def plan_and_report() -> None:
-        if not work.outline.traces:
+        if args.chosen is None:
             say("Planning…")
         plan = plan_memory(work)
         plan |= plan_time(work, plan["disk_write_bytes_per_step"])

@@ -24,7 +24,8 @@ from common.base import UsageError
 from common.data.batches import Batch
 from common.data.vision.processors import side_in_pixels
 from common.freezing import Weights, copies
-from common.freezing import weights as weights_module
+from common.freezing.backend import Backend
+from common.freezing.copies import Copier
 from common.freezing.host import HostAllocator
 from common.freezing.layers import parameter_aliases, replace_parameter
 from common.freezing.storage import lazy_weight
@@ -36,12 +37,14 @@ from common.model.loss import TargetLoss
 
 from .fake_tensors import LiveBytes, gpu_kernels
 from .hardware import has_flash
-from .workload import Workload
+from .stand_ins import use_stand_ins
+from .workload import PLACEMENT_FLAGS, Workload
 
 TRACED = "fake tensors"
 _TRACED_CHUNKS = 3  # the one in use, and one in each direction on the bus. More hold no more of the device
 # A trace is kept under all flags but those that are known not to bear on it.
 _NOT_FOR_TRAINING = {"max_memory", "max_host_memory", "per_device_eval_batch_size", "max_batch_tokens"}
+_NOT_FOR_TRAINING |= set(PLACEMENT_FLAGS)  # all blocks are traced as streamed, and `Footprint` adds those that stay
 _NOT_FOR_EVALUATION = _NOT_FOR_TRAINING | {"per_device_train_batch_size", "gradient_accumulation_steps"}
 _NOT_FOR_EVALUATION |= {"gradient_checkpointing", "checkpointed_blocks", "offload_activations"}
 _NOT_FOR_EVALUATION |= {"offload_active", "gradient_device", "secondary_device"}
@@ -59,20 +62,23 @@ class Trace:
 def find_trace(work: Workload, active: set[str], rows: float) -> Trace:
     """Of a micro-batch that trains the parameters `active`, or without any, of an evaluation."""
     ignored = _NOT_FOR_TRAINING if active else _NOT_FOR_EVALUATION
-    flags = [getattr(work.args, flag.name) for flag in fields(work.args) if flag.name not in ignored]
+    flags = {flag.name: getattr(work.args, flag.name) for flag in fields(work.args) if flag.name not in ignored}
+    if work.on_gpu:  # to which RAM and the disk are the same
+        flags |= {"frozen_device": bool(work.args.frozen_device), "gradient_device": None}
     key = repr(flags), frozenset(active), rows
     if key not in work.outline.traces:
-        work.outline.traces[key] = _new_trace(work, active, rows)
+        work.outline.traces[key] = _new_trace(work.placed(dict.fromkeys(PLACEMENT_FLAGS)), active, rows)
     return work.outline.traces[key]
 
 
 def _new_trace(work: Workload, active: set[str], rows: float) -> Trace:
-    for join in (False,) if work.image_side else (True, False):
+    ways = [(False, False)] if work.image_side else [(True, True), (True, False), (False, False)]
+    for join, shortened in ways:
         logging.disable(logging.ERROR)  # fake tensors log each failure at length
         try:
             with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
                 warnings.simplefilter("ignore")
-                with MemoryTrace(work, join).running() as run:
+                with MemoryTrace(work, join, shortened).running() as run:
                     return run.train(active, rows) if active else run.evaluate(rows)
         except UsageError:
             raise
@@ -120,11 +126,35 @@ class _FakeHost(HostAllocator):
     reused = empty
 
 
-class MemoryTrace:
-    """One rank's model without contents. Its methods work within `running()`."""
+class _FakeCopier(Copier):
+    """Counts each copy, and finishes it at once. All fake tensors are on the CPU, so their parts tell the host's."""
 
-    def __init__(self, work: Workload, join: bool) -> None:
-        self._work, self._join, self.memory = work, join, LiveBytes()
+    def __init__(self, memory: LiveBytes, on_gpu: bool, device: torch.device) -> None:
+        super().__init__(device)
+        self.enabled, self._memory = on_gpu, memory
+
+    def read_ahead(self, sources: list[torch.Tensor]) -> None:
+        pass
+
+    def _start(self, target: torch.Tensor, source: torch.Tensor, kind: str) -> Future:
+        memory, traffic = self._memory, "activation copies"
+        if kind == "up" and memory.part_of(source) == "host weights":
+            traffic = "weight uploads"
+            memory.count(target, "streamed_weights")
+        elif memory.part_of(target) == "host weights":
+            traffic = "gradient copies"
+            memory.count(source, "gradients")
+        memory.work[in_backward(), traffic] += source.nbytes
+        (done := Future[None]()).set_result(None)
+        return done
+
+
+class MemoryTrace:
+    """One rank's model without contents. Its methods work within `running()`. For `shortened`, see stand_ins.py."""
+
+    def __init__(self, work: Workload, join: bool, shortened: bool = False) -> None:
+        self._work, self._join, self._shortened, self.memory = work, join, shortened, LiveBytes()
+        self._copier = functools.partial(_FakeCopier, self.memory, work.on_gpu)
         # Masters and shards are `Footprint`'s matter. They change a micro-batch only through these flags.
         self._args = copy.copy(work.args)
         vars(self._args).update(torch_compile=False, fsdp=False, secondary_device=None)
@@ -138,14 +168,11 @@ class MemoryTrace:
     @contextlib.contextmanager
     def running(self) -> Iterator["MemoryTrace"]:
         work, memory, self._model = self._work, self.memory, copy.deepcopy(self._work.model)
-        host = functools.partial(_FakeHost, memory)
-        idle: dict[str, Any] = dict.fromkeys(["flush_allocator", "require_finite"], lambda *_: None)
+        host = functools.partial(_FakeHost, memory, "activations", work.on_gpu)
         with contextlib.ExitStack() as stack:
             for context in (
-                patch.multiple(weights_module, **idle, QuantisedWeight=self._quantised, sum_over_ranks=lambda n: [n]),
                 patch.object(loss_module, "sees_ahead", lambda *_: False),  # it needs values
-                patch.object(weights_module, "HostAllocator", functools.partial(host, "weights", work.on_gpu)),
-                patch.object(offloading, "HostAllocator", functools.partial(host, "activations", work.on_gpu)),
+                patch.multiple(offloading, HostAllocator=host, Copier=self._copier),
                 *([patch.object(nn.functional, "embedding", _embed)] if work.policy.lean_embeddings else []),
                 *(self._as_on_gpu() if work.on_gpu else ()),
                 memory,
@@ -156,11 +183,10 @@ class MemoryTrace:
 
     def train(self, active: set[str], rows: float) -> Trace:
         work, memory = self._work, self.memory
-        if work.policy.offloads_active:
-            # Where gradients leave the device, it holds most in a block that trains whole, as a draw can make one,
-            # while the next block's weights arrive and the gradients of the one before leave.
-            active = active | {name for name in work.trainable if work.block_of[name] in work.blocks[:3]}
+        drawn, active = active, self._most_demanding(active) if work.policy.offloads_active else active
         self.weights.activate(active)
+        if self._shortened:
+            use_stand_ins(self._model, work, active, memory)
         self._model.train()
         batch, traced_rows = self.micro_batch(rows)
         memory.restart()
@@ -175,7 +201,34 @@ class MemoryTrace:
                 earlier.append(memory.fake(work.sparse_gradient_sizes[name], torch.float32, "gradients"))
         memory.work.clear()
         self.loss(batch).backward()
+        for name in drawn ^ active:
+            self._count_gradient_work(name, batch.tokens, sign=1 if name in drawn else -1)
         return Trace(memory.peak, traced_rows, round(memory.most_offloaded * rows / traced_rows), memory.work)
+
+    def _most_demanding(self, active: set[str]) -> set[str]:
+        """What to trace in place of `active`, if gradients leave the device.
+
+        It then holds most in a block that trains whole, as a draw can make one, while the next block's weights arrive
+        and the gradients of the one before leave. Or it does in the last that trains, beside all the checkpoints.
+        """
+        work = self._work
+        first_of_kind = {work.block_kinds[block]: block for block in reversed(work.blocks)}
+        whole = {*work.blocks[:3], *first_of_kind.values()}
+        matrices = {name for name in active if name in work.offloaded and work.block_of[name]}
+        training = [block for block in work.blocks if block in map(work.block_of.get, matrices)]
+        recomputed = {b for b in training[:-1] if getattr(self._model.get_submodule(b), "gradient_checkpointing", 0)}
+        needless = {name for name in matrices if self._shortened and work.block_of[name] in recomputed}
+        return active - needless | {name for name in work.trainable if work.block_of[name] in whole}
+
+    def _count_gradient_work(self, name: str, tokens: int, sign: int) -> None:
+        """Of a weight that trains but was not traced so, or the reverse."""
+        work, shape = self._work, self._work.shapes[name]
+        if len(shape) > 1:
+            used = getattr(work.model.config.get_text_config(), "num_experts_per_tok", 1) if len(shape) == 3 else 1
+            self.memory.work[True, "flops"] += sign * 2 * tokens * used * shape[-2:].numel()
+        if work.on_gpu and name in work.offloaded:
+            itemsize = 4 if work.args.max_chunk_tokens else work.policy.dtype.itemsize  # chunks are summed first
+            self.memory.work[True, "gradient copies"] += sign * itemsize * shape.numel()
 
     def micro_batch(self, rows: float) -> tuple[Batch, float]:
         """With the rows that it has. Of one that runs in chunks, the first few stand for all."""
@@ -189,6 +242,8 @@ class MemoryTrace:
 
     def evaluate(self, rows: float) -> Trace:
         self._model.eval()
+        if self._shortened:
+            use_stand_ins(self._model, self._work, set(), self.memory)
         batch = self._batch(rows)
         self.memory.restart()
         self.memory.reads = 0.0
@@ -229,7 +284,15 @@ class MemoryTrace:
                 fake = self.memory.fake(buffer.shape, buffer.dtype, "weights")
                 setattr(module, key, fake if buffer.is_floating_point() else torch.zeros_like(buffer, device="cpu"))
         accelerator: Any = SimpleNamespace(device=cpu, autocast=self._autocast, num_processes=1)
-        self.weights = Weights(model, args, accelerator, work.blocks, work.outline.linear_layers)
+        backend = Backend(
+            allocator=functools.partial(_FakeHost, self.memory, "weights", work.on_gpu),
+            copier=self._copier,
+            quantise=self._quantised,
+            flush=lambda device: None,
+            require_finite=lambda name, weight: None,
+            sum_over_ranks=lambda value: [value],
+        )
+        self.weights = Weights(model, args, accelerator, work.blocks, work.outline.linear_layers, backend=backend)
         contrasts = getattr(args, "task", None) == "retrieval"
         self._target_loss = (
             None if contrasts else _UncheckedLoss(work.outline.traces, model, args, accelerator, self._join)
@@ -260,23 +323,11 @@ class MemoryTrace:
         return SimpleNamespace(expand=functools.partial(self.memory.fake, weight.shape, dtype, "expanded_weights"))
 
     def _as_on_gpu(self) -> list[Any]:
-        """All fake tensors are on the CPU, so their parts tell the host's from the device's."""
-        memory = self.memory
-
-        def copy_at_once(copier: Any, target: torch.Tensor, source: torch.Tensor, kind: str) -> Future:
-            is_weight = memory.part_of(source if kind == "up" else target) == "host weights"
-            memory.work[in_backward(), "weight copies" if is_weight else "activation copies"] += source.nbytes
-            if is_weight:
-                memory.count(*((target, "streamed_weights") if kind == "up" else (source, "gradients")))
-            (done := Future[None]()).set_result(None)
-            return done
-
-        on_host = property(lambda tensor: memory.part_of(tensor).startswith("host"))
+        on_host = property(lambda tensor: self.memory.part_of(tensor).startswith("host"))
         return [
             gpu_kernels(has_flash(self._work.policy.autocast_dtype)),
             patch.object(FakeTensor, "is_cpu", on_host),
             patch.object(copies, "streams_of", lambda device: True),
-            patch.object(copies.Copier, "_start", copy_at_once),
         ]
 
 

@@ -1,11 +1,12 @@
 """What the planner knows of a run, and the largest micro-batch that the run can meet."""
 
+import copy
 import functools
 import inspect
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from common.freezing.policy import StoragePolicy
 from common.model import load_config
 from common.run.outline import Outline
 
+PLACEMENT_FLAGS = ("gpu_blocks", "ram_blocks")  # they change where weights are, and nothing else
 _FLEXIBLE_SIDE = 448  # pixels, for towers whose config states no size
 _SAMPLED_ROWS = 32  # for the mean length
 
@@ -50,6 +52,7 @@ class Workload:
         self.policy = StoragePolicy(args)
         self.packable = self.policy.packable(self.outline.linear_layers)
         self.offloaded = self.policy.offloaded(self.model, self.outline.linear_layers)
+        self.places = self.policy.places(self.model, self.blocks, self.outline.linear_layers)
         self.shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
         self.sizes = {name: shape.numel() for name, shape in self.shapes.items()}
         # Each parameter's block, or an empty name outside the blocks.
@@ -60,10 +63,32 @@ class Workload:
         self.gradient_sizes = self.own | self.sparse_gradient_sizes
         self.state_bytes = Counter(self.outline.optimizer.planned_state_bytes(self.model))
         rotation = self.outline.rotation
-        self.active_sets = [rotation.parameters_of(drawn) for drawn in rotation.forecast(self.steps)]
         self.trainable = set(rotation.parameters_of(rotation.modules))
-        self.trained = {name for names in self.active_sets for name in names}
-        self.heaviest_periods = [] if args.eval_only else self._heaviest_periods()
+        # The draws take long, and are the same under all memory flags.
+        method = repr([getattr(args, flag.name) for flag in fields(args) if flag.metadata.get("group") != "Memory"])
+        if (method, self.steps) not in self.outline.traces:
+            self.outline.traces[method, self.steps] = self._draws()
+        self.active_sets, self.active_shares, heaviest = self.outline.traces[method, self.steps]
+        self.trained = set(self.active_shares)
+        self.heaviest_periods = heaviest[:1] if self.policy.offloads_active else heaviest
+
+    def placed(self, placement: dict[str, int | None]) -> "Workload":
+        """A quick copy with other `PLACEMENT_FLAGS`."""
+        work = copy.copy(self)
+        work.args = copy.copy(self.args)
+        vars(work.args).update(placement)
+        work.policy = StoragePolicy(work.args)
+        work.places = work.policy.places(self.model, self.blocks, self.outline.linear_layers)
+        return work
+
+    @functools.cached_property
+    def block_kinds(self) -> dict[str, Any]:
+        """Equal for blocks that do the same work: those with the same shapes and the same kind of attention."""
+        shapes = defaultdict[str, list](list)
+        for name, block in self.block_of.items():
+            shapes[block].append((name.removeprefix(block), self.shapes[name]))
+        attention = dict(enumerate(getattr(self.model.config.get_text_config(), "layer_types", None) or []))
+        return {block: (*shapes[block], attention.get(number)) for number, block in enumerate(self.blocks)}
 
     def elements(self, names: Iterable[str]) -> int:
         return sum(self.sizes[name] for name in names)
@@ -133,7 +158,15 @@ class Workload:
         sparse = untied if self.policy.lean_embeddings else []
         return {name: min(tokens * self.shapes[name][1], self.sizes[name]) for name in sparse}
 
-    def _heaviest_periods(self) -> list[set[str]]:
+    def _draws(self) -> tuple[list[list[str]], dict[str, float], list[set[str]]]:
+        """What trains in each period; the share of the steps in which each parameter does; and the heaviest periods."""
+        rotation = self.outline.rotation
+        active_sets = [rotation.parameters_of(drawn) for drawn in rotation.forecast(self.steps)]
+        turns = Counter(name for names in active_sets for name in names)
+        shares = {name: count / len(active_sets) for name, count in turns.items()}
+        return active_sets, shares, [] if self.args.eval_only else self._heaviest_periods(active_sets)
+
+    def _heaviest_periods(self, active_sets: list[list[str]]) -> list[set[str]]:
         """The period that trains most, as late in the model as possible, and the one whose backward pass goes furthest.
 
         In the first, gradients arrive while most activations are still held. In the second, most activations are kept.
@@ -146,9 +179,9 @@ class Workload:
         def positions(active: list[str]) -> list[int]:
             return sorted(position[name] for name in active)
 
-        largest = max(self.active_sets, key=lambda active: (self.elements(active), positions(active)))
-        earliest = min(self.active_sets, key=positions)
-        if positions(largest)[0] == positions(earliest)[0] or self.policy.offloads_active:
+        largest = max(active_sets, key=lambda active: (self.elements(active), positions(active)))
+        earliest = min(active_sets, key=positions)
+        if positions(largest)[0] == positions(earliest)[0]:
             return [set(largest)]
         return [set(largest), set(earliest)]
 

@@ -1,0 +1,71 @@
+"""Shortens a trace: of the blocks that would do the same, one runs, and its work counts for all.
+
+A block can be left out only if nothing but its input outlives it: under a checkpoint with no matrix that trains, or in
+an evaluation. Its stand-in holds that input and fetches the block's weights, so memory and copies are as they would be.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from common.freezing.storage import LazyWeight
+from common.freezing.streaming import in_backward
+
+from .fake_tensors import LiveBytes
+from .workload import Workload
+
+
+def use_stand_ins(model: nn.Module, work: Workload, active: set[str], memory: LiveBytes) -> None:
+    """For a pass that trains the parameters `active`, or without any, for an evaluation."""
+    names = list(work.shapes)
+    first_active = min(map(names.index, active), default=len(names))
+    has_backward = {work.block_of[name] for name in names[first_active:]}
+    trains = {work.block_of[name] for name in active if len(work.shapes[name]) > 1}
+    groups = defaultdict[Any, list[nn.Module]](list)
+    for name in work.blocks:
+        block = model.get_submodule(name)
+        is_recomputed = getattr(block, "gradient_checkpointing", False)
+        runs = name == work.blocks[0] or name in trains or (active and not is_recomputed)
+        groups[name if runs else (work.block_kinds[name], name in has_backward)].append(block)
+    for first, *others in groups.values():
+        _wrap(first, functools.partial(_counted, memory, 1 + len(others)))
+        for block in others:
+            _wrap(block, functools.partial(_stand_in, memory, block))
+
+
+def _wrap(block: Any, wrapper: Callable) -> None:
+    """Inside the block's checkpoint, which transformers puts around its `forward` or within it, by version."""
+    forward, checkpoint = block.forward, getattr(block, "_gradient_checkpointing_func", None)
+
+    def outside_checkpoint(*args: Any, **options: Any) -> Any:
+        if checkpoint and block.gradient_checkpointing and block.training:
+            return forward(*args, **options)
+        return wrapper(forward, *args, **options)
+
+    block.forward = outside_checkpoint
+    if checkpoint:
+        block._gradient_checkpointing_func = lambda run, *args: checkpoint(functools.partial(wrapper, run), *args)
+
+
+def _counted(memory: LiveBytes, times: int, forward: Callable, *args: Any, **options: Any) -> Any:
+    memory.times = times
+    output = forward(*args, **options)
+    if times > 1 and not (args and isinstance(output, torch.Tensor) and output.shape == args[0].shape):
+        raise TypeError("a block does more than change its hidden states")
+    if not in_backward():  # there, the block's own backward pass is next
+        memory.times = 1
+    return output
+
+
+def _stand_in(memory: LiveBytes, block: nn.Module, forward: Callable, hidden: Any, *_: Any, **__: Any) -> Any:
+    memory.times = 0
+    if lazy := [weight for weight in block.parameters() if isinstance(weight, LazyWeight)]:
+        lazy[0].expand_fully()
+    output = hidden.sin()  # which keeps its input for backward
+    if not in_backward():
+        memory.times = 1
+    return output
