@@ -26,15 +26,16 @@ from .samples import WRITTEN_TOKENS, Sample, Writer, load_replay_rows
 SHARE = 1 / 8  # replayed targets for each of the step's own
 HELD_OUT = 16  # samples that never train, on which drift is measured
 TOP_TOKENS = 64
-_SHORTEST_TEXT = 16  # tokens
+_FEWEST_TOKENS = 16  # of a text or an answer
+_FEWEST_CHATS = 3  # a step: an answer goes wrong in its first words, so many short ones keep more than a long one
 _MOST_GIVEN = 4096  # rows of --replay_dataset; each is in every checkpoint
 _PREDICTED_AT_ONCE = 8  # rows
 
 ReplayLoss = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # as `kl_divergence`
 
 
-def rows_per_step(targets: float) -> int:
-    return max(1, round(SHARE * targets / WRITTEN_TOKENS))
+def rows_per_step(targets: float, are_chats: bool = False) -> int:
+    return max(_FEWEST_CHATS if are_chats else 1, round(SHARE * targets / WRITTEN_TOKENS))
 
 
 def pool_size(replayed: int) -> int:
@@ -63,7 +64,8 @@ class Replay:
         if self.writer:
             accelerator.register_for_checkpointing(self)
         self._step_targets = step_targets(rows, args) if args.replay_weight else 0
-        self._per_step = rows_per_step(self._step_targets) if args.replay_weight else 0
+        are_chats = bool(self.writer and self.writer.template)
+        self._per_step = rows_per_step(self._step_targets, are_chats) if args.replay_weight else 0
         self._replayed = self._per_step * total_steps
         self._given = load_replay_rows(args, weights.model) if args.replay_dataset and not args.resumed else None
 
@@ -80,8 +82,8 @@ class Replay:
             samples = self.writer.samples([f"held out/{n}" for n in range(HELD_OUT)])
             if self._given:
                 samples += self.writer.given(self._given, given)
-            elif own:  # a small step gets a short text
-                length = max(_SHORTEST_TEXT, min(WRITTEN_TOKENS, round(SHARE * self._step_targets)))
+            elif own:  # a small step gets short ones
+                length = max(_FEWEST_TOKENS, min(WRITTEN_TOKENS, round(SHARE * self._step_targets / self._per_step)))
                 samples += self.writer.samples([f"{self._args.seed}/{n}" for n in range(own)], length)
         self._rows = [_as_row(sample) for sample in samples]
         found: dict[int, dict[str, torch.Tensor]] = {}

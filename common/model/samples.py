@@ -49,17 +49,17 @@ class Writer:
         if self.template and self._stops.isdisjoint(self.tokenizer.convert_tokens_to_ids(self.template.stops)):
             self.template = None
 
-    def samples(self, seeds: list[str], text_tokens: int = WRITTEN_TOKENS) -> list[Sample]:
+    def samples(self, seeds: list[str], length: int = WRITTEN_TOKENS) -> list[Sample]:
         """Plain text, or from a chat model, a question and its answer."""
         if not self.template or len(self.prompt("")) + 2 * _QUESTION_TOKENS > self._room:
             start = self.tokenizer.bos_token_id if self.tokenizer.bos_token else self.tokenizer.eos_token_id
-            texts = self._continued([[start]] * len(seeds), min(text_tokens, self._positions - 1), seeds)
+            texts = self._continued([[start]] * len(seeds), min(length, self._positions - 1), seeds)
             return [Sample([start, *text], 1) for text in texts]
         openers = [random.Random(seed).choice(_OPENERS) for seed in seeds]
         before = self._rendered(_QUESTION).partition(_QUESTION)[0]
         rests = self._continued([self._encoded(before + opener) for opener in openers], _QUESTION_TOKENS, seeds)
         questions = [self._question(opener, rest) for opener, rest in zip(openers, rests, strict=True)]
-        return self._answered(list(map(self.prompt, questions)), [f"{seed}/answer" for seed in seeds])
+        return self._answered(list(map(self.prompt, questions)), length, [f"{seed}/answer" for seed in seeds])
 
     def given(self, rows: Rows, count: int) -> list[Sample]:
         """`count` of the user's rows. Plain text stays as it is, and a prompt gets the model's own answer."""
@@ -70,7 +70,8 @@ class Writer:
                 prompts.append(prompt)
             else:
                 texts.append(Sample(rows.batch([index])["input_ids"][0].tolist(), 1))
-        samples = texts + self._answered(prompts, [f"{self._args.seed}/given/{n}" for n in range(len(prompts))])
+        seeds = [f"{self._args.seed}/given/{number}" for number in range(len(prompts))]
+        samples = texts + self._answered(prompts, WRITTEN_TOKENS, seeds)
         return random.Random(self._args.seed).sample(samples, len(samples))
 
     def prompt(self, question: str) -> list[int]:
@@ -89,8 +90,8 @@ class Writer:
         whole = re.match(r"[^?]*\?|.*[.!](?=\s|$)", text, re.DOTALL)
         return (whole[0] if whole else text).strip()
 
-    def _answered(self, prompts: list[list[int]], seeds: list[str]) -> list[Sample]:
-        answers = self._continued(prompts, WRITTEN_TOKENS, seeds)
+    def _answered(self, prompts: list[list[int]], length: int, seeds: list[str]) -> list[Sample]:
+        answers = self._continued(prompts, length, seeds)
         return [Sample(one + self._until_stop(answer), len(one)) for one, answer in zip(prompts, answers, strict=True)]
 
     def _until_stop(self, tokens: list[int]) -> list[int]:

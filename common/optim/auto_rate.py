@@ -20,8 +20,9 @@ from common.freezing import Weights
 from .sampling import free_samples
 
 SAMPLES, SAMPLE_TOKENS = 8, 32
+UNSTEADY_TOKENS = 4  # at the start of a row, where predictions move tens of times as far as elsewhere
 USUAL_DIVERGENCE = 0.01  # of a step, in nats a token of the model's own samples
-CEILING = 4.0  # in multiples of the rate that gives it
+FLOOR, CEILING = 0.7, 4.0  # multiples of the rate that gives it
 USUAL_STEPS, USUAL_TARGETS = 40, 512  # of the runs on which these were measured
 DIVERGENCE_SCALE = 4.0
 SMALL_STEP = 128  # targets
@@ -99,8 +100,8 @@ def sample_probe(weights: Weights, record: dict[str, Any]) -> Probe:
     ids = torch.tensor(record["rows"], device=weights.device)
 
     def mean_loss(token_loss: TokenLoss) -> float:
-        logits = model(input_ids=ids, use_cache=False).logits
-        losses = [token_loss(one[:-1].float(), row[1:]) for one, row in zip(logits, ids, strict=True)]
+        logits, targets = model(input_ids=ids, use_cache=False).logits[:, UNSTEADY_TOKENS:-1], ids[:, 1:]
+        losses = [token_loss(one.float(), row[UNSTEADY_TOKENS:]) for one, row in zip(logits, targets, strict=True)]
         return float(torch.cat(losses).mean())
 
     return Probe(weights, mean_loss, record)
@@ -153,7 +154,7 @@ class AutoRate:
         if record["samples"]["squared_rates"]:
             # The task's own rows can mislead by orders of magnitude: a few may be very hard, or known already.
             wanted = self._task.rate_for(target_divergence(record["losses"], schedule.total_steps, self._step_targets))
-            floor = usual_rate(self._samples, schedule.total_steps)
+            floor = FLOOR * usual_rate(self._samples, schedule.total_steps)
             ceiling = usual_rate(self._samples) * (1 + (CEILING - 1) * min(1, self._step_targets / USUAL_TARGETS))
             record["learning_rate"] = min(max(wanted, floor), ceiling, MOST_GROWTH * record["learning_rate"])
             schedule.peak = record["learning_rate"]

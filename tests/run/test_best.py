@@ -21,7 +21,14 @@ def job(flags):
     return (
         flags
         | rates
-        | {"max_steps": 14, "eval_steps": 2, "logging_steps": 4, "ema_decay": 0.5, "export_worse_model": True}
+        | {
+            "max_steps": 14,
+            "eval_steps": 2,
+            "logging_steps": 4,
+            "lisa_step_interval": 20,
+            "ema_decay": 0.5,
+            "export_worse_model": True,
+        }
     )
 
 
