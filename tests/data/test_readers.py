@@ -135,6 +135,10 @@ def test_the_encoding_flag_settles_it(tmp_path):
         pairs(path, encoding="klingon")
 
 
+def test_utf8_whose_only_accent_is_the_replacement_character_is_utf8(tmp_path):
+    assert pairs(saved(tmp_path, "a.csv", "prompt,response\nq,it\ufffds\n".encode())) == [("q", "it\ufffds")]
+
+
 def test_a_stray_byte_in_utf8_spoils_only_its_row(tmp_path):
     path = saved(tmp_path, "a.jsonl", lines(ROWS).encode() + b'{"prompt": "q", "response": "\xff"}\n')
     with pytest.raises(UsageError, match=r"a\.jsonl, line 5: the response has a broken character"):

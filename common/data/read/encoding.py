@@ -24,8 +24,10 @@ def find_encoding(start: bytes, path: Path, request: Request) -> str:
     if request.encoding:
         return codecs.lookup(request.encoding).name
     # A damaged byte would make chardet name a code page. Read as UTF-8, it spoils only its row, which is named.
-    as_utf8 = start.lstrip(_ASCII)[: 2**20].decode("utf-8", "replace")
-    if 2 * as_utf8.count("\ufffd") <= len(as_utf8) - len(as_utf8.encode("ascii", "ignore")):
+    first = start.lstrip(_ASCII)[: 2**20]
+    as_utf8 = first.decode("utf-8", "replace")
+    damaged = as_utf8.count("\ufffd") - first.count("\ufffd".encode())  # valid text may hold that character too
+    if 2 * damaged <= len(as_utf8) - len(as_utf8.encode("ascii", "ignore")):
         return "utf-8"
 
     # Much ASCII around the accents makes any text look English, and none makes Italian look Russian.
