@@ -18,7 +18,7 @@ mixed_precision: bf16
 model_name_or_path: openai/clip-vit-large-patch14-336
 dataset: AnyModal/flickr30k
 text_column: original_alt_text  # the five original captions
-max_length: 77  # CLIP's positions, to which a longer caption is cut
+skip_bad_rows: true  # any caption longer than the model's positions; --max_length 77 cuts those instead
 eval_dataset_split: validation
 per_device_train_batch_size: 128  # the published 1,024 rows a step on 8 GPUs; accumulation would add no negatives
 gradient_checkpointing: true

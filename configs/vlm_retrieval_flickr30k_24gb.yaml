@@ -16,7 +16,7 @@ num_train_epochs: 10
 model_name_or_path: openai/clip-vit-large-patch14-336
 dataset: AnyModal/flickr30k
 text_column: original_alt_text  # the five original captions
-max_length: 77  # CLIP's positions, to which a longer caption is cut
+skip_bad_rows: true  # any caption longer than the model's positions; --max_length 77 cuts those instead
 eval_dataset_split: validation
 grad_cache: true
 per_device_train_batch_size: 64
