@@ -11,14 +11,17 @@ import numpy as np
 import xxhash
 
 from common.args.flags import TrainingArguments
+from common.args.parsing import as_values
 from common.base.errors import UsageError
 from common.base.progress import progress_bar
 
 from .cache import Records, cached_records
 from .mix import Encoder, Part
+from .read.data_sets import open_data
 from .read.losses import find_loss
 from .read.rows import BadRow
 from .read.selection import Selection
+from .read.sources import is_on_the_hub
 from .splits import HELD_OUT, Splits, checked_splits
 
 
@@ -44,9 +47,7 @@ def prepare_splits(
         return ~seen
 
     for one in train_sets + eval_sets:
-        _refuse_loss(
-            replace(one, limit=args.max_train_samples if one.label == "training" else args.max_eval_samples), args
-        )
+        _refuse_loss(_first_rows(one, args), args)
     train_sets = _without_named_rows(train_sets, eval_sets, hashes)
     train: list[Part] = []
     texts: list[Selection] = []  # the documents that train
@@ -85,6 +86,22 @@ def prepare_splits(
     report += [line for source in sources for line in source.request.losses]
     files = tuple(dict.fromkeys(path for source in sources for path in source.files))
     return replace(checked_splits(args, train, scored, encoder, report), files=files, scored_on=scored_on)
+
+
+def check_local_rows(args: TrainingArguments, images: bool) -> None:
+    """Refuse what is wrong with the rows whatever the tokenizer. Nothing is downloaded."""
+    if not any(
+        name == "demo" or is_on_the_hub(name) for name in as_values(args.dataset) + as_values(args.eval_dataset)
+    ):
+        for one in itertools.chain(*open_data(args, list, images)):
+            one = _first_rows(one, args)
+            _refuse_loss(one, args)
+            if not sum(1 for _ in one.examples()):
+                raise UsageError(one.summary()["error_if_empty"])
+
+
+def _first_rows(selection: Selection, args: TrainingArguments) -> Selection:
+    return replace(selection, limit=args.max_train_samples if selection.label == "training" else args.max_eval_samples)
 
 
 def _refuse_loss(selection: Selection, args: TrainingArguments) -> None:

@@ -19,6 +19,7 @@ from common.args import TrainingArguments, UsageError, VisionArguments
 from common.base.devices import use_precision
 from common.base.distributed import on_main
 from common.data import Splits, count_steps, load_processor, load_text_data, load_vision_data
+from common.data.prepare import check_local_rows
 from common.freezing import Rotation
 from common.freezing.policy import StoragePolicy
 from common.model import load_config, load_tokenizer
@@ -146,16 +147,24 @@ def require_fitted(args: TrainingArguments) -> None:
 
 
 def read_data(model: Any, args: TrainingArguments, load: Callable[[], Splits] | None = None) -> Splits | str:
-    """The run's data, or why there is none: --dry_run needs no more than the model's config. Call it on every rank."""
+    """The run's data, or why there is none: --dry_run needs no tokenizer. Call it on every rank."""
     if not (args.dataset or args.eval_only):
         return "no --dataset is given"
+
+    def load_owner() -> Any:
+        return load_processor(args, model.config) if isinstance(args, VisionArguments) else load_tokenizer(args)
+
+    images = isinstance(args, VisionArguments)
+    load_data: Any = load_vision_data if images else load_text_data
     try:
-        if load:
-            return load()
-        if isinstance(args, VisionArguments):
-            return load_vision_data(args, load_processor(args, model.config), model)
-        return load_text_data(args, load_tokenizer(args), model)
-    except UsageError as error:
+        return load() if load else load_data(args, load_owner(), model)
+    except UsageError:
         if not args.dry_run:
             raise
-        return f"the data cannot be read ({str(error).rstrip('.')})"
+        try:
+            load_owner()
+        except UsageError as error:
+            if not load:
+                check_local_rows(args, images)
+            return f"the data cannot be made into tokens ({str(error).rstrip('.')})"
+        raise

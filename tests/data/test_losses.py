@@ -4,6 +4,7 @@ import base64
 import io
 import re
 import shlex
+import shutil
 
 import pytest
 from data_files import arguments, chat, examples, pairs, selection, write_jsonl
@@ -145,6 +146,21 @@ def test_skipping_rows_is_no_way_round_but_a_run_that_has_begun_goes_on(path, mo
     monkeypatch.setattr(TrainingArguments, "resumed", {"step": 1})
     data = load_text_data(arguments(path), tiny_tokenizer())
     assert len(data.train) == 4 and any("`code`" in line for line in data.report)
+
+
+@pytest.mark.parametrize("has_tokenizer", [True, False])
+@pytest.mark.parametrize("content", [None, "{broken", '{"document": "d", "summary": "s"}'])
+def test_a_dry_run_refuses_the_data_that_a_run_would(flags, path, refusal, content, has_tokenizer):
+    model = path.parent / "model"
+    shutil.copytree(
+        flags["model_name_or_path"], model, ignore=None if has_tokenizer else shutil.ignore_patterns("tok*")
+    )
+    if content:
+        path.write_text(content)
+    message = refusal(
+        "train_lisa", model_name_or_path=model, dataset=path, dry_run=True, output_dir=path.parent / "out"
+    )
+    assert "a.jsonl" in message and not (path.parent / "out/plan.json").exists()
 
 
 @pytest.mark.parametrize("name", ["june.xlsx", "sub/more.jsonl.zst", "notes.pdf", "wiki_00"])

@@ -70,7 +70,8 @@ class _Reading:
         """All that the model is given, and all that it learns to say."""
         if not isinstance(self.example, Conversation):
             return "\n".join(texts_in(self.cells.get(self.shape.parts.get("text", "")))), ""
-        given, said = [], []
+        given: list[str] = []
+        said: list[str] = []
         for message in self.example.messages:
             (said if message["role"] == "assistant" else given).append(message_text(message))
             said += map(str, message.get("tool_calls", ()))

@@ -57,9 +57,15 @@ def open_source(request: Request, demo: Demo) -> Source:
         raise UsageError(f"--{request.flag} {name} is a pipe or a device, which cannot be read twice. Save it first.")
     if matches := [path] if os.path.isfile(path) else glob_files(str(path), request):
         return _files(request, matches, uses={"encoding"})
-    if is_data_file(path) or name in _BUILDERS or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if not is_on_the_hub(name):
         raise UsageError(f"--{request.flag} {name}: no such file or folder (from {Path.cwd()}). Check the path.")
     return _hub(request)
+
+
+def is_on_the_hub(name: str) -> bool:
+    """Whether that is the only place where a data set of this name can be."""
+    is_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and name not in ("demo", *_BUILDERS)
+    return bool(is_id) and not (is_data_file(Path(name)) or os.path.exists(name))
 
 
 def _files(request: Request, paths: list[Path], uses: set[str]) -> Source:
