@@ -131,6 +131,11 @@ class LazyWeight(torch.Tensor):
         self.expand_fully, self.outline = expand, layout
         return self
 
+    def __deepcopy__(self, memo: dict) -> torch.Tensor:
+        """Frozen, and kept where this one is, as a copy of a model that serves as a reference should be."""
+        source = self.expand_fully() if self.source is None else self.source
+        return lazy_weight(source.clone(), self.dtype, self.device)
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"lazy tensor of shape {tuple(self.shape)}"
 

@@ -3,7 +3,6 @@
 import copy
 import functools
 import random
-import weakref
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,9 +11,6 @@ from typing import Any
 import torch
 from accelerate import PartialState
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
 from common.base import UsageError
@@ -28,13 +24,8 @@ from .adafactor import Spectral
 from .gradient_view import GradientViews
 from .groups import decay_groups
 from .optimizer import RotatingOptimizer
-
-_PRECISIONS = {torch.float32: "no", torch.bfloat16: "bf16", torch.float16: "fp16"}
-_WRAPPED = (
-    "{} fixes which parameters train, and LeanOptimizer changes them at each step. Under Trainer, use one process and "
-    "one visible GPU. In a loop of your own, leave the model unwrapped: LeanOptimizer averages over the ranks itself."
-)
-_taken_models = weakref.WeakSet[nn.Module]()
+from .refusals import PRECISIONS, refuse_wrappers, require_same_parameters, require_trainable
+from .sampled_rate import SampledRate
 
 
 class LeanOptimizer(torch.optim.Optimizer):
@@ -60,23 +51,39 @@ class LeanOptimizer(torch.optim.Optimizer):
         embedding_lr_scale: float = 0.5,
         max_grad_norm: float = 0.0,
         ema_decay: float = 0.0,
+        total_steps: int | None = None,
         seed: int = 42,
         device: torch.device | str | None = None,
     ) -> None:
-        _check_options(lr, frozen_device, offload_dir, frozen_dtype, max_grad_norm, embedding_lr_scale, ema_decay)
-        _check_model(model)
+        require_trainable(model)
+        is_auto = lr == "auto"
+        for is_right, problem in (
+            (is_auto or (not isinstance(lr, str) and lr >= 0), f'lr is a number from 0, or "auto", not {lr!r}'),
+            (not is_auto or _writes_text(model), 'lr="auto" needs a causal language model. Give a number'),
+            (total_steps is None or (is_auto and total_steps > 0), 'total_steps is a count from 1, for lr="auto" only'),
+            (frozen_device in (None, "cpu", "disk"), f'frozen_device is "cpu" or "disk", not {frozen_device!r}'),
+            (offload_dir is None or frozen_device == "disk", 'offload_dir has no effect without frozen_device="disk"'),
+            (frozen_dtype in (None, "int8", "nf4"), f'frozen_dtype is "int8" or "nf4", not {frozen_dtype!r}'),
+            (min(max_grad_norm, embedding_lr_scale) >= 0, "max_grad_norm and embedding_lr_scale must be at least 0"),
+            (0 <= ema_decay < 1, f"ema_decay is from 0 to below 1, not {ema_decay}"),
+        ):
+            if not is_right:
+                raise UsageError(f"{problem}.")
+
         blocks = blocks_of(model, find_stacks(model.named_modules()))
         layers = find_linear_layers(model, blocks)
         self._rotation = rotation = _rotation(model, layers, str(budget), seed)
         groups = decay_groups(model, "linear", _all_of(rotation.modules), 1, weight_decay)
         groups += decay_groups(model, "non_linear", rotation.always, embedding_lr_scale, weight_decay)
         self._update = RotatingOptimizer(Spectral(groups, 0.0, weight_decay))
-        super().__init__([{key: one[key] for key in ("name", "params", "weight_decay")} for one in groups], {"lr": lr})
+        # The loop sees groups of the model's own parameters, all at one rate. The update's groups hold the masters.
+        shown = [{"name": group["name"], "params": [], "weight_decay": group["weight_decay"]} for group in groups]
+        super().__init__(shown, {"lr": 1.0 if is_auto else lr})
 
         largest = max(model.parameters(), key=torch.Tensor.numel)
         settings = Settings(
             seed=seed,
-            mixed_precision=_PRECISIONS[largest.dtype],
+            mixed_precision=PRECISIONS[largest.dtype],
             frozen_dtype=frozen_dtype,
             frozen_device=frozen_device,
             output_dir=str(offload_dir or "."),
@@ -94,24 +101,31 @@ class LeanOptimizer(torch.optim.Optimizer):
             if not isinstance(parameter, LazyWeight):  # a new head starts at random
                 torch.distributed.broadcast(parameter.data, src=0)
         self.ema = Ema(self.weights, rotation.parameters_of(rotation.modules), settings)
+        self._sampled_rate = SampledRate(self.weights, total_steps) if is_auto else None
         self.max_grad_norm = max_grad_norm
         self.grad_norm: float | None = None  # of the last step, before `max_grad_norm` is applied
         self._views = GradientViews(self.weights)
-        model.register_forward_pre_hook(_refuse_wrappers)
+        model.register_forward_pre_hook(refuse_wrappers)
         model.register_state_dict_post_hook(_show_stored_weights)
-        _taken_models.add(model)
         self._switch()
+
+    @property
+    def measured_rate(self) -> float | None:
+        """With lr="auto", the rate that each group's `lr` multiplies."""
+        return self._sampled_rate.rate if self._sampled_rate else None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply the gradients and free them, and draw the layers of the next step."""
         with torch.enable_grad():
             loss = closure() if closure else None
         weights, number = self.weights, self.weights.step + 1
-        self._require_same_parameters()
+        require_same_parameters(weights)
         if not self._views.collect() and self._rotation.always:
             raise UsageError("LeanOptimizer.step found no gradients. Call loss.backward() first, and zero_grad after.")
         self._adopt_edits()
         self.ema.catch_up()
+        if self._sampled_rate:
+            self._sampled_rate.before_update()
 
         # Each rank's loss is a mean of its own, as under DDP.
         ranks = self._process.num_processes
@@ -120,11 +134,14 @@ class LeanOptimizer(torch.optim.Optimizer):
         if clipping / ranks != 1:
             weights.scale_gradients(clipping / ranks)
 
-        for group, shown in zip(self._update.param_groups, self.param_groups, strict=True):
-            group.update(lr=float(shown["lr"]) * group["lr_scale"], weight_decay=shown["weight_decay"])
+        rates = [float(shown["lr"]) * (self.measured_rate or 1) for shown in self.param_groups]
+        for group, shown, rate in zip(self._update.param_groups, self.param_groups, rates, strict=True):
+            group.update(lr=rate * group["lr_scale"], weight_decay=shown["weight_decay"])
         self._update.step()
         weights.write_back(number)
         self.ema.update(number)
+        if self._sampled_rate:
+            self._sampled_rate.after_update(rates[0])
         self._switch()
         return loss
 
@@ -137,15 +154,21 @@ class LeanOptimizer(torch.optim.Optimizer):
             "param_groups": [{key: group[key] for key in group if key != "params"} for group in self.param_groups],
             "masters": {name: self.weights.masters[name] for name in self._rounded},
             "ema": self.ema.state_dict(),
+            "measured_rate": self._sampled_rate and self._sampled_rate.state_dict(),
         }
         return tree_map_only(torch.Tensor, torch.Tensor.cpu, state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         weights = self.weights
+        require_same_parameters(weights)
         if "masters" not in state_dict:
             raise UsageError("This state is another optimizer's. Load the model's weights alone, and start a new run.")
         if strangers := state_dict["state"].keys() - weights.parameters.keys():
             raise UsageError(f"This state is for another model, which has {min(strangers)}.")
+        if bool(state_dict["measured_rate"]) != bool(self._sampled_rate):
+            raise UsageError(
+                'Only one of this state and this optimizer has lr="auto". Build it as before.'
+            )
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update(saved)
         self._views.discard()
@@ -158,6 +181,8 @@ class LeanOptimizer(torch.optim.Optimizer):
         self._update.load_named_states(copy.deepcopy(state_dict["state"]), weights)
         if self.ema.enabled:
             self.ema.load_state_dict(state_dict["ema"])
+        if self._sampled_rate:
+            self._sampled_rate.load_state_dict(state_dict["measured_rate"])
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "weights"):
@@ -182,19 +207,6 @@ class LeanOptimizer(torch.optim.Optimizer):
             master.copy_(torch.where(stored == rounded, master, stored))
             rounded.copy_(stored)
 
-    def _require_same_parameters(self) -> None:
-        weights = self.weights
-        for name, parameter in weights.model.named_parameters():
-            is_same = parameter is weights.parameters.get(name)
-            is_same = is_same and (parameter.device, parameter.dtype) == (weights.device, weights.policy.dtype)
-            if is_same and name in weights.masters and name not in self._rounded:
-                is_same = weights.masters[name].data_ptr() == weights.stored(name).data_ptr()
-            if not is_same:
-                raise UsageError(
-                    f"{name} was added, replaced, moved or cast after LeanOptimizer was built, so it would not train. "
-                    "Build the optimizer last, and do not shard the model with FSDP or DeepSpeed."
-                )
-
 
 def _rotation(model: nn.Module, layers: dict[str, list[str]], budget: str, seed: int) -> Rotation:
     """As in train_random_linear.py, with --sampler shuffle and a new draw at each step."""
@@ -218,6 +230,10 @@ def _rotation(model: nn.Module, layers: dict[str, list[str]], budget: str, seed:
     )
 
 
+def _writes_text(model: Any) -> bool:
+    return hasattr(model, "generate") and model.can_generate() and not model.config.is_encoder_decoder
+
+
 def _all_of(layers: dict[str, list[str]]) -> list[str]:
     return [name for names in layers.values() for name in names]
 
@@ -227,47 +243,3 @@ def _show_stored_weights(model: nn.Module, state: dict[str, Any], prefix: str, m
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if isinstance(parameter, LazyWeight) and prefix + name in state:
             state[prefix + name] = parameter.source
-
-
-def _refuse_wrappers(model: nn.Module, inputs: Any) -> None:
-    """Trainer wraps the model only as it begins to train."""
-    if DistributedDataParallel._get_active_ddp_module() is not None:  # noqa: SLF001
-        raise UsageError(_WRAPPED.format("DistributedDataParallel"))
-    if getattr(model, "_is_replica", False):
-        raise UsageError(_WRAPPED.format("DataParallel"))
-
-
-def _check_model(model: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise UsageError("LeanOptimizer takes the model itself, not its parameters. For those, there is Spectral.")
-    if isinstance(model, DistributedDataParallel | nn.DataParallel | FullyShardedDataParallel):
-        raise UsageError(_WRAPPED.format(type(model).__name__))
-    if model in _taken_models:
-        raise UsageError("This model has a LeanOptimizer already, which has frozen most of it. Load the model again.")
-    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
-        raise UsageError("device_map has spread this model out. Load it without, and pass frozen_device to offload it.")
-    for name, parameter in model.named_parameters():
-        if isinstance(parameter, DTensor):
-            raise UsageError(_WRAPPED.format("Sharding"))
-        if parameter.is_meta:
-            raise UsageError(f"{name} has no values. Load the model without device_map, and pass frozen_device.")
-        if parameter.dtype not in _PRECISIONS or getattr(model, "is_quantized", False):
-            raise UsageError(
-                f"LeanOptimizer trains fp32, bf16 and fp16 weights, and {name} is {parameter.dtype} or quantised. "
-                'Load the unquantised model; frozen_dtype="int8" or "nf4" stores it small.'
-            )
-
-
-def _check_options(
-    lr: Any, frozen_device: Any, offload_dir: Any, frozen_dtype: Any, max_norm: float, scale: float, decay: float
-) -> None:
-    for is_right, problem in (
-        (not isinstance(lr, str) and lr >= 0, f"lr is a number from 0, not {lr!r}"),
-        (frozen_device in (None, "cpu", "disk"), f'frozen_device is "cpu" or "disk", not {frozen_device!r}'),
-        (offload_dir is None or frozen_device == "disk", 'offload_dir has no effect without frozen_device="disk"'),
-        (frozen_dtype in (None, "int8", "nf4"), f'frozen_dtype is "int8" or "nf4", not {frozen_dtype!r}'),
-        (max_norm >= 0 and scale >= 0, "max_grad_norm and embedding_lr_scale must be at least 0"),
-        (0 <= decay < 1, f"ema_decay is from 0 to below 1, not {decay}"),
-    ):
-        if not is_right:
-            raise UsageError(f"{problem}.")

@@ -14,8 +14,10 @@ from torch.nn.utils import clip_grad_norm_
 
 from common.base import UsageError
 from common.optim import LeanOptimizer, Spectral
+from common.optim.auto_rate import USUAL_DIVERGENCE
 
 BATCH = padded_batch(TRAIN_ROWS[:3])
+PLAIN = {"replay_weight": 0, "load_best_model_at_end": False, "compare_with_base": False}
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +38,7 @@ def assert_same(first, second, tolerance=0.0):
 
 @pytest.mark.parametrize("frozen_device", [None, "disk"])
 def test_it_gives_the_recipes_weights_and_average(flags, tmp_path, frozen_device):
-    recipe = {"config": ROOT / "configs/recommended.yaml", "per_device_train_batch_size": 21}
+    recipe = {"config": ROOT / "configs/recommended.yaml", "per_device_train_batch_size": 21, **PLAIN}
     out = run("train_random_linear", **flags | recipe, ema_decay=0.7, weight_decay=0.1, output_dir=tmp_path)
     model = tiny_model("llama")
     options = {"frozen_device": frozen_device, "offload_dir": frozen_device and tmp_path}
@@ -121,6 +123,33 @@ def test_it_resumes_exactly_whichever_state_loads_first(dtype, options, model_fi
         assert_same(whole, resumed)
 
 
+def test_the_measured_rate_gives_the_usual_step_whatever_the_warm_up_and_resumes_exactly():
+    def build():
+        model = tiny_model("llama")
+        optimizer = LeanOptimizer(model, "auto", frozen_device="cpu")
+        return model, optimizer, hf.get_constant_schedule_with_warmup(optimizer, 4)
+
+    def go_on(model, optimizer, schedule, steps):
+        for _ in range(steps):
+            train(model, optimizer, 1)
+            schedule.step()
+
+    whole, resumed = build(), build()
+    go_on(*whole, 5)
+    for part, other in reversed(list(zip(whole, resumed, strict=True))):
+        other.load_state_dict(part.state_dict())
+    before, ids = copy.deepcopy(whole[0]), torch.arange(256).view(8, 32)
+    go_on(*whole, 1)
+    old, new = (model(ids).logits.log_softmax(-1) for model in (before, whole[0]))
+    assert 0.3 < (old.exp() * (old - new)).sum(-1).mean() / USUAL_DIVERGENCE < 3
+    go_on(*whole, 5)  # the first step had a rate of 0, so this is the tenth that counts
+    settled = whole[1].measured_rate
+    go_on(*whole, 1)
+    go_on(*resumed, 7)
+    assert_same(whole[0], resumed[0])
+    assert resumed[1].measured_rate == settled
+
+
 def test_what_the_loop_writes_into_a_bf16_model_stays():
     model = tiny_model("llama").bfloat16()
     optimizer = LeanOptimizer(model, 0.0)
@@ -176,6 +205,7 @@ def test_two_ranks_average_their_gradients_and_refuse_ddp(tmp_path):
         (lambda model: LeanOptimizer(torch.nn.DataParallel(model), 1e-3), "DataParallel fixes"),
         (lambda model: LeanOptimizer(model.double(), 1e-3), "float64"),
         (lambda model: LeanOptimizer(model.to("meta"), 1e-3), "has no values"),
+        (lambda model: LeanOptimizer(model.model, "auto"), "needs a causal language model"),
         (lambda model: LeanOptimizer(model, "1e-3"), "lr is a number"),
         (lambda model: LeanOptimizer(model, 1e-3, "1%"), "smallest budget that works is budget 0.002048"),
         (lambda model: LeanOptimizer(model, 1e-3, offload_dir="here"), "offload_dir has no effect"),
@@ -195,6 +225,7 @@ def test_what_it_cannot_do_is_refused_with_the_cause(misuse, message):
         (lambda model: model.bfloat16(), "moved or cast after"),
         (lambda model: model.resize_token_embeddings(SIZES["vocab_size"] + 8, mean_resizing=False), "embed_tokens"),
         (lambda model: model.add_module("value_head", torch.nn.Linear(3, 1)), "value_head.weight was added"),
+        (lambda model: model.requires_grad_(True), "was frozen or unfrozen"),
         (lambda model: model.zero_grad(), "found no gradients"),
     ],
 )
