@@ -21,6 +21,7 @@ class Settings:
     output_dir: str = "."  # holds the working files of whatever is offloaded to the disk
     flush_allocator: bool = False
     fsdp: bool = False
+    stock_forward: bool = False
     ema_decay: float = 0.0
     ema_device: str = "cpu"
     ema_warmup: bool = False

@@ -30,7 +30,7 @@ _QUERIES_AT_ONCE = 512  # under a sliding window
 def use_fused_attention(model: torch.nn.Module) -> None:
     """Replace `sdpa` in this model alone, for padded batches, vision towers and generation."""
     _register()
-    parts = [part for part in model.modules() if isinstance(getattr(part, "config", None), PreTrainedConfig)]
+    parts: list[Any] = [part for part in model.modules() if isinstance(getattr(part, "config", None), PreTrainedConfig)]
     if all(_takes_any_attention(sys.modules[type(part).__module__]) for part in parts):
         for config in (part.config for part in parts):
             if config._attn_implementation == "sdpa":

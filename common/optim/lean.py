@@ -46,6 +46,7 @@ class LeanOptimizer(torch.optim.Optimizer):
         frozen_device: str | None = None,
         offload_dir: str | Path | None = None,
         *,
+        gpu_blocks: int = 0,
         frozen_dtype: str | None = None,
         weight_decay: float = 0.0,
         embedding_lr_scale: float = 0.5,
@@ -63,8 +64,9 @@ class LeanOptimizer(torch.optim.Optimizer):
             (total_steps is None or (is_auto and total_steps > 0), 'total_steps is a count from 1, for lr="auto" only'),
             (frozen_device in (None, "cpu", "disk"), f'frozen_device is "cpu" or "disk", not {frozen_device!r}'),
             (offload_dir is None or frozen_device == "disk", 'offload_dir has no effect without frozen_device="disk"'),
+            (not gpu_blocks or (frozen_device and not frozen_dtype), "gpu_blocks goes with frozen_device alone"),
             (frozen_dtype in (None, "int8", "nf4"), f'frozen_dtype is "int8" or "nf4", not {frozen_dtype!r}'),
-            (min(max_grad_norm, embedding_lr_scale) >= 0, "max_grad_norm and embedding_lr_scale must be at least 0"),
+            (min(gpu_blocks, max_grad_norm, embedding_lr_scale) >= 0, "No argument of LeanOptimizer can be negative"),
             (0 <= ema_decay < 1, f"ema_decay is from 0 to below 1, not {ema_decay}"),
         ):
             if not is_right:
@@ -86,6 +88,7 @@ class LeanOptimizer(torch.optim.Optimizer):
             mixed_precision=PRECISIONS[largest.dtype],
             frozen_dtype=frozen_dtype,
             frozen_device=frozen_device,
+            gpu_blocks=gpu_blocks,
             output_dir=str(offload_dir or "."),
             ema_decay=ema_decay,
         )
@@ -166,9 +169,7 @@ class LeanOptimizer(torch.optim.Optimizer):
         if strangers := state_dict["state"].keys() - weights.parameters.keys():
             raise UsageError(f"This state is for another model, which has {min(strangers)}.")
         if bool(state_dict["measured_rate"]) != bool(self._sampled_rate):
-            raise UsageError(
-                'Only one of this state and this optimizer has lr="auto". Build it as before.'
-            )
+            raise UsageError('Only one of this state and this optimizer has lr="auto". Build it as before.')
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update(saved)
         self._views.discard()

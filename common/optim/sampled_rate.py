@@ -15,7 +15,8 @@ class SampledRate:
 
     def __init__(self, weights: Weights, total_steps: int | None) -> None:
         self._weights, self._total_steps = weights, total_steps or USUAL_STEPS
-        self.load_state_dict({"rate": first_rate(weights), "steps": 0, "probe": {}})
+        self._state: dict[str, Any] = {"rate": first_rate(weights), "steps": 0, "probe": {}}
+        self._probe: Probe | None = None
 
     @property
     def rate(self) -> float:
@@ -41,5 +42,4 @@ class SampledRate:
         return copy.deepcopy(self._state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._state = copy.deepcopy(state)
-        self._probe: Probe | None = None
+        self._state, self._probe = copy.deepcopy(state), None

@@ -82,6 +82,12 @@ def test_stock_forward_gives_the_models_own_gradients_to_the_bit(build):
     assert model.config._attn_implementation == "sdpa"
 
 
+def test_stock_forward_trains_offloaded_weights_as_the_short_cuts_do(flags, tmp_path):
+    flags = flags | {"optim": "spectral", "train_embeddings": True, "frozen_device": "disk", "max_steps": 2}
+    stock = run("train_random_linear", **flags, stock_forward=True, output_dir=tmp_path / "stock")
+    assert_same_weights(stock, run("train_random_linear", **flags, output_dir=tmp_path / "lean"), tolerance=2e-5)
+
+
 def test_a_sliding_window_keeps_no_more_for_backward_than_full_attention(build):
     def kept_bytes(window):
         target_loss = build(hf.AutoModelForCausalLM.from_config(hf.MistralConfig(**SMALL, sliding_window=window)))

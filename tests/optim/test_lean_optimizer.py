@@ -129,25 +129,23 @@ def test_the_measured_rate_gives_the_usual_step_whatever_the_warm_up_and_resumes
         optimizer = LeanOptimizer(model, "auto", frozen_device="cpu")
         return model, optimizer, hf.get_constant_schedule_with_warmup(optimizer, 4)
 
-    def go_on(model, optimizer, schedule, steps):
-        for _ in range(steps):
-            train(model, optimizer, 1)
-            schedule.step()
-
-    whole, resumed = build(), build()
-    go_on(*whole, 5)
-    for part, other in reversed(list(zip(whole, resumed, strict=True))):
-        other.load_state_dict(part.state_dict())
-    before, ids = copy.deepcopy(whole[0]), torch.arange(256).view(8, 32)
-    go_on(*whole, 1)
-    old, new = (model(ids).logits.log_softmax(-1) for model in (before, whole[0]))
-    assert 0.3 < (old.exp() * (old - new)).sum(-1).mean() / USUAL_DIVERGENCE < 3
-    go_on(*whole, 5)  # the first step had a rate of 0, so this is the tenth that counts
-    settled = whole[1].measured_rate
-    go_on(*whole, 1)
-    go_on(*resumed, 7)
-    assert_same(whole[0], resumed[0])
-    assert resumed[1].measured_rate == settled
+    whole, resumed, moves = build(), build(), []
+    model, optimizer, schedule = whole
+    for step in range(12):
+        before, rate = copy.deepcopy(model), optimizer.measured_rate * schedule.get_last_lr()[0]
+        train(model, optimizer, 1)
+        schedule.step()
+        samples = torch.tensor(optimizer.state_dict()["measured_rate"]["probe"]["rows"])
+        old, new = (one(samples).logits[:, :-1].log_softmax(-1) for one in (before, model))
+        moves.append([rate**2, (old.exp() * (old - new)).sum(-1).mean().item()])
+        for part, other in reversed(list(zip(whole, resumed, strict=True))) if step == 7 else ():
+            other.load_state_dict(part.state_dict())
+    squared_rates, divergence = torch.tensor(moves[1:11]).sum(dim=0)  # the first step has a rate of 0
+    assert divergence / squared_rates * optimizer.measured_rate**2 == pytest.approx(USUAL_DIVERGENCE, rel=0.1)
+    for _ in range(4):
+        train(*resumed[:2], 1)
+        resumed[2].step()
+    assert_same(model, resumed[0])
 
 
 def test_what_the_loop_writes_into_a_bf16_model_stays():

@@ -22,10 +22,8 @@ def fit(library, folder, out, dtype, frozen_device, resume=None, **changes):
     options |= {"use_cpu": not torch.cuda.is_available(), "bf16": dtype == torch.bfloat16, "disable_tqdm": True}
     options |= {"dataloader_pin_memory": False} | changes
     model = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-    optimizers = (
-        LeanOptimizer(model, 1e-2, frozen_device=frozen_device, offload_dir=out if frozen_device == "disk" else None),
-        None,
-    )
+    offloading = {"disk": {"offload_dir": out}, "cpu": {"gpu_blocks": 1}, None: {}}[frozen_device]
+    optimizers = LeanOptimizer(model, 1e-2, frozen_device=frozen_device, **offloading), None
     rows = Dataset.from_list([{key: value[0] for key, value in padded_batch([row]).items()} for row in ROWS])
     if library == "trl":
         trl = pytest.importorskip("trl")
