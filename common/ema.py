@@ -30,9 +30,9 @@ class Ema:
         self._writes = device.type != "cpu" or weights.host.writes  # on the host, ranks may share the shadows
         for name in names if self.enabled else ():
             if device.type == "cpu":
-                self._shadows[name] = weights.host.copy(weights.stored(name), torch.float32, shared=True)
+                self._shadows[name] = weights.host.copy(weights.trainable_part(name), torch.float32, shared=True)
             else:
-                self._shadows[name] = weights.stored(name).to(device, torch.float32, copy=True)
+                self._shadows[name] = weights.trainable_part(name).to(device, torch.float32, copy=True)
         self._log_decay = 0.0  # summed over all steps
         self._updated_at: dict[str, float] = {}  # that sum when each shadow was last up to date
         self._updates_seen = weights.calls.updates
@@ -69,7 +69,7 @@ class Ema:
         try:
             for name in self._updated_at:  # the others have never trained
                 average = self._average(name)
-                originals[name] = weights.host.copy(weights.stored(name), shared=weights.is_shared(name))
+                originals[name] = weights.host.copy(weights.trainable_part(name), shared=weights.is_shared(name))
                 weights.store(name, average, seed=f"{self._args.seed}/ema/{name}")
             yield
         finally:
@@ -86,7 +86,7 @@ class Ema:
         """Call once the weights are restored."""
         self._log_decay, self._updated_at = state["log_decay"], dict(state["updated_at"])
         for name, shadow in self._shadows.items() if self._writes else ():
-            shadow.copy_(state["shadows"][name] if name in self._updated_at else self._weights.stored(name))
+            shadow.copy_(state["shadows"][name] if name in self._updated_at else self._weights.trainable_part(name))
 
     def held_bytes(self) -> int:
         return sum(shadow.nbytes for shadow in self._shadows.values())
@@ -97,8 +97,8 @@ class Ema:
 
     def _average(self, name: str) -> torch.Tensor:
         if name not in self._updated_at:  # it has never trained
-            return self._weights.stored(name)
+            return self._weights.trainable_part(name)
         shadow, missed = self._shadows[name], self._log_decay - self._updated_at[name]
         if not missed:
             return shadow
-        return shadow.lerp(self._weights.stored(name).to(shadow.device, torch.float32), -math.expm1(missed))
+        return shadow.lerp(self._weights.trainable_part(name).to(shadow.device, torch.float32), -math.expm1(missed))

@@ -16,9 +16,15 @@ class GradientSum:
 
     slices = 1  # in how many slices of rows the head should build a term
 
-    def __init__(self, shape: torch.Size, device: torch.device, host: HostAllocator | None = None) -> None:
-        """On a CPU, `host` gives the sum its memory."""
-        self._shape, self._device, self._host = shape, device, host
+    def __init__(
+        self,
+        shape: torch.Size,
+        device: torch.device,
+        host: HostAllocator | None = None,
+        rows: torch.Tensor | None = None,
+    ) -> None:
+        """On a CPU, `host` gives the sum its memory. With `rows`, the sum and its terms hold only those."""
+        self._shape, self._device, self._host, self.rows = shape, device, host, rows
         self._clear()
 
     def _clear(self) -> None:
@@ -26,6 +32,17 @@ class GradientSum:
         self._sparse: torch.Tensor | None = None
         self.norms: list[torch.Tensor] | None = None  # of the sum's slices, if they were taken on the way
         self.reached = False  # by this rank's rows. FSDP hands over zeros for the others
+
+    def wanted_rows(self, gradient: torch.Tensor) -> torch.Tensor:
+        """A whole parameter's gradient as a term."""
+        if self.rows is None:
+            return gradient
+        if not gradient.is_sparse:
+            return gradient[self.rows]
+        gradient, count = gradient.float().coalesce(), len(self.rows)
+        places = self.rows.new_full((len(gradient),), count)  # all other rows go to a spare one
+        places[self.rows] = torch.arange(count, device=places.device)
+        return self._zeros(count + 1).index_add_(0, places[gradient.indices()[0]], gradient.values())[:count]
 
     def buffer(self, rows: int) -> torch.Tensor:
         """A tensor to which the device can add a term in place. Pass it to `add_buffer` afterwards."""

@@ -13,7 +13,6 @@ from common.base.distributed import gather_rows, sum_over_ranks
 
 from .call_order import misuse
 from .layers import parameters_outside
-from .sharding import own_part
 from .storage import PIECE
 from .weights import Weights
 
@@ -46,9 +45,6 @@ def reduce_gradients(weights: Weights, accelerator: Accelerator, loss: torch.Ten
         gradient = weights.gradients[name].take(dense=bool(users and (dense_users or is_shard)))
         if users:  # as on one rank, the optimizer leaves alone a parameter that no row reached
             summed: Any = gradient if is_shard else _summed(gradient, weights.masters[name].shape, accelerator)
-            if name in weights.trained_rows:
-                _keep_rows(summed, weights.trained_rows[name], weights.parameters[name])
-                norms = None
             gradients[name] = summed
             (shards if is_shard else whole).extend(norms or [summed.values() if summed.is_sparse else summed])
     squares = squared_norm(whole) + (sum_over_ranks(squared_norm(shards))[0] if weights.policy.sharded else 0)
@@ -81,13 +77,6 @@ def _summed(gradient: torch.Tensor | None, shape: torch.Size, accelerator: Accel
         rows, values = gradient.indices()[0], gradient.values()
     rows, values = (gather_rows(part.to(accelerator.device)) for part in (rows, values))
     return torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=False).coalesce()
-
-
-def _keep_rows(gradient: torch.Tensor, rows: list[int], parameter: torch.Tensor) -> None:
-    kept = own_part(torch.zeros(len(parameter)).index_fill(0, torch.tensor(rows), 1), parameter).to(gradient.device)
-    if gradient.is_sparse:
-        gradient, kept = gradient.values(), kept[gradient.indices()[0]]
-    gradient.mul_(kept.view(-1, *[1] * (gradient.ndim - 1)))
 
 
 def squared_norm(gradients: list[torch.Tensor]) -> float:

@@ -22,7 +22,7 @@ from .gradient_sum import GradientSum, OffloadedGradientSum
 from .layers import head_names, parameter_aliases, replace_parameter
 from .policy import StoragePolicy
 from .settings import Settings
-from .sharding import local_part, shard_model
+from .sharding import local_part, own_part, shard_model
 from .storage import PIECE, LazyWeight, QuantisedWeight, lazy_weight, round_into
 from .streaming import Streamer
 
@@ -39,7 +39,7 @@ class Weights:
     --gpu_blocks count as offloaded, and differ only in being stored on the device.
 
     `blocks` name the units of sharding and streaming. `linear_layers` hold the weights that --frozen_dtype packs.
-    A parameter in `trained_rows` gets a gradient in those rows alone.
+    Of a parameter in `trained_rows` only those rows train, and its master and gradient hold no others.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class Weights:
         self.calls = CallOrder()
         self.masters: dict[str, torch.Tensor] = {}
         self.gradients: dict[str, GradientSum] = {}  # of the active parameters, until they are reduced
-        self.trained_rows = trained_rows or {}
+        self.trained_rows = {name: sorted(rows) for name, rows in (trained_rows or {}).items()}
         self.stored_weights: dict[str, torch.Tensor] = {}
         self.codes: dict[str, QuantisedWeight] = {}
         self._gradient_scale = 1.0  # still to be applied to the masters' gradients
@@ -92,8 +92,8 @@ class Weights:
         self.transfer_bytes = 4 * max((size for unit in sizes for size in unit), default=0)
         if not args.fsdp:
             self._place()
-        for module in model.modules():
-            if isinstance(module, nn.Embedding) and self.policy.lean_embeddings:
+        for path, module in model.named_modules():
+            if isinstance(module, nn.Embedding) and self._has_lean_gradient(f"{path}.weight"):
                 module.sparse = True
         backend.flush(self.device)  # what loading left behind
 
@@ -129,7 +129,9 @@ class Weights:
         self.drop_copies()
         for name, master in self.masters.items():
             master.grad = None
-            if self._has_master(name):
+            if name in self.trained_rows:
+                self._store_rows(name, master, f"{self.seed}/{step}/{name}")
+            elif self._has_master(name):
                 round_into(self.stored(name), master, f"{self.seed}/{step}/{name}")
 
     def require_reduced(self, call: str) -> None:
@@ -184,7 +186,7 @@ class Weights:
         state = {f"master/{name}": master for name, master in self.masters.items()}
         missing = set(self.parameters) if self.policy.sharded else set()
         if self.policy.checkpoint_dtype != self.policy.dtype:
-            missing = self.parameters.keys() - self.masters.keys() - self._packable
+            missing = self.parameters.keys() - (self.masters.keys() - self.trained_rows.keys()) - self._packable
         return state | {f"weight/{name}": self.stored(name) for name in missing}
 
     def held_bytes(self) -> int:
@@ -223,14 +225,21 @@ class Weights:
         parameter = self.parameters[name]
         return cast(torch.Tensor, parameter.source) if isinstance(parameter, LazyWeight) else local_part(parameter)
 
+    def trainable_part(self, name: str) -> torch.Tensor:
+        """`stored`, or a copy of its `trained_rows`."""
+        stored = self.stored(name)
+        return stored[self._own_rows(name, stored.device)] if name in self.trained_rows else stored
+
     def is_shared(self, name: str) -> bool:
         """Whether `stored` is one tensor for all of a machine's ranks, if `host` shares any."""
         return name in self._storable and name not in self.masters
 
     def store(self, name: str, value: torch.Tensor, seed: str) -> None:
-        """Overwrite this rank's part of a weight. Every rank must call it. `seed` fixes the rounding."""
+        """Overwrite `stored`, or the `trainable_part` of an active weight, on every rank. `seed` fixes the rounding."""
         self._streamer.drop()
-        if self.is_shared(name):
+        if name in self.trained_rows and value.shape != self.stored(name).shape:
+            self._store_rows(name, value, seed)
+        elif self.is_shared(name):
             self._freeze(name, value, seed)
         else:
             round_into(self.stored(name), value, seed, self.device)
@@ -309,7 +318,7 @@ class Weights:
         """Give the model a weight that can train. Of the stored ones, only those that are offloaded stay meanwhile."""
         stored = self.stored_weights[name] if name in self._offloaded else self.stored_weights.pop(name)
         self.codes.pop(name, None)
-        if self.policy.offloads_active:
+        if self.policy.offloads_active or (name in self.trained_rows and name in self._offloaded):
             is_shared = self.host.shares and not self._stays_on_device(name)  # each rank updates its own copy
             in_place = stored.dtype == self.policy.dtype and not is_shared
             self._stream(name, stored if in_place else self._scratch.copy(stored, self.policy.dtype))
@@ -336,17 +345,19 @@ class Weights:
     def _make_trainable(self, name: str) -> None:
         if name in self._storable:
             self._thaw(name)
-        parameter, weight = self.parameters[name].requires_grad_(True), self.stored(name).detach()
+        parameter, weight = self.parameters[name].requires_grad_(True), self.trainable_part(name).detach()
         self.masters[name] = weight.float().to(self.master_device) if self._has_master(name) else weight
         self.masters[name].grad_dtype = torch.float32
         is_offloaded = isinstance(parameter, LazyWeight)
-        if is_offloaded and self.uploads.enabled:
+        if name in self.trained_rows:
+            self.gradients[name] = GradientSum(weight.shape, self.device, rows=self._own_rows(name, self.device))
+        elif is_offloaded and self.uploads.enabled:
             sizes = self._block_size, self.transfer_bytes
             self.gradients[name] = OffloadedGradientSum(weight.shape, self._scratch, self._downloads, *sizes)
         else:
             on_disk = is_offloaded and self.policy.gradient_device == "disk"
             self.gradients[name] = GradientSum(weight.shape, self.device, self._scratch if on_disk else None)
-        if self.policy.lean_embeddings:
+        if self._has_lean_gradient(name):
             parameter.gradient_sum = self.gradients[name]  # type: ignore[attr-defined]  # for the head; see head.py
         self._hooks[name] = parameter.register_post_accumulate_grad_hook(functools.partial(self._collect, name))
 
@@ -354,7 +365,7 @@ class Weights:
         """Accumulate in fp32, whatever the weight's dtype."""
         if parameter.grad is None:
             return
-        gradient, parameter.grad = local_part(parameter.grad), None
+        gradient, parameter.grad = self.gradients[name].wanted_rows(local_part(parameter.grad)), None
         if isinstance(parameter, DTensor):
             gradient = gradient.float() * self._ranks  # FSDP takes the mean; the loss is divided already
         else:
@@ -364,11 +375,27 @@ class Weights:
     def _note_use(self, name: str) -> None:
         self.gradients[name].reached = True
 
+    def _own_rows(self, name: str, device: torch.device) -> torch.Tensor:
+        """Where the `trained_rows` lie in this rank's part of the weight."""
+        own: Any = own_part(cast(Any, range(len(self.parameters[name]))), self.parameters[name])
+        rows = [own.index(row) for row in self.trained_rows[name] if row in own]
+        return torch.tensor(rows, dtype=torch.long, device=device)
+
+    def _store_rows(self, name: str, rows: torch.Tensor, seed: str) -> None:
+        stored = self.stored(name)
+        rounded = round_into(stored.new_empty(rows.shape), rows, seed, self.device)
+        stored.index_copy_(0, self._own_rows(name, stored.device), rounded)
+
+    def _has_lean_gradient(self, name: str) -> bool:
+        """An embedding's gradient is then sparse, and the head adds its own straight to the step's sum."""
+        return self.policy.lean_embeddings or (name in self.trained_rows and not self.policy.sharded)
+
     def _stays_on_device(self, name: str) -> bool:
         return self._offloaded.get(name) == "device"
 
     def _has_master(self, name: str) -> bool:
-        return self.policy.needs_master(self.parameters[name].shape, self.master_device != self.device)
+        is_elsewhere = self.master_device != self.device
+        return name in self.trained_rows or self.policy.needs_master(self.parameters[name].shape, is_elsewhere)
 
     def _require_agreement(self, names: set[str]) -> None:
         checksum = zlib.crc32(" ".join(sorted(names)).encode())

@@ -72,7 +72,7 @@ def describe_tokens(model: Any, always: Collection[str], args: TrainingArguments
         lines.append(f"Added tokens: {len(added) - known} new, and {known} that the tokenizer had")
     if token_tables(model).keys() & always and (stops := new_stops(args)):
         lines.append(f"End token: the base does not stop at {', '.join(stops.values())} yet")
-    remark = "Such rows of the embeddings and the head train even if the rest is frozen; the counts include all rows"
+    remark = "These tokens' embeddings train even if the others are frozen. The parameter counts include all of them"
     return [*lines, remark] if lines else []
 
 

@@ -50,8 +50,8 @@ class _Gradients:
 
     states: list[Any] | None = None
     bias: torch.Tensor | None = None
-    weight: torch.Tensor | None = None  # of some of the vocabulary, from `first_token` on
-    first_token: int = 0
+    weight: torch.Tensor | None = None  # of the vocabulary's `tokens`
+    tokens: Any = None  # a slice, or indices
     scale: Any = 1.0
 
 
@@ -90,8 +90,7 @@ class _Head:
             if gradients.bias is not None:
                 gradients.bias += gradient.sum(dim=0, dtype=torch.float32) * gradients.scale
             if gradients.weight is not None:
-                gradient = gradient.narrow(1, gradients.first_token, len(gradients.weight))
-                _add_product(gradients.weight, gradient, hidden[rows], gradients.scale)
+                _add_product(gradients.weight, gradient[:, gradients.tokens], hidden[rows], gradients.scale)
         if gradients and gradients.states and hidden_gradient is not None:
             hidden_gradient *= gradients.scale
             gradients.states[index] = (
@@ -166,10 +165,12 @@ class _ChunkedLoss(torch.autograd.Function):
 
 def _wanted(ctx: Any, weight: torch.Tensor, tokens: range, scale: Any) -> _Gradients:
     """Room for the weight's gradient at `tokens`, and along with the last slice, for the other gradients."""
-    gradients = _Gradients(first_token=tokens.start, scale=scale)
+    gradients = _Gradients(tokens=slice(tokens.start, tokens.stop), scale=scale)
     _, needs_weight, needs_bias, *needs_states = ctx.needs_input_grad
     zeros = functools.partial(torch.zeros, dtype=torch.float32, device=weight.device)
-    if needs_weight:
+    if ctx.sum and ctx.sum.rows is not None:
+        gradients.tokens, gradients.weight = ctx.sum.rows, ctx.sum.buffer(len(ctx.sum.rows))
+    elif needs_weight:
         gradients.weight = ctx.sum.buffer(len(tokens)) if ctx.sum else zeros(weight.shape)
     if tokens.stop == len(weight):
         gradients.bias = zeros(len(weight)) if needs_bias else None

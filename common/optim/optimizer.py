@@ -83,7 +83,7 @@ class RotatingOptimizer(Optimizer):
                 kind = type(optimizer).__name__
                 raise UsageError(f"This --optim leaves no masters for the script's {kind}. Use --optim adamw.")
             if hasattr(optimizer, "mng"):
-                embeddings = embedding_names(weights.model) & weights.masters.keys()
+                embeddings = {*embedding_names(weights.model), *weights.trained_rows} & weights.masters.keys()
                 _use_32_bits(optimizer, [weights.masters[name] for name in embeddings])
 
     def named_states(self) -> dict[str, _State]:

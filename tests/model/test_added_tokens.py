@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 from runs import assert_same_run, assert_same_weights, run, run_ranks, saved_weights, summary
+from safetensors.torch import load_file
 from tiny_models import SIZES, padded_batch, write_rows
 from tiny_tokenizers import CHATML, tiny_tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma4TextConfig, GenerationConfig
@@ -77,6 +78,24 @@ def test_shards_keep_the_same_rows_and_the_adapter_carries_them(adding, tmp_path
     assert_same_weights(one, two, 2e-5)
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(two / "adapter")
     assert stock_loss(adapted, AutoTokenizer.from_pretrained(two)) == pytest.approx(summary(two)["eval_loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize("optim", ["adamw", "adafactor"])
+def test_a_few_rows_cost_a_few_rows_and_move_between_shards(flags, tmp_path, optim):
+    """The new token is in the second rank's shard, so the first has nothing of the tables to train."""
+    rows = write_rows(tmp_path / "rows.jsonl", ROWS[:1] * 8)
+    flags = flags | {"dataset": rows, "eval_dataset": rows, "add_tokens": TOKENS[0], "method": "lora", "lora_r": 2}
+    flags |= {"optim": optim, "adam_epsilon": 1e-4 if optim == "adamw" else None, "ema_decay": 0.5, "max_steps": 3}
+    flags |= {"save_steps": 1, "save_total_limit": 0}
+    one = run("train_lisa", **flags, output_dir=tmp_path / "one")
+    state = load_file(one / "checkpoint-1/training_state/rank-00000.safetensors")
+    assert {value.numel() for key, value in state.items() if "embed_tokens" in key or "lm_head" in key} == {1, 32}
+    sharded = {"per_device_train_batch_size": 2, "fsdp": True, "resume_from_checkpoint": one / "checkpoint-1"}
+    two = run_ranks("train_lisa", **flags | sharded, output_dir=tmp_path / "two")
+    back = run("train_lisa", **flags, resume_from_checkpoint=two / "checkpoint-2", output_dir=tmp_path / "back")
+    for out in (two, back):
+        assert_same_weights(one, out, 2e-5)
+        assert_same_weights(one / "ema", out / "ema", 2e-5)
 
 
 def test_the_tokens_stay_tokens_in_a_chat_and_in_its_answers(adding, tmp_path):

@@ -8,6 +8,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from common.args import TrainingArguments
 from common.args.parsing import as_values
 from common.base.files import (
@@ -47,6 +49,16 @@ def migrated(manifest: dict[str, Any]) -> dict[str, Any]:
             last_step, last_scores = history["best"]["last"]
             history["best"]["training"], history["scores"] = [], last_scores if last_step else {}
     return manifest
+
+
+def only_rows(state: torch.Tensor, rows: list[int]) -> torch.Tensor:
+    """Where only some `rows` of an embedding train, 0.1 and 0.2 kept a master, state and average of all."""
+    return state if len(state) == len(rows) else state[rows]
+
+
+def is_in_8_bits(name: str, keys: set[str]) -> bool:
+    """Such state shares its scales between rows, so the moments of the rows that train start again."""
+    return f"optimizer/{name}/qmap1" in keys
 
 
 def changed_data(checkpoint: Path, args: TrainingArguments, data: Splits) -> str | None:

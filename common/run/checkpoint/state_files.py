@@ -20,6 +20,8 @@ from common.optim import RotatingOptimizer
 from common.optim.adafactor import is_replicated
 from common.run.export import refuse_non_finite, saved_buffers
 
+from . import migration
+
 _FOLDER = "training_state"
 
 
@@ -51,7 +53,9 @@ class StateFiles:
         self.keys = [set(file.keys()) for file in self.files]
 
     def names(self, kind: str) -> list[str]:
-        return sorted(key.removeprefix(f"{kind}/") for key in self.keys[0] if key.startswith(f"{kind}/"))
+        return sorted(
+            {key.removeprefix(f"{kind}/") for keys in self.keys for key in keys if key.startswith(f"{kind}/")}
+        )
 
     def whole(self, key: str) -> torch.Tensor:
         parts = [file.get_tensor(key) for file, keys in zip(self.files, self.keys, strict=True) if key in keys]
@@ -65,6 +69,10 @@ def load_training_state(folder: Path, weights: Weights, optimizer: RotatingOptim
     own = process.process_index if weights.policy.sharded and same_layout else 0
 
     def read(key: str, name: str) -> torch.Tensor:
+        if name in weights.trained_rows and not key.startswith("weight/"):
+            rows, parameter, whole = weights.trained_rows[name], weights.parameters[name], files.whole(key)
+            is_own = torch.isin(torch.tensor(rows), own_part(torch.arange(len(parameter)), parameter))
+            return whole if is_replicated(key, whole) else migration.only_rows(whole, rows)[is_own]
         if same_layout:
             return files.files[own].get_tensor(key)
         whole = files.whole(key)
@@ -90,7 +98,9 @@ def load_training_state(folder: Path, weights: Weights, optimizer: RotatingOptim
     states: dict[str, dict] = {}
     for entry in files.names("optimizer"):
         name, _, key = entry.rpartition("/")
-        if weights.stored(name).numel():  # a shard can be empty
+        if name in weights.trained_rows and migration.is_in_8_bits(name, files.keys[0]):
+            continue
+        if weights.trainable_part(name).numel() or weights.policy.factored:  # Adam skips an empty shard
             value = read(f"optimizer/{entry}", name).clone()
             states.setdefault(name, {})[key] = value.item() if value.itemsize == 8 and not value.ndim else value
     optimizer.load_named_states(states, weights)

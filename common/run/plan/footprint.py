@@ -39,9 +39,11 @@ class Footprint:
         self._experts = [name for name, shape in shapes.items() if len(shape) == 3 and min(shape) > 1]
         self._exported = {name for name in shapes if ".lora_" not in name}
         self._mastered = {name for name in shapes if policy.needs_master(shapes[name], self._masters != "device")}
-        self._offloaded_active = work.offloaded if policy.offloads_active else set()
+        self._mastered.update(work.outline.trained_rows)
+        self._offloaded_active = work.offloaded & set(shapes if policy.offloads_active else work.outline.trained_rows)
         self._resident = {name for name, place in work.places.items() if place == "device"}
-        self._state = Counter({n: size * work.own[n] // work.sizes[n] for n, size in work.state_bytes.items()})
+        own, whole = work.own_trained, work.trained_sizes
+        self._state = Counter({name: size * own[name] // whole[name] for name, size in work.state_bytes.items()})
 
     def reading(self) -> Usage:
         """The files are mapped. A weight is copied out of them if its dtype changes, or if it fuses experts."""
@@ -92,7 +94,7 @@ class Footprint:
         offloaded = set() if self._scratch == "device" else active & self._offloaded_active
         for place in {"device", self._masters}:
             self._add(usage, place, "gradients", self._gradient_bytes(active - offloaded))
-        largest, temporary = max(work.own[name] for name in active), Counter[str]()
+        largest, temporary = max(work.own_trained[name] for name in active), Counter[str]()
         # fp32 scratch buffers: rounding needs 1 (bf16) or 3 (fp16), Adafactor 1 more, and copies in flight 2.
         pieces = {torch.bfloat16: 1, torch.float16: 3}.get(self._policy.dtype, 0) + self._policy.factored
         if offloaded and work.on_gpu:
@@ -106,7 +108,8 @@ class Footprint:
             temporary["device"] += max(map(temporary_bytes, shapes), default=0)
         if self._args.optim == "adamw_8bit" and self._masters == self._host:
             # On a CPU, bitsandbytes updates a tensor through five fp32 copies, or three if its state is 32-bit.
-            copies = max(4 * work.own[n] * (5 if self._state[n] < 8 * work.own[n] else 3) for n in active)
+            own = work.own_trained
+            copies = max(4 * own[n] * (5 if self._state[n] < 8 * own[n] else 3) for n in active)
             temporary[self._host] = max(temporary[self._host], copies)
         for place, size in temporary.items():
             self._add(usage, place, "temporaries", size)
@@ -124,7 +127,7 @@ class Footprint:
         work, args, usage = self._work, self._args, self._between_steps(active)
         export = self._copied_bytes(active, self._export_dtype)
         if args.ema_decay:  # the trained weights are set aside while the average is exported
-            export += self._hosted * self._bytes * work.own_elements(work.trained)
+            export += self._hosted * self._bytes * work.trained_elements(work.trained)
         state = model = 0
         if args.save_steps:
             away = [usage[place] for place in usage.keys() - {self._host, "disk"}]
@@ -155,11 +158,14 @@ class Footprint:
         work, policy = self._work, self._policy
         total = policy.checkpoint_dtype.itemsize * work.elements(self._exported)
         total += sum(work.state_bytes[name] for name in (active if policy.frozen_state == "reset" else work.trained))
-        total += 4 * work.elements(active & self._mastered) + self._bytes * work.elements(active - self._mastered)
+        total += 4 * work.trained_elements(active & self._mastered, own=False)
+        total += self._bytes * work.elements(active - self._mastered)
         if policy.checkpoint_dtype != policy.dtype:
-            total += self._bytes * work.elements(work.sizes.keys() - active - work.packable)
+            total += self._bytes * work.elements(
+                work.sizes.keys() - (active - {*work.outline.trained_rows}) - work.packable
+            )
         if self._args.ema_decay:
-            total += 4 * work.elements(work.trained)
+            total += 4 * work.trained_elements(work.trained, own=False)
         if getattr(self._args, "log_layer_norms", False):  # a sketch of each layer
             layers = Counter[str]()
             for name, size in work.sizes.items():
@@ -191,7 +197,7 @@ class Footprint:
         )
         rewritten: float = usage["gradients"] + usage["active_weights"]
         rewritten += usage["activations"] * work.step_rows / work.micro_batch_rows
-        rewritten += 4 * work.own_elements(active) if usage["ema"] else 0
+        rewritten += 4 * work.trained_elements(active) if usage["ema"] else 0
         in_place = self._policy.offloads_active and not usage["active_weights"]
         return round(rewritten + changed / (1 if in_place else work.outline.rotation.interval))
 
@@ -212,12 +218,12 @@ class Footprint:
             self._add(usage, self._scratch, "active_weights", self._bytes * work.own_elements(copies))
         elif policy.quantised:
             self._add(usage, self._host, "precise_weights", self._stored_bytes(packed))
-        self._add(usage, self._masters, "masters", 4 * work.own_elements(active & self._mastered))
+        self._add(usage, self._masters, "masters", 4 * work.trained_elements(active & self._mastered))
         self._add(usage, self._masters, "optimizer_state", sum(self._state[name] for name in active))
         if policy.frozen_state != "reset":
             place = self._host if policy.frozen_state == "offload" else self._masters
             self._add(usage, place, "optimizer_state", sum(self._state[name] for name in work.trained - active))
-        ema = 4 * work.own_elements(work.trainable) if args.ema_decay else 0
+        ema = 4 * work.trained_elements(work.trainable) if args.ema_decay else 0
         if work.offloaded and self._place(args.ema_device) == self._host:
             usage[self._store]["ema"] = ema
         else:

@@ -86,7 +86,7 @@ def _new_trace(work: Workload, active: set[str], rows: float) -> Trace:
             reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:80]}"
         finally:
             logging.disable(logging.NOTSET)
-    rows, elements = math.ceil(rows), work.own_elements(active)
+    rows, elements = math.ceil(rows), work.trained_elements(active)
     peak = Counter(activations=_estimate_activations(work, rows, training=bool(active)), gradients=4 * elements)
     flops = (4 * sum(work.sizes.values()) + 2 * elements) * rows * work.row_tokens
     source = f"layer shapes, as the model does not run on fake tensors ({reason})"
@@ -169,11 +169,12 @@ class MemoryTrace:
     def running(self) -> Iterator["MemoryTrace"]:
         work, memory, self._model = self._work, self.memory, copy.deepcopy(self._work.model)
         host = functools.partial(_FakeHost, memory, "activations", work.on_gpu)
+        is_sparse = work.policy.lean_embeddings or (work.outline.trained_rows and not work.args.fsdp)
         with contextlib.ExitStack() as stack:
             for context in (
                 patch.object(loss_module, "sees_ahead", lambda *_: False),  # it needs values
                 patch.multiple(offloading, HostAllocator=host, Copier=self._copier),
-                *([patch.object(nn.functional, "embedding", _embed)] if work.policy.lean_embeddings else []),
+                *([patch.object(nn.functional, "embedding", _embed)] if is_sparse else []),
                 *(self._as_on_gpu() if work.on_gpu else ()),
                 memory,
             ):
@@ -195,10 +196,12 @@ class MemoryTrace:
         earlier = []  # the sums that the step's earlier micro-batches leave
         for name in active if rows < work.step_rows else ():
             if name not in work.sparse_gradient_sizes:
-                self.weights.gradients[name].add(memory.fake(work.shapes[name], torch.float32, "gradients"))
+                self.weights.gradients[name].add(
+                    memory.fake(self.weights.masters[name].shape, torch.float32, "gradients")
+                )
                 self._count_gradient(self.weights.gradients[name].dense)
             elif not work.policy.offloads_active:
-                earlier.append(memory.fake(work.sparse_gradient_sizes[name], torch.float32, "gradients"))
+                earlier.append(memory.fake(work.gradient_sizes[name], torch.float32, "gradients"))
         memory.work.clear()
         self.loss(batch).backward()
         for name in drawn ^ active:
@@ -292,7 +295,8 @@ class MemoryTrace:
             require_finite=lambda name, weight: None,
             sum_over_ranks=lambda value: [value],
         )
-        self.weights = Weights(model, args, accelerator, work.blocks, work.outline.linear_layers, backend=backend)
+        rows = None if work.args.fsdp else work.outline.trained_rows  # FSDP reduces whole gradients
+        self.weights = Weights(model, args, accelerator, work.blocks, work.outline.linear_layers, rows, backend)
         contrasts = getattr(args, "task", None) == "retrieval"
         self._target_loss = (
             None if contrasts else _UncheckedLoss(work.outline.traces, model, args, accelerator, self._join)

@@ -60,8 +60,12 @@ class Workload:
         self.shards = self.ranks if args.fsdp else 1
         self.own = {name: _largest_shard(shape, self.shards) for name, shape in self.shapes.items()}
         self.sparse_gradient_sizes = self._sparse_gradient_sizes()
-        self.gradient_sizes = self.own | self.sparse_gradient_sizes
-        self.state_bytes = Counter(self.outline.optimizer.planned_state_bytes(self.model))
+        # Of some embeddings only a few rows train, and have a master, a gradient, state and an average.
+        rows = {name: len(rows) * self.shapes[name][1:].numel() for name, rows in self.outline.trained_rows.items()}
+        self.trained_sizes, self.own_trained = self.sizes | rows, self.own | rows
+        self.gradient_sizes = self.own | self.sparse_gradient_sizes | rows
+        whole = self.outline.optimizer.planned_state_bytes(self.model).items()
+        self.state_bytes = Counter({name: size * self.trained_sizes[name] // self.sizes[name] for name, size in whole})
         rotation = self.outline.rotation
         self.trainable = set(rotation.parameters_of(rotation.modules))
         # The draws take long, and are the same under all memory flags.
@@ -92,6 +96,10 @@ class Workload:
 
     def elements(self, names: Iterable[str]) -> int:
         return sum(self.sizes[name] for name in names)
+
+    def trained_elements(self, names: Iterable[str], own: bool = True) -> int:
+        """Those that can train: on the first rank, or on all."""
+        return sum((self.own_trained if own else self.trained_sizes)[name] for name in names)
 
     def own_elements(self, names: Iterable[str]) -> int:
         """Those that the first rank holds."""
@@ -155,7 +163,7 @@ class Workload:
         """For each embedding whose gradient is sparse, the most elements that a step's tokens can give it."""
         tokens, aliases = self.ranks * self.step_rows * self.row_tokens, parameter_aliases(self.model)
         untied = [name for name in embedding_names(self.model) if len(aliases[name]) == 1]
-        sparse = untied if self.policy.lean_embeddings else []
+        sparse = [name for name in untied if self.policy.lean_embeddings or name in self.outline.trained_rows]
         return {name: min(tokens * self.shapes[name][1], self.sizes[name]) for name in sparse}
 
     def _draws(self) -> tuple[list[list[str]], dict[str, float], list[set[str]]]:
