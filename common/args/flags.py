@@ -153,7 +153,7 @@ class TrainingArguments:
         0.0, "how much the KL divergence from the base model, on its own samples, counts in the loss", at_least=0
     )
     replay_dataset: str | list[str] | None = _replay(
-        None, "prompts or texts on which the model is to stay as it was, in place of sampled ones", may_change=True
+        None, "prompts or texts on which the model is to stay as it was, in place of sampled ones"
     )
     compare_with_base: bool = _replay(False, "end with the loss, the drift and a few answers, before and after")
     sampling_batch_size: int = _replay(64, "rows that the base model writes at once", at_least=1, may_change=True)

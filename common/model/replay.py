@@ -23,7 +23,7 @@ from .loss import TargetLoss
 from .predictions import kl_divergence, top_predictions
 from .samples import WRITTEN_TOKENS, Sample, Writer, load_replay_rows
 
-SHARE = 1 / 8  # replayed targets for each of the step's own
+SHARE = 1 / 12  # replayed targets for each of the step's own
 HELD_OUT = 16  # samples that never train, on which drift is measured
 TOP_TOKENS = 64
 _FEWEST_TOKENS = 16  # of a text or an answer

@@ -4,7 +4,7 @@ import itertools
 import json
 
 import pytest
-from runs import run, summary
+from runs import assert_same_run, metrics, run, summary
 from tiny_tokenizers import CHATML
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -12,7 +12,7 @@ from common.args import RotationArguments
 from common.freezing import Rotation
 from common.run.log import describe_run
 
-SHORT = {"lisa_n_layers": 1, "max_steps": 2}
+SHORT = {"lisa_n_layers": 1, "max_steps": 2, "lisa_step_interval": 20}
 
 
 @pytest.mark.parametrize("more", [{}, {"dry_run": True}, {"dry_run": True, "max_steps": None}], ids=str)
@@ -92,3 +92,30 @@ def test_the_record_of_turns_is_bounded_and_keeps_the_coverage(flags, tmp_path, 
 def test_a_rate_too_high_for_the_width_is_warned_of(flags, tmp_path, capsys, rate, warns):
     run("train_lisa", **flags | {"learning_rate": rate}, optim="adafactor", dry_run=True, output_dir=tmp_path)
     assert ("in a model 32 wide, and may ruin it" in capsys.readouterr().out) == warns
+
+
+@pytest.mark.parametrize(
+    ("script", "more", "turns"),
+    [
+        ("train_lisa", {"lisa_n_layers": 1}, [3, 3, 3, 3]),
+        ("train_lisa", {"lisa_n_layers": 1, "max_steps": None, "min_steps": 9}, [2, 2, 2, 2, 1]),
+        ("train_lisa", {"lisa_n_layers": 1, "max_steps": None, "min_steps": 9, "num_train_epochs": 0.5}, [1, 1, 1]),
+        ("train_lisa", {"lisa_n_layers": 1, "lisa_step_interval": 20}, [12]),
+        ("train_random_linear", {"max_instant_params": "50%linear"}, None),
+        ("train_vlm_layerdecay", {"max_instant_params": "60%linear"}, None),
+    ],
+)
+def test_an_interval_that_is_not_given_suits_the_run(flags, vision_flags, tmp_path, script, more, turns):
+    job = (vision_flags("clip") if "vlm" in script else flags) | {"sampler": "shuffle", "max_steps": 12} | more
+    out = run(script, **job, output_dir=tmp_path)
+    if turns:
+        assert [len(list(steps)) for _, steps in itertools.groupby(line["active"] for line in metrics(out))] == turns
+    else:
+        assert summary(out)["coverage"] == 1
+
+
+def test_a_run_that_is_made_longer_keeps_its_interval(flags, tmp_path):
+    job = flags | {"lisa_n_layers": 1, "sampler": "shuffle", "lr_scheduler_type": "constant"}
+    run("train_lisa", **job | {"max_steps": 4}, output_dir=tmp_path / "longer")
+    longer = run("train_lisa", **job, resume_from_checkpoint="auto", output_dir=tmp_path / "longer")
+    assert_same_run(longer, run("train_lisa", **job, lisa_step_interval=1, eval_steps=4, output_dir=tmp_path / "whole"))
