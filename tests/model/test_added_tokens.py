@@ -6,6 +6,7 @@ import shutil
 import peft
 import pytest
 import torch
+from emulator import run_emulated
 from runs import assert_same_run, assert_same_weights, run, run_ranks, saved_weights, summary
 from safetensors.torch import load_file
 from tiny_models import SIZES, padded_batch, write_rows
@@ -96,6 +97,14 @@ def test_a_few_rows_cost_a_few_rows_and_move_between_shards(flags, tmp_path, opt
     for out in (two, back):
         assert_same_weights(one, out, 2e-5)
         assert_same_weights(one / "ema", out / "ema", 2e-5)
+
+
+@pytest.mark.parametrize("optim", ["adamw", "spectral"])
+def test_the_rows_of_offloaded_tables_train_alike_on_a_gpu(adding, tmp_path, optim):
+    flags = adding | {"freeze_embeddings": True, "optim": optim, "max_steps": 2, "mixed_precision": "no"}
+    flags |= {"adam_epsilon": 1e-4 if optim == "adamw" else None, "ema_decay": 0.5}
+    on_gpu = run_emulated("train_lisa", **flags, frozen_device="cpu", output_dir=tmp_path / "gpu")
+    assert_same_weights(run("train_lisa", **flags, output_dir=tmp_path / "cpu"), on_gpu, 2e-5)
 
 
 def test_the_tokens_stay_tokens_in_a_chat_and_in_its_answers(adding, tmp_path):
