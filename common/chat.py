@@ -32,9 +32,11 @@ def main(argv: list[str] | None = None) -> None:
             text = input("> ")
             if loaded.tokenizer.chat_template:
                 messages = write([*messages, {"role": "user", "content": text}])[0]["generated_text"]
-                say(messages[-1]["content"])
+                reply = messages[-1]["content"]
             else:  # training ends such a prompt with a line break
-                say(write(f"{text}\n", return_full_text=False)[0]["generated_text"])
+                reply = write(f"{text}\n", return_full_text=False)[0]["generated_text"]
+            for line in reply.split("\n"):
+                say(line)
 
 
 if __name__ == "__main__":
