@@ -13,6 +13,7 @@ from common.args import TrainingArguments
 from common.freezing.policy import FLOAT_DTYPES
 from common.optim.auto_rate import USUAL_DIVERGENCE
 
+from .attention import use_fused_attention
 from .loading import converted_lazily, read_model
 
 _MIXTURE_ALLOWANCE = 10  # any rounding sends some tokens to other experts, which does no harm
@@ -26,6 +27,8 @@ def why_imprecise(empty: PreTrainedModel, args: TrainingArguments, accelerator: 
     dtype, noise = FLOAT_DTYPES[str(args.mixed_precision)], 0.0
     # The weights stay in their files, and visit the device one at a time.
     model = converted_lazily(read_model(empty, args, None, "auto"), dtype, accelerator.device)
+    if not args.stock_forward:
+        use_fused_attention(model)  # as it will train
     with contextlib.suppress(Exception):
         noise = rounding_noise(model, dtype, accelerator.device)
     if not math.isfinite(noise):
