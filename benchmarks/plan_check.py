@@ -92,7 +92,10 @@ GPU_CASES = {
     "recipe_on_host_in_chunks": Case(
         _LINEAR,
         "llama",
-        _ON_HOST | {"offload_activations": True, "max_chunk_tokens": 2, "per_device_train_batch_size": 6},
+        _ON_HOST | {"offload_activations": True, "max_chunk_tokens": 64, "per_device_train_batch_size": 6},
+    ),
+    "recipe_in_three_places": Case(
+        _LINEAR, "llama", _ON_HOST | {"frozen_device": "disk", "gpu_blocks": 3, "ram_blocks": 3}
     ),
 }
 LAUNCHED_CASES = {

@@ -11,6 +11,7 @@ import argparse
 import bisect
 import math
 import tempfile
+import time
 import weakref
 from collections import Counter
 from dataclasses import dataclass
@@ -134,7 +135,11 @@ def record_steps(work: Workload, steps: int) -> list[Event]:
     def fake_noise(high: int, shape: Any, dtype: torch.dtype, **_: Any) -> torch.Tensor:
         return run.memory.fake(shape, dtype, "temporaries")
 
-    optimizer = work.outline.optimizer
+    def counted_eigh(matrices: torch.Tensor) -> Any:
+        solved.append(len(matrices))
+        return eigh(matrices)
+
+    optimizer, eigh, solved = work.outline.optimizer, torch.linalg.eigh, list[int]()
     with patch.object(trace, "LiveBytes", Recorder), trace.MemoryTrace(work, join=True).running() as run:
         if work.evaluates:
             run.evaluate(work.args.per_device_eval_batch_size)
@@ -142,16 +147,18 @@ def record_steps(work: Workload, steps: int) -> list[Event]:
         for step, active in enumerate(work.active_sets[:steps], start=1):
             run.weights.activate(active)
             optimizer.follow(run.weights, work.policy.frozen_state)
-            for _ in range(min(2, math.ceil(work.step_rows / work.micro_batch_rows))):
+            for _ in range(min(2, math.ceil(work.step_rows / work.data_rows))):
                 run.loss(run.micro_batch(work.micro_batch_rows)[0]).backward()
             run.weights.calls.note("reduce_gradients")  # which itself needs values
             for name, master in run.weights.masters.items():
                 master.grad = run.weights.gradients[name].take(dense=False)
             for group in optimizer.param_groups:
                 group["lr"] = 1e-5
-            with patch.object(torch, "randint", fake_noise):
+            with patch.object(torch, "randint", fake_noise), patch.object(torch.linalg, "eigh", counted_eigh):
                 optimizer.step()
                 run.weights.write_back(step)
+            print(f"Step {step}: the update waits for the solver {len(solved)} times, for {sum(solved):,} matrices")
+            solved.clear()
     return events
 
 
@@ -161,6 +168,7 @@ def plan_and_record(folder: Any, flags: list[str], steps: int) -> list[Event]:
 
     def note(work: Workload, report: list[str]) -> None:
         report_plan(work, report)
+        print(f"Planned within {time.process_time():.1f} CPU seconds of the process's start")
         planned.append(record_steps(work, steps))
 
     with patch.object(planner, "report_plan", note):

@@ -1,5 +1,6 @@
 """What a step moves between the host and an emulated GPU, and what it holds there."""
 
+import json
 import os
 import threading
 from collections import Counter
@@ -38,6 +39,7 @@ def recipe(tmp_path_factory):
     rows = write_rows(folder / "rows.jsonl", [{"text": f"{number**9} " * 9} for number in range(9, 30)])
     flags = {"config": ROOT / "configs/recommended.yaml", "model_name_or_path": folder / "base", "dataset": rows}
     flags |= {"max_instant_params": 0, "learning_rate": 1e-3, "max_steps": 2, "logging_steps": 1, "report_to": "none"}
+    flags |= {"replay_weight": 0, "compare_with_base": False}
     return flags | {"max_length": LENGTH, "eval_dataset_size": 0, "save_steps": 0, "mixed_precision": "no"}
 
 
@@ -97,6 +99,25 @@ def test_weights_go_up_twice_and_gradients_come_down_once_however_many_rows(reci
         assert not counts["new on the disk"] and counts["new in memory"] < 3 * hidden  # the first step's serve again
     assert many["peak"] - few["peak"] < 3 * hidden / 2  # positions and rotary tables, but no hidden states
     assert many["peak"] < 4 * (HEAD + BLOCK + HEAD)  # the head's gradient is never whole beside its weight
+
+
+def test_a_mixed_placement_moves_the_planned_bytes_and_trains_as_the_resident_run(recipe, tmp_path):
+    flags = recipe | {"per_device_train_batch_size": 2, "gradient_checkpointing": True, "frozen_device": "disk"}
+    mixed_flags = flags | {"gpu_blocks": 1, "ram_blocks": 2}
+    streamed = on_emulator(_last_step, **flags, output_dir=tmp_path / "streamed")
+    mixed = on_emulator(_last_step, **mixed_flags, output_dir=tmp_path / "mixed")
+    # A block on the GPU goes up neither for forward, backward nor the update, and only its gradient comes down.
+    assert streamed["up async bytes"] - mixed["up async bytes"] == 3 * 4 * BLOCK
+    assert streamed["down async bytes"] - mixed["down async bytes"] == 4 * BLOCK
+    assert mixed["up blocking bytes"] == streamed["up blocking bytes"] and mixed["down blocking calls"] < 12
+    assert mixed["peak"] - streamed["peak"] <= 4 * BLOCK
+    assert_same_weights(tmp_path / "streamed", tmp_path / "mixed")
+
+    plan = json.loads((run(SCRIPT, **mixed_flags, dry_run=True, output_dir=tmp_path) / "plan.json").read_text())
+    moved = sum(count for name, count in mixed.items() if name.endswith(" bytes"))
+    assert plan["busy_seconds"]["bus"] * plan["speeds"]["bus_bytes_per_second"] == pytest.approx(moved, rel=0.03)
+    stored = [plan[place]["parts"]["offloaded_weights"] for place in ("host", "disk")]
+    assert stored == [4 * (HEAD + BLOCK), 4 * (HEAD + BLOCK)]  # the head and a block; the embedding and a block
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("no", 1e-5), ("bf16", 0.02), ("fp16", 0.005)])

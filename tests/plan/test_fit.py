@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -18,6 +19,7 @@ from common.run.plan import fit, hardware
 SCRIPT = "train_random_linear"
 ROWS = {"max_length": 64, "per_device_train_batch_size": 4, "eval_dataset_size": 0, "max_steps": 1}
 RECIPE = {"config": ROOT / "configs/recommended.yaml", "learning_rate": 1e-3}
+RECIPE |= {"replay_weight": 0, "compare_with_base": False}  # a tiny model is smaller than its samples
 
 
 @pytest.fixture(autouse=True)
@@ -137,6 +139,16 @@ def test_the_disk_is_the_last_place_and_is_not_worn_out_unasked(planned, monkeyp
         planned(**limits, max_steps=10)
     assert re.search("At most 9 steps.*Pass --frozen_device disk", capsys.readouterr().err)
     assert planned(**limits, max_steps=10, frozen_device="disk")["steps"] == 10
+
+
+def test_weights_fill_the_gpu_and_then_ram_before_the_disk(planned, monkeypatch):
+    monkeypatch.setattr(fit, "find_speeds", lambda *_: [replace(hardware.RTX_4090, bus_bytes_per_second=1e3)])
+    flags = {"max_batch_tokens": 64, "gradient_checkpointing": True, "max_instant_params": "0"}
+    wanted = {"frozen_device": "disk", "gpu_blocks": 1, "ram_blocks": 2}
+    by_hand = planned(**flags | wanted)
+    device, host = (f"{part['peak_memory_bytes'] / 1000 + 1}KB" for part in (by_hand, by_hand["host"]))
+    assert planned(**flags, max_memory=device, max_host_memory=host)["chosen"] == wanted
+    assert planned(**flags, max_memory=device, frozen_device="disk")["chosen"] == {}  # which means all of them
 
 
 def _run_on_a_card_of(memory, flags):

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from transformers.models.llama import modeling_llama
 
 from benchmarks.paper_memory import ARCHITECTURES, plan
 from benchmarks.plan_check import CASES, GPU_CASES, planned_and_measured
+from common.run.plan import hardware, timing, trace
 
 SMALL = {"max_length": 32, "per_device_train_batch_size": 2, "eval_dataset_size": 0, "mixed_precision": "no"}
 FULL = SMALL | {"method": "full"}
@@ -63,6 +65,47 @@ def test_the_time_follows_the_arithmetic_the_bus_and_the_disk():
     assert streamed["step_seconds"] == pytest.approx(14 * weights / speeds["bus_bytes_per_second"], rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("llama", {"frozen_device": "cpu"}),
+        ("mixture", {"frozen_device": "cpu", "offload_activations": True, "max_chunk_tokens": 32}),
+        ("llama", {"max_instant_params": "5%linear"}),
+    ],
+    ids=str,
+)
+def test_a_trace_with_stand_ins_gives_the_plan_of_a_whole_one(name, more, monkeypatch):
+    config, left_out = CONFIGS[name](), []
+    config.num_hidden_layers = 10
+    flags = SMALL | {"optim": "spectral", "train_embeddings": True, "gradient_checkpointing": True, "max_steps": 5}
+    use_stand_ins = trace.use_stand_ins
+    monkeypatch.setattr(trace, "use_stand_ins", lambda *args: left_out.append(use_stand_ins(*args)) or left_out[-1])
+    monkeypatch.setattr(
+        timing, "find_speeds", lambda *_: [replace(hardware.RTX_3060, kernels_per_second=1e15, solver_seconds=0)]
+    )
+    short = plan(config, flags | more, "train_random_linear")
+    monkeypatch.setattr(trace, "use_stand_ins", lambda *_: set())
+    monkeypatch.setattr(trace.MemoryTrace, "_most_demanding", lambda self, active: active)
+    whole = plan(config, flags | more, "train_random_linear")
+    assert any(left_out) and short["busy_seconds"] == pytest.approx(whole["busy_seconds"], rel=0.05)
+    assert 1 <= short["peak_memory_bytes"] / whole["peak_memory_bytes"] < 1.1
+    assert short["host"] == whole["host"]
+
+
+def test_replay_is_planned():
+    flags = SMALL | {"max_length": 320, "max_steps": 100, "eval_dataset_size": 4, "per_device_eval_batch_size": 1}
+    config = LlamaConfig(hidden_size=2048, intermediate_size=8192, num_hidden_layers=2, num_attention_heads=16)
+    plain, few, many = (
+        plan(config, flags | more)
+        for more in ({}, {"replay_weight": 1, "sampling_batch_size": 4}, {"replay_weight": 1, "sampling_batch_size": 8})
+    )
+    activations = [one["phases"]["forward and backward"] - one["phases"]["switch"] for one in (plain, few)]
+    assert activations[1] > activations[0] and few["step_seconds"] > plain["step_seconds"]
+    cache = 4 * 41 * 2 * 2 * 2048 * 4  # rows, tokens, blocks, keys and values, their width, and fp32
+    assert 1 < (many["phases"]["sampling"] - few["phases"]["sampling"]) / cache < 2.5
+    assert not plain["sampling_seconds"] and few["sampling_seconds"] == pytest.approx(2 * many["sampling_seconds"], 0.1)
+
+
 def test_generation_and_a_measured_rate_are_planned():
     flags = SMALL | {"eval_dataset_size": 4, "per_device_eval_batch_size": 2}
     plain, more = (
@@ -89,7 +132,15 @@ def test_llama_2_7b_stays_within_its_limits(flags, active, limit):
 
 def test_needs_only_a_config_and_adds_only_its_plan(tmp_path, capsys):
     CONFIGS["llama"]().save_pretrained(tmp_path)
-    run("train_lisa", model_name_or_path=tmp_path, output_dir=tmp_path, dry_run=True, max_steps=20, **SMALL)
+    run(
+        "train_lisa",
+        model_name_or_path=tmp_path,
+        output_dir=tmp_path,
+        dry_run=True,
+        max_steps=20,
+        lisa_step_interval=20,
+        **SMALL,
+    )
     assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "plan.json"]
     planned = json.loads((tmp_path / "plan.json").read_text())
     assert (planned["total_params"], planned["active_params"]) == (TOTAL, TOTAL - 2 * BLOCK)

@@ -37,6 +37,8 @@ def save_training_state(folder: Path, weights: Weights, optimizer: RotatingOptim
     # safetensors refuses tensors that share memory, as a master and its weight, or 8-bit Adam's code books, do.
     seen: set[int] = set()
     for key, tensor in tensors.items():
+        if weights.policy.offloads_active and key.startswith("master/") and not tensor.is_cpu:
+            tensor = weights.host.copy(tensor)  # of --gpu_blocks, for which RAM may have no room
         tensor = tensor.cpu().contiguous()
         tensors[key] = tensor.clone() if tensor.untyped_storage().data_ptr() in seen else tensor
         seen.add(tensor.untyped_storage().data_ptr())

@@ -49,6 +49,8 @@ def _time(plan: dict[str, Any], work: Workload) -> list[str]:
         image = f" and one image of {work.image_side} px" if work.image_side else ""
         rows = f"Each row is taken to have {work.length:,} tokens{image}, since {work.data}"
     lines = [f"A step: {plan['rows_per_step']:,} row(s), about {plan['tokens_per_step']:,} tokens. {rows}"]
+    if work.replayed.rows:
+        lines.append(f"  replay adds {work.replayed.rows:,} row(s) of up to {work.replayed.length} tokens to each")
     for estimate in (plan, *plan["on_other_cards"]):
         seconds, speeds = estimate["step_seconds"], estimate["speeds"]
         run = f", and {_duration(seconds * work.steps)} for {work.steps:,} step(s)" if work.steps else ""
@@ -60,6 +62,9 @@ def _time(plan: dict[str, Any], work: Workload) -> list[str]:
             f"Time: about {_duration(seconds)} a step{run}, bound by the {estimate['bound_by']} ({busy})",
             f"  {speeds['source']}: {' and '.join(rates)}{disk if estimate['busy_seconds']['disk'] else ''}",
         ]
+        if estimate["sampling_seconds"]:
+            sampling = f"{work.replayed.sampled:,} rows, in about {_duration(estimate['sampling_seconds'])}"
+            lines.append(f"  before the first step, the base model writes {sampling}")
     return lines
 
 

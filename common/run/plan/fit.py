@@ -31,7 +31,7 @@ from .hardware import Speeds, find_speeds, free_gpu_bytes, free_host_bytes, need
 from .planner import plan_memory
 from .timing import estimate_step
 from .trace import TRACED
-from .workload import PLACEMENT_FLAGS, Workload
+from .workload import PLACEMENT_FLAGS, QUICK_FLAGS, Workload
 
 _Flags = dict[str, Any]
 _MOST_WRITES = 10e12  # bytes in a run: a sixtieth of the life of a common drive
@@ -45,6 +45,7 @@ _REASONS = {
     "per_device_train_batch_size": "larger micro-batches do not fit",
     "gradient_accumulation_steps": "a step keeps its rows",
     "per_device_eval_batch_size": "evaluation batches of this size fit",
+    "sampling_batch_size": "that many samples fit, and share each pass over the weights",
     "gradient_checkpointing": "the activations of all blocks do not fit",
     "checkpointed_blocks": "the other blocks' activations fit",
     "offload_activations": "even the checkpointed activations do not fit",
@@ -131,6 +132,7 @@ class _Search:
             flags = before
         elif (found := self.least_that_fits()) is not None:
             flags = self._fastest(*found)
+            flags = flags if self._args.eval_only else self._with_more_evaluated(flags)
             self._spare_disk(flags)
         else:
             raise self._nothing_fits()
@@ -169,6 +171,7 @@ class _Search:
         """Where weights, gradients, activations and state can be, about fastest first, with the least at once."""
         args, work = self._args, self._work
         least = method | self._unset({"per_device_eval_batch_size": 1})
+        least |= self._unset({"sampling_batch_size": 1} if work.replayed.sampled else {})
         if not args.eval_only:
             splits = self._row_splits() if work.image_side else [{"max_batch_tokens": work.row_tokens}]
             recomputes = {"gradient_checkpointing": True} if recomputable_parts(work.model) else {}
@@ -231,9 +234,15 @@ class _Search:
 
         for ladder in ladders():
             for index, rung in enumerate(ladder):
-                if self._fits(rung.flags):
+                if self._has_room(rung):
                     return rung, ladder[index + 1 :]
         return None
+
+    def _has_room(self, rung: _Rung) -> bool:
+        """Chunks are tried on a whole step first. That usually fits, and then saves a trace."""
+        is_chunked = {"max_chunk_tokens", "max_batch_tokens"} <= rung.flags.keys()
+        whole = rung.flags | {"max_batch_tokens": self._work.step_rows * self._work.row_tokens}
+        return (is_chunked and self._fits(whole)) or self._fits(rung.flags)
 
     def _fastest(self, first: _Rung, below: list[_Rung]) -> _Flags:
         """A leaner rung leaves more room for weights. That can win, unless the device bounds the step already."""
@@ -241,7 +250,7 @@ class _Search:
         for rung in below if first.competes and self._places_weights(best) else ():
             if not self._waits_for_copies(best):
                 break
-            if rung.competes and self._fits(rung.flags):
+            if rung.competes and self._has_room(rung):
                 best = min(best, self._filled(rung.flags), key=self._cost)
         return best
 
@@ -251,11 +260,11 @@ class _Search:
         if args.eval_only:
             return self._placed(self._with_more_evaluated(flags))
         if not self._places_weights(flags):
-            return self._with_more_evaluated(self._with_less_work(flags))
+            return self._with_less_work(flags)
         best = self._placed(flags)
         if not self._waits_for_copies(best):
             best = min(self._placed(self._with_less_work(flags)), best, key=self._cost)
-        return self._with_more_evaluated(best)
+        return best
 
     def _places_weights(self, flags: _Flags) -> bool:
         """Under the user's own --frozen_device, all weights go there."""
@@ -312,11 +321,15 @@ class _Search:
         return flags
 
     def _with_more_evaluated(self, flags: _Flags) -> _Flags:
-        if "per_device_eval_batch_size" not in flags:
-            return flags
-        args = self._args
-        most = _GENERATED_ROWS if args.eval_generate and self._streams(flags) else args.per_device_eval_batch_size
-        return self._largest([flags | {"per_device_eval_batch_size": rows} for rows in range(1, most + 1)])
+        """Larger batches for evaluation and for sampling."""
+        for name, generates in {
+            "per_device_eval_batch_size": self._args.eval_generate,
+            "sampling_batch_size": True,
+        }.items():
+            most = _GENERATED_ROWS if generates and self._streams(flags) else getattr(self._args, name)
+            if name in flags:
+                flags = self._largest([flags | {name: rows} for rows in range(1, most + 1)])
+        return flags
 
     def _in_rows(self, flags: _Flags, name: str, most_tokens: float) -> _Flags:
         row = self._work.row_tokens
@@ -453,14 +466,14 @@ class _Search:
         return self._plans[key]
 
     def _workload(self, flags: _Flags) -> Workload:
-        placement = {name: flags[name] for name in PLACEMENT_FLAGS if name in flags}
-        flags = {name: value for name, value in flags.items() if name not in placement}
+        quick = {name: flags[name] for name in QUICK_FLAGS if name in flags}
+        flags = {name: value for name, value in flags.items() if name not in quick}
         key = frozenset(flags.items())
         if key not in self._workloads:
             args = _with(self._args, flags | {"dry_run": True, "dry_run_device": self._machine.kind})
             outline = dataclasses.replace(self._outline_run(args), traces=self._traces)
             self._workloads[key] = Workload(outline, args, self._machine.ranks, self._data)
-        return self._workloads[key].placed(placement) if placement else self._workloads[key]
+        return self._workloads[key].changed(quick)
 
     def _is_valid(self, flags: _Flags) -> bool:
         """Whether the script takes these flags beside the user's."""

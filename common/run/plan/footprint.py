@@ -13,6 +13,9 @@ from common.data.batches import PROBE_TARGETS
 from common.freezing.policy import FLOAT_DTYPES
 from common.freezing.storage import PACKED_BYTES, PIECE
 from common.model.added_tokens import token_tables
+from common.model.replay import HELD_OUT
+from common.model.samples import WRITTEN_TOKENS
+from common.optim.auto_rate import SAMPLE_TOKENS, SAMPLES
 from common.optim.spectral import temporary_bytes
 
 from .workload import Workload
@@ -74,19 +77,35 @@ class Footprint:
     def evaluating(self, active: set[str], peak: Counter[str]) -> Usage:
         usage, args = self._between_steps(active), self._args
         usage["device"].update(peak, gathered_weights=self._unsharded(set())["gathered_weights"])
-        if args.eval_generate:  # keys and values, and some fp32 copies of one token's logits
-            text = self._work.model.config.get_text_config()
-            head_size = getattr(text, "head_dim", None) or text.hidden_size // getattr(text, "num_attention_heads", 1)
-            heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 1)
-            each_token = 2 * (text.num_hidden_layers + 1) * heads * head_size * self._policy.compute_dtype.itemsize
-            each_row = (self._work.length + args.max_new_tokens) * each_token + 3 * 4 * text.vocab_size
+        if args.eval_generate:
+            each_row = self._generation_bytes(self._work.length + args.max_new_tokens)
             usage["device"]["generation"] = args.per_device_eval_batch_size * each_row
         return usage
+
+    def sampling(self, peak: Counter[str]) -> Usage:
+        """The base model writes the rows to replay, before anything trains. It reads their prompts at once."""
+        work, replayed, usage = self._work, self._work.replayed, self.placing()
+        widest = max(max(shape[-2:]) for name, shape in work.shapes.items() if work.block_of[name] and shape)
+        prompt = (replayed.length - WRITTEN_TOKENS) * 4 * widest * self._policy.autocast_dtype.itemsize
+        each_row, rows = self._generation_bytes(replayed.length) + prompt, max(HELD_OUT, replayed.sampled - HELD_OUT)
+        usage["device"].update({part: size for part, size in peak.items() if part != "activations"})
+        usage["device"]["generation"] = min(rows, self._args.sampling_batch_size) * each_row
+        usage["device"]["gathered_weights"] = self._unsharded(set())["gathered_weights"]
+        return usage
+
+    def _generation_bytes(self, tokens: int) -> int:
+        """For one row: keys and values, and some fp32 copies of one token's logits."""
+        text = self._work.model.config.get_text_config()
+        head_size = getattr(text, "head_dim", None) or text.hidden_size // getattr(text, "num_attention_heads", 1)
+        heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 1)
+        each_token = 2 * (text.num_hidden_layers + 1) * heads * head_size * self._policy.compute_dtype.itemsize
+        return tokens * each_token + 3 * 4 * text.vocab_size
 
     def probing(self, active: set[str], peak: Counter[str]) -> Usage:
         """--learning_rate auto runs a few rows after an update, and keeps the log-probabilities of their targets."""
         usage, vocabulary = self.computing(active, peak), self._work.model.config.get_text_config().vocab_size
-        self._add(usage, self._host, "temporaries", 5 * PROBE_TARGETS * vocabulary)  # fp32, and a quarter to spare
+        targets = PROBE_TARGETS + SAMPLES * SAMPLE_TOKENS
+        self._add(usage, self._host, "temporaries", 5 * targets * vocabulary)  # fp32, and a quarter to spare
         return usage
 
     def updating(self, active: set[str]) -> Usage:
@@ -139,7 +158,7 @@ class Footprint:
                 own_masters = active - self._mastered - self._offloaded_active
                 state += self._bytes * work.elements(own_masters) if work.on_gpu else 0
                 if resident := self._resident & self._offloaded_active:  # of which some draw has the most
-                    state += self._bytes * max(work.elements(resident.intersection(one)) for one in work.active_sets)
+                    model += self._bytes * max(work.elements(resident.intersection(one)) for one in work.active_sets)
         if self._store == self._host:
             usage[self._host]["saved_copies"] = max(export, model + state)
         else:
@@ -196,7 +215,7 @@ class Footprint:
             if work.places.get(name) == "disk"
         )
         rewritten: float = usage["gradients"] + usage["active_weights"]
-        rewritten += usage["activations"] * work.step_rows / work.micro_batch_rows
+        rewritten += usage["activations"] * work.step_rows / work.data_rows
         rewritten += 4 * work.trained_elements(active) if usage["ema"] else 0
         in_place = self._policy.offloads_active and not usage["active_weights"]
         return round(rewritten + changed / (1 if in_place else work.outline.rotation.interval))

@@ -35,7 +35,8 @@ def report_plan(work: Workload, report: list[str]) -> None:
             say("Planning…")
         plan = plan_memory(work)
         plan |= plan_time(work, plan["disk_write_bytes_per_step"])
-        say("\n".join([*report, *describe_plan(plan, work)]))
+        for line in [*report, *describe_plan(plan, work)]:
+            say(line)
         if args.output_dir:
             try:
                 Path(args.output_dir).mkdir(parents=True, exist_ok=True)
@@ -66,6 +67,9 @@ def plan_memory(work: Workload, traced: bool = True) -> dict[str, Any]:
     phases = [("loading", footprint.reading()), ("loading", footprint.placing())]
     if work.evaluates:
         phases.append(("evaluation", footprint.evaluating(most_active, evaluation.peak)))
+    if work.replayed.sampled:
+        predicted = trace(set(), max(1, work.replayed.predicted_tokens / work.row_tokens)).peak
+        phases += [("sampling", footprint.sampling(predicted)), ("sampling", footprint.computing(set(), predicted))]
     for active, micro_batch in zip(periods, training, strict=True):
         phases += [
             ("forward and backward", footprint.computing(active, micro_batch.peak)),
@@ -84,6 +88,7 @@ def plan_memory(work: Workload, traced: bool = True) -> dict[str, Any]:
         "device": args.dry_run_device,
         "num_processes": work.ranks,
         "activations_from": next((one.source for one in traces if one.source != TRACED), TRACED),
+        "from_data": bool(work.splits),
         "chosen": args.chosen or {},
         **_peak(phases, "device"),
         "host": _peak(phases, "host" if work.on_gpu else "device"),

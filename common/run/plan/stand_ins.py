@@ -1,11 +1,11 @@
 """Shortens a trace: of the blocks that would do the same, one runs, and its work counts for all.
 
-A block can be left out only if nothing but its input outlives it: under a checkpoint with no matrix that trains, or in
-an evaluation. Its stand-in holds that input and fetches the block's weights, so memory and copies are as they would be.
+A block can be left out only if nothing but its input outlives it: under a checkpoint where next to nothing trains, or
+in an evaluation. Its stand-in holds that input and fetches the block's weights, so memory and copies stay as they are.
 """
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -18,23 +18,28 @@ from common.freezing.streaming import in_backward
 from .fake_tensors import LiveBytes
 from .workload import Workload
 
+_NEXT_TO_NOTHING = 0.01  # of a block's parameters, such as its norms and its router
 
-def use_stand_ins(model: nn.Module, work: Workload, active: set[str], memory: LiveBytes) -> None:
-    """For a pass that trains the parameters `active`, or without any, for an evaluation."""
+
+def use_stand_ins(model: nn.Module, work: Workload, active: set[str], memory: LiveBytes) -> set[str]:
+    """For a pass that trains `active`, or without any, for an evaluation. Returns those that get no gradient now."""
     names = list(work.shapes)
     first_active = min(map(names.index, active), default=len(names))
     has_backward = {work.block_of[name] for name in names[first_active:]}
-    trains = {work.block_of[name] for name in active if len(work.shapes[name]) > 1}
-    groups = defaultdict[Any, list[nn.Module]](list)
+    excess = Counter[str]()  # of what trains in a block, over next to nothing
+    for name, size in work.sizes.items():
+        excess[work.block_of[name]] += size * (name in active) - int(size * _NEXT_TO_NOTHING)
+    groups = defaultdict[Any, list[str]](list)
     for name in work.blocks:
-        block = model.get_submodule(name)
-        is_recomputed = getattr(block, "gradient_checkpointing", False)
-        runs = name == work.blocks[0] or name in trains or (active and not is_recomputed)
-        groups[name if runs else (work.block_kinds[name], name in has_backward)].append(block)
-    for first, *others in groups.values():
+        is_recomputed = getattr(model.get_submodule(name), "gradient_checkpointing", False)
+        runs = name == work.blocks[0] or excess[name] > 0 or (active and not is_recomputed)
+        groups[name if runs else (work.block_kinds[name], name in has_backward)].append(name)
+    for first, *others in (map(model.get_submodule, group) for group in groups.values()):
         _wrap(first, functools.partial(_counted, memory, 1 + len(others)))
         for block in others:
             _wrap(block, functools.partial(_stand_in, memory, block))
+    left_out = {name for group in groups.values() for name in group[1:]}
+    return {name for name in active if work.block_of[name] in left_out}
 
 
 def _wrap(block: Any, wrapper: Callable) -> None:

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
 from common.freezing.layers import head_names
@@ -16,6 +15,7 @@ from .workload import Workload
 
 _UPDATE_BYTES = 80  # that norms, the optimizer and rounding move for each active parameter
 _UPDATE_KERNELS = {"tensor": 30, "piece": 15, "batch": 40}  # that the update launches for each
+_BLOCK_KERNELS = 60  # in a forward pass
 _Phase = tuple[float, float, float]  # seconds of the device, and bytes on the bus and on the disk
 
 
@@ -38,6 +38,7 @@ def estimate_step(work: Workload, disk_writes: int, speeds: Speeds) -> dict[str,
     busy = {name: sum(column) for name, column in zip(names, zip(*times, strict=True), strict=True)}
     return {
         "step_seconds": sum(map(max, times)),
+        "sampling_seconds": _sampling_seconds(work, speeds),
         "bound_by": max(names, key=busy.__getitem__),
         "busy_seconds": busy,
         "speeds": dataclasses.asdict(speeds),
@@ -47,27 +48,38 @@ def estimate_step(work: Workload, disk_writes: int, speeds: Speeds) -> dict[str,
 def _pass(work: Workload, speeds: Speeds, backward: bool) -> _Phase:
     """A step's forward or backward passes."""
     args, trace = work.args, find_trace(work, work.heaviest_periods[0], work.micro_batch_rows)
-    scale = work.step_tokens / (trace.rows * work.row_tokens)
-    micro_batches = args.gradient_accumulation_steps
-    if args.max_batch_tokens:
-        micro_batches = min(math.ceil(work.step_tokens / args.max_batch_tokens), work.step_rows)
+    tokens, micro_batches = work.step_tokens + work.replayed.rows * work.replayed.length, work.micro_batches
+    scale = tokens / (trace.rows * work.row_tokens)
     if getattr(args, "grad_cache", False):
         scale *= 4 / 3  # forward runs twice
     done = Counter({kind: count for (when, kind), count in trace.work.items() if when == backward})
     kernels = done["flops"] / speeds.flops_per_second + done["device bytes"] / speeds.device_bytes_per_second
     launches = done["kernels"] * max(scale, micro_batches) / speeds.kernels_per_second
 
-    # The head stays for its backward pass, and of an embedding only some rows travel.
-    head = [] if backward else head_names(work.model)
-    streamed = _bytes_by_place(work, (name for name in work.places if work.block_of[name] or name in head))
+    streamed = _streamed_bytes(work, with_head=not backward)  # which stays for its backward pass
     uploads = done["weight uploads"] * (1 - streamed["device"] / max(1, streamed.total()))  # as traced, none stays
     copied = (uploads + done["gradient copies"]) * micro_batches + done["activation copies"] * scale
     return max(kernels * scale, launches), copied, streamed["disk"] * micro_batches
 
 
-def _bytes_by_place(work: Workload, names: Iterable[str]) -> Counter[str]:
-    sizes = Counter[str]()
-    for name in names:
+def _sampling_seconds(work: Workload, speeds: Speeds) -> float:
+    """Each new token of a batch takes a pass over the weights, with little to compute."""
+    batches, streamed = math.ceil(work.replayed.sampled / work.args.sampling_batch_size), _streamed_bytes(work, True)
+    parameters, rows = sum(work.sizes.values()), work.replayed.sampled / max(1, batches)
+    each_pass = max(
+        parameters * work.policy.dtype.itemsize / speeds.device_bytes_per_second,
+        parameters * 2 * rows / speeds.flops_per_second,
+        len(work.blocks) * _BLOCK_KERNELS / speeds.kernels_per_second,
+        work.on_gpu * (streamed["cpu"] + streamed["disk"]) / speeds.bus_bytes_per_second,
+        streamed["disk"] / speeds.disk_bytes_per_second,
+    )
+    return batches * work.replayed.written * each_pass
+
+
+def _streamed_bytes(work: Workload, with_head: bool) -> Counter[str]:
+    """Of the offloaded weights that a pass reads, by place. Of an embedding it reads only some rows."""
+    sizes, head = Counter[str](), head_names(work.model) if with_head else []
+    for name in (name for name in work.places if work.block_of[name] or name in head):
         sizes[work.places[name]] += work.policy.frozen_dtype(name in work.packable).itemsize * work.sizes[name]
     return sizes
 
@@ -97,9 +109,16 @@ def _update_copies(work: Workload) -> float:
     elements = {name: share * work.gradient_sizes[name] for name, share in work.active_shares.items()}
     if policy.secondary_device:  # gradients go, masters return, and the host does the update
         return 16 * sum(elements.values())
+    sketches = sum(share * _sketch_bytes(work, name) for name, share in work.active_shares.items())
     away = [name for name in elements if work.places.get(name, "device") != "device"]
     if policy.offloads_active:  # gradients go up, and weights up and down
         gradients = sum(elements[name] for name in elements if name in work.places)
-        return 4 * gradients + 2 * policy.dtype.itemsize * sum(elements[name] for name in away)
+        return sketches + 4 * gradients + 2 * policy.dtype.itemsize * sum(elements[name] for name in away)
     switched = sum(elements[name] for name in away if work.active_shares[name] < 1)
-    return 2 * policy.dtype.itemsize * switched / rotation.interval
+    return sketches + 2 * policy.dtype.itemsize * switched / rotation.interval
+
+
+def _sketch_bytes(work: Workload, name: str) -> int:
+    shape = work.shapes[name]
+    is_flattened = work.args.optim == "spectral" and work.block_of[name] and len(shape) in (2, 3)
+    return 4 * shape[-1] * min(DIRECTIONS, *shape[-2:]) if is_flattened else 0

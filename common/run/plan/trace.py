@@ -44,6 +44,7 @@ TRACED = "fake tensors"
 _TRACED_CHUNKS = 3  # the one in use, and one in each direction on the bus. More hold no more of the device
 # A trace is kept under all flags but those that are known not to bear on it.
 _NOT_FOR_TRAINING = {"max_memory", "max_host_memory", "per_device_eval_batch_size", "max_batch_tokens"}
+_NOT_FOR_TRAINING |= {"sampling_batch_size"}
 _NOT_FOR_TRAINING |= set(PLACEMENT_FLAGS)  # all blocks are traced as streamed, and `Footprint` adds those that stay
 _NOT_FOR_EVALUATION = _NOT_FOR_TRAINING | {"per_device_train_batch_size", "gradient_accumulation_steps"}
 _NOT_FOR_EVALUATION |= {"gradient_checkpointing", "checkpointed_blocks", "offload_activations"}
@@ -65,9 +66,9 @@ def find_trace(work: Workload, active: set[str], rows: float) -> Trace:
     flags = {flag.name: getattr(work.args, flag.name) for flag in fields(work.args) if flag.name not in ignored}
     if work.on_gpu:  # to which RAM and the disk are the same
         flags |= {"frozen_device": bool(work.args.frozen_device), "gradient_device": None}
-    key = repr(flags), frozenset(active), rows
+    key = repr(flags), frozenset(active), rows, bool(active) and work.data_rows < work.step_rows
     if key not in work.outline.traces:
-        work.outline.traces[key] = _new_trace(work.placed(dict.fromkeys(PLACEMENT_FLAGS)), active, rows)
+        work.outline.traces[key] = _new_trace(work.changed(dict.fromkeys(PLACEMENT_FLAGS)), active, rows)
     return work.outline.traces[key]
 
 
@@ -186,15 +187,14 @@ class MemoryTrace:
         work, memory = self._work, self.memory
         drawn, active = active, self._most_demanding(active) if work.policy.offloads_active else active
         self.weights.activate(active)
-        if self._shortened:
-            use_stand_ins(self._model, work, active, memory)
+        left_out = use_stand_ins(self._model, work, active, memory) if self._shortened else set()
         self._model.train()
         batch, traced_rows = self.micro_batch(rows)
         memory.restart()
         for name in active:
             self._watch_gradient(name)
         earlier = []  # the sums that the step's earlier micro-batches leave
-        for name in active if rows < work.step_rows else ():
+        for name in active if work.data_rows < work.step_rows else ():
             if name not in work.sparse_gradient_sizes:
                 self.weights.gradients[name].add(
                     memory.fake(self.weights.masters[name].shape, torch.float32, "gradients")
@@ -204,7 +204,11 @@ class MemoryTrace:
                 earlier.append(memory.fake(work.gradient_sizes[name], torch.float32, "gradients"))
         memory.work.clear()
         self.loss(batch).backward()
-        for name in drawn ^ active:
+        if work.data_rows >= work.step_rows:  # otherwise their sums are among the earlier micro-batches'
+            memory.peak["gradients"] += 4 * work.own_elements(
+                left_out - work.offloaded if work.policy.offloads_active else left_out
+            )
+        for name in drawn ^ (active - left_out):
             self._count_gradient_work(name, batch.tokens, sign=1 if name in drawn else -1)
         return Trace(memory.peak, traced_rows, round(memory.most_offloaded * rows / traced_rows), memory.work)
 

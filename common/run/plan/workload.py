@@ -22,7 +22,17 @@ from common.freezing.policy import StoragePolicy
 from common.model import load_config
 from common.run.outline import Outline
 
+from .replayed import Replayed
+
 PLACEMENT_FLAGS = ("gpu_blocks", "ram_blocks")  # they change where weights are, and nothing else
+# These bear on nothing that an `Outline` or a `Workload` holds.
+QUICK_FLAGS: tuple[str, ...] = (
+    *PLACEMENT_FLAGS,
+    "per_device_eval_batch_size",
+    "sampling_batch_size",
+    "max_batch_tokens",
+)
+QUICK_FLAGS += ("max_chunk_tokens", "offload_activations", "checkpointed_blocks", "offload_active", "gradient_device")
 _FLEXIBLE_SIDE = 448  # pixels, for towers whose config states no size
 _SAMPLED_ROWS = 32  # for the mean length
 
@@ -48,6 +58,14 @@ class Workload:
             self.evaluates = self.splits.eval is not None
         self.row_tokens = self.length * self.outline.sequences_per_row
 
+        # What takes long to work out, and is the same under all flags that leave the result as it is.
+        method = repr([getattr(args, flag.name) for flag in fields(args) if not flag.metadata.get("may_change")])
+        known = self.outline.traces.setdefault((method, self.steps, self.ranks, self.step_rows), {})
+        if "replayed" not in known:
+            tokens = self.step_rows * self.row_tokens
+            known["replayed"] = Replayed.of(self.model, args, self.splits, self.ranks, tokens, self.steps)
+        self.replayed: Replayed = known["replayed"]
+
         self.file_dtype = load_config(args).dtype or torch.float32
         self.policy = StoragePolicy(args)
         self.packable = self.policy.packable(self.outline.linear_layers)
@@ -68,19 +86,20 @@ class Workload:
         self.state_bytes = Counter({name: size * self.trained_sizes[name] // self.sizes[name] for name, size in whole})
         rotation = self.outline.rotation
         self.trainable = set(rotation.parameters_of(rotation.modules))
-        # The draws take long, and are the same under all memory flags.
-        method = repr([getattr(args, flag.name) for flag in fields(args) if flag.metadata.get("group") != "Memory"])
-        if (method, self.steps) not in self.outline.traces:
-            self.outline.traces[method, self.steps] = self._draws()
-        self.active_sets, self.active_shares, heaviest = self.outline.traces[method, self.steps]
+        if "draws" not in known:
+            known["draws"] = self._draws()
+        self.active_sets, self.active_shares, self._heaviest = known["draws"]
         self.trained = set(self.active_shares)
-        self.heaviest_periods = heaviest[:1] if self.policy.offloads_active else heaviest
 
-    def placed(self, placement: dict[str, int | None]) -> "Workload":
-        """A quick copy with other `PLACEMENT_FLAGS`."""
+    @property
+    def heaviest_periods(self) -> list[set[str]]:
+        return self._heaviest[:1] if self.policy.offloads_active else self._heaviest
+
+    def changed(self, flags: dict[str, Any]) -> "Workload":
+        """A copy with other `QUICK_FLAGS`."""
         work = copy.copy(self)
         work.args = copy.copy(self.args)
-        vars(work.args).update(placement)
+        vars(work.args).update(flags)
         work.policy = StoragePolicy(work.args)
         work.places = work.policy.places(self.model, self.blocks, self.outline.linear_layers)
         return work
@@ -107,7 +126,20 @@ class Workload:
 
     @property
     def micro_batch_rows(self) -> float:
-        """The most tokens in a micro-batch, in longest rows."""
+        """The most tokens in a micro-batch, in longest rows. Replayed rows come on top of --max_batch_tokens."""
+        replayed = math.ceil(self.replayed.rows / self.micro_batches) * self.replayed.length
+        return self.data_rows + replayed / self.row_tokens
+
+    @property
+    def micro_batches(self) -> int:
+        """In a mean step."""
+        if not self.args.max_batch_tokens:
+            return self.args.gradient_accumulation_steps
+        return min(math.ceil(self.step_tokens / self.args.max_batch_tokens), self.step_rows)
+
+    @property
+    def data_rows(self) -> float:
+        """`micro_batch_rows` without the replayed ones."""
         if not self.args.max_batch_tokens:
             return self.args.per_device_train_batch_size
         return min(max(1, self.args.max_batch_tokens / self.row_tokens), self.step_rows)
@@ -161,7 +193,8 @@ class Workload:
 
     def _sparse_gradient_sizes(self) -> dict[str, int]:
         """For each embedding whose gradient is sparse, the most elements that a step's tokens can give it."""
-        tokens, aliases = self.ranks * self.step_rows * self.row_tokens, parameter_aliases(self.model)
+        tokens = self.ranks * (self.step_rows * self.row_tokens + self.replayed.rows * self.replayed.length)
+        aliases = parameter_aliases(self.model)
         untied = [name for name in embedding_names(self.model) if len(aliases[name]) == 1]
         sparse = [name for name in untied if self.policy.lean_embeddings or name in self.outline.trained_rows]
         return {name: min(tokens * self.shapes[name][1], self.sizes[name]) for name in sparse}

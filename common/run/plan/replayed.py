@@ -1,0 +1,45 @@
+"""What replay adds to a run: rows in each step, and the time and memory to sample them first."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from common.data import Splits
+from common.data.batches import step_targets
+from common.model.replay import HELD_OUT, pool_size, rows_per_step
+from common.model.samples import LONGEST_ROW, WRITTEN_TOKENS, Writer
+
+_QUESTION_TOKENS = 20  # that a chat model writes before its answer
+_PREDICTED_AT_ONCE = 8  # rows
+_USUAL_STEPS = 1000  # of a run whose length is not known
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """Of one rank."""
+
+    rows: int = 0  # in a step
+    length: int = 0  # of a row, at most
+    written: int = 0  # tokens of a row, each of which takes a pass over the weights
+    sampled: int = 0  # rows, before the first step
+
+    @property
+    def predicted_tokens(self) -> int:
+        """At once, as the base model's predictions on its samples are stored."""
+        return _PREDICTED_AT_ONCE * self.length
+
+    @classmethod
+    def of(cls, model: Any, args: Any, splits: Splits | None, ranks: int, tokens: int, steps: int | None) -> "Replayed":
+        """Without data, the model is taken to be no chat model, and all of a step's `tokens` to be targets."""
+        if args.eval_only or not (args.replay_weight or args.compare_with_base):
+            return cls()
+        length, written = 1 + WRITTEN_TOKENS, WRITTEN_TOKENS
+        writer = Writer(model, args) if splits else None
+        if are_chats := bool(writer and writer.template):
+            written += 2 * _QUESTION_TOKENS  # shorter questions wait for the longest
+            length = min(LONGEST_ROW, len(writer.prompt("")) + _QUESTION_TOKENS + WRITTEN_TOKENS)  # type: ignore[union-attr]
+        targets = step_targets(splits.train, args, ranks) if splits else ranks * tokens
+        rows = rows_per_step(targets, are_chats) if args.replay_weight else 0
+        sampled = 0 if args.resumed else HELD_OUT + pool_size(rows * (steps or _USUAL_STEPS))
+        length = LONGEST_ROW if args.replay_dataset else length
+        return cls(math.ceil(rows / ranks), length, written, math.ceil(sampled / (1 if args.fsdp else ranks)))
