@@ -22,8 +22,9 @@ from .sampling import free_samples
 SAMPLES, SAMPLE_TOKENS = 8, 32
 UNSTEADY_TOKENS = 4  # at the start of a row, where predictions move tens of times as far as elsewhere
 USUAL_DIVERGENCE = 0.01  # of a step, in nats a token of the model's own samples
-FLOOR, CEILING = 0.7, 4.0  # multiples of the rate that gives it
-USUAL_STEPS, USUAL_TARGETS = 40, 512  # of the runs on which these were measured
+FLOOR, CEILING = 0.6, 4.0  # multiples of the rate that gives it
+USUAL_STEPS = 40  # of the runs on which these were measured
+USUAL_STEP_LOSS = 700  # in nats, over all its targets. Only a step with more to learn from may go further than usual.
 DIVERGENCE_SCALE = 4.0
 SMALL_STEP = 128  # targets
 MOST_GROWTH = 6.0  # of the rate in one step
@@ -155,7 +156,8 @@ class AutoRate:
             # The task's own rows can mislead by orders of magnitude: a few may be very hard, or known already.
             wanted = self._task.rate_for(target_divergence(record["losses"], schedule.total_steps, self._step_targets))
             floor = FLOOR * usual_rate(self._samples, schedule.total_steps)
-            ceiling = usual_rate(self._samples) * (1 + (CEILING - 1) * min(1, self._step_targets / USUAL_TARGETS))
+            step_loss = self._step_targets * min(record["losses"])
+            ceiling = usual_rate(self._samples) * min(CEILING, max(1, step_loss / USUAL_STEP_LOSS))
             record["learning_rate"] = min(max(wanted, floor), ceiling, MOST_GROWTH * record["learning_rate"])
             schedule.peak = record["learning_rate"]
 

@@ -47,6 +47,7 @@ def log_probs(model, batch):
 def test_it_measures_the_stock_models_divergence_and_sets_the_rate_from_it(auto, tmp_path, monkeypatch, scale, rule):
     monkeypatch.setattr(auto_rate, "DIVERGENCE_SCALE", scale or auto_rate.DIVERGENCE_SCALE)
     monkeypatch.setattr(auto_rate, "CEILING", auto_rate.CEILING if scale else 1e3)
+    monkeypatch.setattr(auto_rate, "USUAL_STEP_LOSS", 100 if scale else 1)
     rows = TRAIN_ROWS[:5]  # so few that the probe holds them all
     flags = auto | {"dataset": write_rows(tmp_path / "rows.jsonl", rows), "save_steps": 1, "export_worse_model": True}
     out = run(SCRIPT, **flags, output_dir=tmp_path / "out")
@@ -63,7 +64,9 @@ def test_it_measures_the_stock_models_divergence_and_sets_the_rate_from_it(auto,
     targets = 4 / 5 * int((batch["labels"] != -100).sum())  # in a step of four rows
     target = 4 * (losses[0] - min(losses)) * min(losses) / (4 * 6) ** 0.5 * targets / auto_rate.SMALL_STEP
     usual = rate_for(0.01, {"input_ids": samples, "labels": samples.index_fill(1, torch.arange(5), -100)})
-    expected = {"floor": 0.7 * usual, "task": rate_for(target, batch), "ceiling": usual * (1 + 3 * targets / 512)}[rule]
+    expected = {"floor": 0.6 * usual, "task": rate_for(target, batch), "ceiling": usual * targets * min(losses) / 100}[
+        rule
+    ]
 
     assert summary(out)["learning_rate"] == pytest.approx(expected, rel=1e-3)
     assert rates(out)[4:] == pytest.approx([expected * 2 / 6, expected / 6], rel=1e-3)  # the linear schedule
