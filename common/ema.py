@@ -36,6 +36,7 @@ class Ema:
         self._log_decay = 0.0  # summed over all steps
         self._updated_at: dict[str, float] = {}  # that sum when each shadow was last up to date
         self._updates_seen = weights.calls.updates
+        self._is_applied = False
 
     def catch_up(self) -> None:
         """Call after `Weights.activate`, before the newly active weights change."""
@@ -67,12 +68,14 @@ class Ema:
         weights.reshard()
         weights.host.barrier()
         try:
+            self._is_applied = self.enabled
             for name in self._updated_at:  # the others have never trained
                 average = self._average(name)
                 originals[name] = weights.host.copy(weights.trainable_part(name), shared=weights.is_shared(name))
                 weights.store(name, average, seed=f"{self._args.seed}/ema/{name}")
             yield
         finally:
+            self._is_applied = False
             weights.reshard()
             for name, original in originals.items():
                 weights.store(name, original, seed="")
@@ -92,6 +95,8 @@ class Ema:
         return sum(shadow.nbytes for shadow in self._shadows.values())
 
     def _require_updated(self, call: str) -> None:
+        if self._is_applied:
+            raise RuntimeError("ema.applied() is for evaluating and saving. Its end would undo any training within it.")
         if self.enabled and self._updates_seen != self._weights.calls.updates:
             raise misuse(f"{call} was called with no ema.update since the last optimizer.step")
 

@@ -38,6 +38,16 @@ class GradientViews:
                 parameter.register_post_accumulate_grad_hook(functools.partial(_put_on, total)),
             ]
 
+    def require_unscaled(self) -> None:
+        """Without a scaled loss, most of a large batch's gradient underflows fp16, and nothing shows it."""
+        gradients = (self._weights.parameters[name].grad for name in self._weights.gradients)
+        views = [gradient for gradient in gradients if isinstance(gradient, GradientView)]
+        if views and not any(view.is_unscaled for view in views):
+            raise UsageError(
+                "This model is in fp16, where small gradients are lost unless the loss is scaled. Load it with "
+                "dtype=torch.bfloat16 or torch.float32, or use torch.amp.GradScaler (under Trainer, fp16=True)."
+            )
+
     def collect(self) -> bool:
         """Leave the gradients in the sums alone, as the loop has left them. Returns whether there are any."""
         for name, total in self._weights.gradients.items():
@@ -70,6 +80,7 @@ class GradientView(torch.Tensor):
     """A dense fp32 tensor on the parameter's device, to look at. The sum may be sparse, or on the host."""
 
     total: GradientSum
+    is_unscaled = False  # by a GradScaler
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, total: GradientSum, parameter: torch.Tensor) -> "GradientView":
@@ -108,6 +119,7 @@ class GradientView(torch.Tensor):
         if op is _aten._amp_foreach_non_finite_check_and_unscale_.default:  # fp16's GradScaler
             found_infinite, factor = rest
             for view in first:
+                view.is_unscaled = True
                 if not is_finite(view.stored_values().mul_(float(factor))):
                     found_infinite.fill_(1)
             return None

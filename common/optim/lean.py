@@ -13,7 +13,7 @@ from accelerate import PartialState
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from common.base import UsageError
+from common.base import RunError, UsageError
 from common.ema import Ema
 from common.freezing import Rotation, Settings, Weights, find_linear_layers, reduce_gradients
 from common.freezing.budget import budget_for_layers, take_turns
@@ -61,12 +61,16 @@ class LeanOptimizer(torch.optim.Optimizer):
         for is_right, problem in (
             (is_auto or (not isinstance(lr, str) and lr >= 0), f'lr is a number from 0, or "auto", not {lr!r}'),
             (not is_auto or _writes_text(model), 'lr="auto" needs a causal language model. Give a number'),
-            (total_steps is None or (is_auto and total_steps > 0), 'total_steps is a count from 1, for lr="auto" only'),
+            (
+                not is_auto or (total_steps or 0) > 0,
+                'lr="auto" needs total_steps, since a longer run gets a lower rate',
+            ),
+            (is_auto or total_steps is None, 'total_steps has no effect without lr="auto"'),
             (frozen_device in (None, "cpu", "disk"), f'frozen_device is "cpu" or "disk", not {frozen_device!r}'),
             (offload_dir is None or frozen_device == "disk", 'offload_dir has no effect without frozen_device="disk"'),
             (not gpu_blocks or (frozen_device and not frozen_dtype), "gpu_blocks goes with frozen_device alone"),
             (frozen_dtype in (None, "int8", "nf4"), f'frozen_dtype is "int8" or "nf4", not {frozen_dtype!r}'),
-            (min(gpu_blocks, max_grad_norm, embedding_lr_scale) >= 0, "No argument of LeanOptimizer can be negative"),
+            (min(gpu_blocks, max_grad_norm, embedding_lr_scale, weight_decay) >= 0, "No argument can be negative"),
             (0 <= ema_decay < 1, f"ema_decay is from 0 to below 1, not {ema_decay}"),
         ):
             if not is_right:
@@ -103,14 +107,21 @@ class LeanOptimizer(torch.optim.Optimizer):
         for parameter in model.parameters() if process.num_processes > 1 else ():
             if not isinstance(parameter, LazyWeight):  # a new head starts at random
                 torch.distributed.broadcast(parameter.data, src=0)
-        self.ema = Ema(self.weights, rotation.parameters_of(rotation.modules), settings)
-        self._sampled_rate = SampledRate(self.weights, total_steps) if is_auto else None
+        self._ema = Ema(self.weights, rotation.parameters_of(rotation.modules), settings)
+        self._sampled_rate = SampledRate(self.weights, total_steps) if total_steps else None
         self.max_grad_norm = max_grad_norm
         self.grad_norm: float | None = None  # of the last step, before `max_grad_norm` is applied
         self._views = GradientViews(self.weights)
         model.register_forward_pre_hook(refuse_wrappers)
         model.register_state_dict_post_hook(_show_stored_weights)
         self._switch()
+
+    @property
+    def ema(self) -> Ema:
+        """The moving average of the weights: `with optimizer.ema.applied(): ...`"""
+        if not self._ema.enabled:
+            raise AttributeError("This LeanOptimizer keeps no moving average. Build it with ema_decay.")
+        return self._ema
 
     @property
     def measured_rate(self) -> float | None:
@@ -123,16 +134,22 @@ class LeanOptimizer(torch.optim.Optimizer):
             loss = closure() if closure else None
         weights, number = self.weights, self.weights.step + 1
         require_same_parameters(weights)
+        if weights.policy.dtype == torch.float16:
+            self._views.require_unscaled()
         if not self._views.collect() and self._rotation.always:
             raise UsageError("LeanOptimizer.step found no gradients. Call loss.backward() first, and zero_grad after.")
         self._adopt_edits()
-        self.ema.catch_up()
+        self._ema.catch_up()
         if self._sampled_rate:
-            self._sampled_rate.before_update()
+            self._sampled_rate.before_update(self.param_groups[0])
 
         # Each rank's loss is a mean of its own, as under DDP.
         ranks = self._process.num_processes
-        self.grad_norm = float(reduce_gradients(weights, self._process, torch.zeros(()))[1]) / ranks
+        try:
+            self.grad_norm = float(reduce_gradients(weights, self._process, torch.zeros(()))[1]) / ranks
+        except RunError:  # the gradient is not finite. Nothing has changed, so the loop may go on with other rows
+            self._update.zero_grad()
+            raise
         clipping = self.max_grad_norm / (self.grad_norm + 1e-6) if 0 < self.max_grad_norm < self.grad_norm else 1
         if clipping / ranks != 1:
             weights.scale_gradients(clipping / ranks)
@@ -142,7 +159,7 @@ class LeanOptimizer(torch.optim.Optimizer):
             group.update(lr=rate * group["lr_scale"], weight_decay=shown["weight_decay"])
         self._update.step()
         weights.write_back(number)
-        self.ema.update(number)
+        self._ema.update(number)
         if self._sampled_rate:
             self._sampled_rate.after_update(rates[0])
         self._switch()
@@ -156,7 +173,7 @@ class LeanOptimizer(torch.optim.Optimizer):
             "state": self._update.named_states(),
             "param_groups": [{key: group[key] for key in group if key != "params"} for group in self.param_groups],
             "masters": {name: self.weights.masters[name] for name in self._rounded},
-            "ema": self.ema.state_dict(),
+            "ema": self._ema.state_dict(),
             "measured_rate": self._sampled_rate and self._sampled_rate.state_dict(),
         }
         return tree_map_only(torch.Tensor, torch.Tensor.cpu, state)
@@ -180,8 +197,8 @@ class LeanOptimizer(torch.optim.Optimizer):
             weights.store(name, weights.masters[name], seed=f"{weights.seed}/{weights.step}/{name}")
             self._rounded[name] = weights.stored(name).clone()
         self._update.load_named_states(copy.deepcopy(state_dict["state"]), weights)
-        if self.ema.enabled:
-            self.ema.load_state_dict(state_dict["ema"])
+        if self._ema.enabled:
+            self._ema.load_state_dict(state_dict["ema"])
         if self._sampled_rate:
             self._sampled_rate.load_state_dict(state_dict["measured_rate"])
 

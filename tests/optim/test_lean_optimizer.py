@@ -12,7 +12,7 @@ from runs import ROOT, TRAIN_ROWS, metrics, run, run_ranks, saved_weights
 from tiny_models import SIZES, padded_batch, tiny_model
 from torch.nn.utils import clip_grad_norm_
 
-from common.base import UsageError
+from common.base import RunError, UsageError
 from common.optim import LeanOptimizer, Spectral
 from common.optim.auto_rate import USUAL_DIVERGENCE
 
@@ -126,7 +126,7 @@ def test_it_resumes_exactly_whichever_state_loads_first(dtype, options, model_fi
 def test_the_measured_rate_gives_the_usual_step_whatever_the_warm_up_and_resumes_exactly():
     def build():
         model = tiny_model("llama")
-        optimizer = LeanOptimizer(model, "auto", frozen_device="cpu")
+        optimizer = LeanOptimizer(model, "auto", frozen_device="cpu", total_steps=40)
         return model, optimizer, hf.get_constant_schedule_with_warmup(optimizer, 4)
 
     whole, resumed, moves = build(), build(), []
@@ -135,17 +135,81 @@ def test_the_measured_rate_gives_the_usual_step_whatever_the_warm_up_and_resumes
         before, rate = copy.deepcopy(model), optimizer.measured_rate * schedule.get_last_lr()[0]
         train(model, optimizer, 1)
         schedule.step()
+        if not rate:  # the warm-up's first step
+            continue
         samples = torch.tensor(optimizer.state_dict()["measured_rate"]["probe"]["rows"])
         old, new = (one(samples).logits[:, :-1].log_softmax(-1) for one in (before, model))
         moves.append([rate**2, (old.exp() * (old - new)).sum(-1).mean().item()])
         for part, other in reversed(list(zip(whole, resumed, strict=True))) if step == 7 else ():
             other.load_state_dict(part.state_dict())
-    squared_rates, divergence = torch.tensor(moves[1:11]).sum(dim=0)  # the first step has a rate of 0
+    squared_rates, divergence = torch.tensor(moves[:10]).sum(dim=0)
     assert divergence / squared_rates * optimizer.measured_rate**2 == pytest.approx(USUAL_DIVERGENCE, rel=0.1)
     for _ in range(4):
         train(*resumed[:2], 1)
         resumed[2].step()
     assert_same(model, resumed[0])
+
+
+def test_a_long_warm_up_is_not_measured_while_its_steps_are_lost_in_rounding():
+    rates = []
+    for factors in ([1] * 3, [step / 20000 for step in range(10)] + [0.1] * 3):
+        model = tiny_model("llama")
+        optimizer = LeanOptimizer(model, "auto", budget=0, total_steps=40)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, [*factors, 1].__getitem__)
+        for _ in factors:
+            train(model, optimizer, 1)
+            schedule.step()
+        rates.append(optimizer.measured_rate)
+    assert rates[1] == pytest.approx(rates[0], rel=0.3)
+
+
+@pytest.mark.parametrize(
+    "set_rate",
+    [
+        lambda optimizer, peak: torch.optim.lr_scheduler.OneCycleLR(optimizer, peak, 9, cycle_momentum=False),
+        lambda optimizer, peak: [group.update(lr=peak) for group in optimizer.param_groups],
+    ],
+)
+def test_a_rate_in_place_of_the_measured_rates_factor_is_refused(set_rate):
+    model = tiny_model("llama")
+    optimizer = LeanOptimizer(model, "auto", total_steps=9)
+    set_rate(optimizer, 1e-3)
+    with pytest.raises(UsageError, match=r"0\.001 would hardly train"):
+        train(model, optimizer, 1)
+    set_rate(optimizer, 1.0)
+    train(model, optimizer, 1)
+
+
+def test_fp16_weights_train_only_with_a_scaled_loss():
+    model = tiny_model("llama").half()
+    optimizer, scaler = LeanOptimizer(model, 1e-3), torch.amp.GradScaler("cpu", init_scale=256)
+    for _ in range(2):
+        with pytest.raises(UsageError, match="GradScaler"):
+            train(model, optimizer, 1)
+        optimizer.zero_grad()
+        scaler.scale(model(**BATCH).loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert optimizer.state_dict()["step"] == 2
+
+
+def test_a_run_goes_on_unchanged_after_a_step_that_raised():
+    plain, upset = tiny_model("llama"), tiny_model("llama")
+    train(plain, LeanOptimizer(plain, 1e-3), 3)
+    optimizer = LeanOptimizer(upset, 1e-3, ema_decay=0.5)
+    for _ in range(3):
+        with pytest.raises(RuntimeError, match="would undo any training"), optimizer.ema.applied():
+            train(upset, optimizer, 1)
+        (upset(**BATCH).loss * torch.nan).backward()
+        with pytest.raises(RunError, match="not finite"):
+            optimizer.step()
+        train(upset, optimizer, 1)
+    assert_same(plain, upset)
+
+
+def test_there_is_no_average_to_apply_without_a_decay():
+    with pytest.raises(AttributeError, match="ema_decay"):
+        LeanOptimizer(tiny_model("llama"), 1e-3).ema.applied()
 
 
 def test_what_the_loop_writes_into_a_bf16_model_stays():
@@ -204,6 +268,7 @@ def test_two_ranks_average_their_gradients_and_refuse_ddp(tmp_path):
         (lambda model: LeanOptimizer(model.double(), 1e-3), "float64"),
         (lambda model: LeanOptimizer(model.to("meta"), 1e-3), "has no values"),
         (lambda model: LeanOptimizer(model.model, "auto"), "needs a causal language model"),
+        (lambda model: LeanOptimizer(model, "auto"), "needs total_steps"),
         (lambda model: LeanOptimizer(model, "1e-3"), "lr is a number"),
         (lambda model: LeanOptimizer(model, 1e-3, "1%"), "smallest budget that works is budget 0.002048"),
         (lambda model: LeanOptimizer(model, 1e-3, offload_dir="here"), "offload_dir has no effect"),
