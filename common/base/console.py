@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 import sys
 from typing import TextIO
 
@@ -27,3 +28,15 @@ def say(text: str, stream: TextIO | None = None, end: str = "\n") -> None:
         # Otherwise the next print would fail too, and Python's last flush would change the exit code.
         with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def quoted(*words: object) -> str:
+    """Words to paste into this system's shell. On Windows, only double quotes suit both cmd and PowerShell."""
+    if sys.platform != "win32":
+        return shlex.join(map(str, words))
+    return " ".join(word if re.fullmatch(r"[\w.:/\\-]+", word) else _double_quoted(word) for word in map(str, words))
+
+
+def _double_quoted(word: str) -> str:
+    word = re.sub(r'(\\+)("|$)', r"\1\1\2", word)  # a backslash is special only before a quote
+    return '"' + word.replace('"', '""') + '"'

@@ -6,9 +6,10 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 import yaml
@@ -18,17 +19,38 @@ from .console import say
 from .errors import RunError
 
 SCRATCH_PREFIX = ".partial-"  # prefix of whatever is being written or deleted
+REMOVED_PREFIX = f"{SCRATCH_PREFIX}old-"
 RUN_CONFIG = "run_config.yaml"  # every --output_dir has one
 RUN_FLAGS = ".flags.json"  # a copy of it, since users edit the original
 MANIFEST = "checkpoint.json"  # every checkpoint has one
 MODEL_SETTING = "the model (--model_name_or_path)"  # a key of a manifest's settings
+_WAITS = [0.1, 0.4, 1.5, *[3.0] * 100]  # in seconds
+_T = TypeVar("_T")
+
+
+def patiently(action: Callable[..., _T], *args: Any) -> _T:
+    """Call `action` again, for up to five minutes, while another program holds a file that it needs.
+
+    Windows refuses to move or delete an open file, or a folder that has one, and virus scanners open each new file.
+    """
+    for attempt, wait in enumerate(_WAITS):
+        try:
+            return action(*args)
+        except PermissionError as error:
+            paths = [Path(path) for path in (error.filename, error.filename2) if path and os.path.exists(path)]
+            if not (paths and all(os.access(path, os.W_OK) and os.access(path.parent, os.W_OK) for path in paths)):
+                raise  # a matter of permissions, which waiting will not mend
+            if attempt == 3:
+                say(f"Waiting for another program to close {paths[-1]}…")
+            time.sleep(wait)
+    return action(*args)
 
 
 def write_atomically(path: Path, text: str) -> None:
     partial = path.with_name(SCRATCH_PREFIX + path.name)
     partial.write_text(text, encoding="utf-8")
     sync_path(partial)
-    partial.replace(path)
+    patiently(partial.replace, path)
 
 
 @contextlib.contextmanager
@@ -63,8 +85,8 @@ def move_files(scratch: Path, folder: Path) -> None:
     for path in sorted(files_in(scratch), key=lambda path: path.name == "config.json"):
         target = folder / path.relative_to(scratch)
         target.parent.mkdir(exist_ok=True, parents=True)
-        path.replace(target)
-    shutil.rmtree(scratch)
+        patiently(path.replace, target)
+    patiently(shutil.rmtree, scratch)
     sync_path(folder)
 
 
@@ -126,17 +148,18 @@ def set_aside(path: Path) -> Path:
 
 
 def remove_path(path: Path) -> None:
+    """A folder is renamed first, so that a crash leaves no half of it. Its open files may stay as scratch."""
     if path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)
-    elif path.name.startswith(SCRATCH_PREFIX):
-        shutil.rmtree(path)
-    else:  # renamed first, so that a crash leaves no half of it
-        shutil.rmtree(path.rename(path.with_name(f"{SCRATCH_PREFIX}old-{path.name}")))
+        return
+    if not path.name.startswith(SCRATCH_PREFIX):
+        path = path.rename(path.with_name(f"{REMOVED_PREFIX}{path.name}"))
+    shutil.rmtree(path, ignore_errors=True)
 
 
 def sync_path(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
+    if os.name == "posix" or path.is_file():  # Windows opens no folder, and syncs only what is open for writing
+        descriptor = patiently(os.open, path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
         try:
             os.fsync(descriptor)
         finally:

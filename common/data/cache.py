@@ -16,6 +16,7 @@ from filelock import FileLock
 from huggingface_hub import constants
 
 from common.base.errors import RunError, UsageError
+from common.base.files import patiently
 
 Build = Callable[[Callable[..., None]], dict[str, Any]]
 
@@ -67,7 +68,7 @@ def cached_records(cache_dir: str | None, key: Any, build: Build) -> Records:
             return Records(folder)
         shutil.rmtree(folder, ignore_errors=True)
         _write(partial, build)
-        return Records(partial.rename(folder))
+        return Records(patiently(partial.rename, folder))
     except OSError as error:
         raise RunError(f"Preparing data in {root} failed: {error}. Free space, or pass another --cache_dir.") from error
     finally:

@@ -1,7 +1,6 @@
 """--compare_with_base: what a run got, for the console. The answers hold the user's rows, and are stored nowhere."""
 
 import copy
-import shlex
 import textwrap
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from accelerate import Accelerator
 
 from common.args import TrainingArguments
+from common.base.console import quoted
 from common.data import Splits
 from common.data.text.tokens import padded
 from common.freezing import Weights
@@ -74,7 +74,7 @@ class Comparison:
 
     def chat_command(self) -> str:
         trust = ["--trust_remote_code"] * self._args.trust_remote_code
-        return f"To try it: python -m common.chat {shlex.join([self._args.output_dir, *trust])}"
+        return f"To try it: python -m common.chat {quoted(self._args.output_dir, *trust)}"
 
 
 def describe_drift(drift: float) -> str:

@@ -67,7 +67,7 @@ def copy_export(source: Path, folder: Path, weights: Weights, args: TrainingArgu
         copy_export(source / "ema", folder / "ema", weights, args)
     with staging(folder, "the-model") as scratch:
         shutil.copytree(source, scratch, ignore=shutil.ignore_patterns("ema", RECORD), dirs_exist_ok=True)
-        _convert(scratch, _export_dtype(weights, args), weights)
+        _convert(source, scratch, _export_dtype(weights, args), weights)
         install_model(scratch, folder)
     if not (source / "ema").exists():
         remove_model_folder(folder / "ema")
@@ -77,21 +77,21 @@ def _export_dtype(weights: Weights, args: TrainingArguments) -> torch.dtype:
     return FLOAT_DTYPES[args.export_dtype] if args.export_dtype else weights.policy.dtype
 
 
-def _convert(folder: Path, dtype: torch.dtype, weights: Weights) -> None:
+def _convert(source: Path, folder: Path, dtype: torch.dtype, weights: Weights) -> None:
+    """`folder` is a copy of `source`. Its own shards are not read, since Windows replaces no file that is mapped."""
     config = (folder / "config.json").read_bytes()
     restated = with_dtype(config, str(dtype).removeprefix("torch."))
     if restated == config:
         return
     kept = saved_buffers(weights.model) | getattr(weights.model, "fp32_weights", {})
     kept = revert_weight_conversion(weights.model, kept)  # by their names in the files
-    for shard in sorted(folder.glob("model*.safetensors")):
+    for shard in sorted(source.glob("model*.safetensors")):
         state = load_file(shard)
         for name, tensor in state.items():
             if tensor.is_floating_point() and name not in kept:
                 state[name] = round_into(weights.host.empty(tensor.shape, dtype), tensor, name, weights.device)
                 refuse_non_finite({name: state[name]})
-        save_file(state, folder / "converted", metadata={"format": "pt"})
-        (folder / "converted").replace(shard)
+        save_file(state, folder / shard.name, metadata={"format": "pt"})
     (folder / "config.json").write_bytes(restated)
 
 

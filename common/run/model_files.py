@@ -20,6 +20,7 @@ from common.base.files import (
     files_in,
     matching,
     move_files,
+    patiently,
     read_record,
     set_aside,
     settle,
@@ -40,7 +41,7 @@ _WHOLE, _MOVING = ".whole-model", ".moving-model"
 def install_model(scratch: Path, folder: Path) -> None:
     """Replace the model in `folder` by the one in `scratch`. If this is cut short, `finish_install` ends it."""
     settle(scratch)
-    scratch.rename(folder / _WHOLE)
+    patiently(scratch.rename, folder / _WHOLE)
     finish_install(folder)
 
 
@@ -49,11 +50,11 @@ def finish_install(folder: Path) -> None:
     if whole.exists():
         edited = _remove_model(folder)
         for path in _in_the_way(folder, [path.relative_to(whole).as_posix() for path in files_in(whole)], edited):
-            set_aside(path)
+            patiently(set_aside, path)
         for path in files_in(whole):
-            path.rename(path.with_name(_free_place(path, folder / path.relative_to(whole)).name))
+            patiently(path.rename, path.with_name(_free_place(path, folder / path.relative_to(whole)).name))
         write_record(folder, edited | checksums(whole))
-        whole.rename(moving)
+        patiently(whole.rename, moving)
     if moving.exists():
         move_files(moving, folder)
 
@@ -72,7 +73,7 @@ def add_file(folder: Path, name: str, content: bytes) -> None:
     scratch.write_bytes(content)
     target = _free_place(scratch, folder / name)
     write_record(folder, _recorded(folder) | {target.name: file_checksum(scratch)})
-    scratch.replace(target)
+    patiently(scratch.replace, target)
 
 
 def own_files(folder: Path) -> dict[str, Path]:
@@ -84,7 +85,7 @@ def own_files(folder: Path) -> dict[str, Path]:
 def _remove_model(folder: Path) -> dict[str, str]:
     """Remove the files that are as a run wrote them, and return the record of those that the user has edited."""
     for name in sorted(_unchanged(folder), key=lambda name: name != "config.json"):  # so that half a model never loads
-        (folder / name).unlink()
+        patiently((folder / name).unlink)
     return {name: checksum for name, checksum in _recorded(folder).items() if (folder / name).exists()}
 
 

@@ -27,6 +27,7 @@ from common.base.files import (
     file_checksum,
     files_in,
     matching,
+    patiently,
     read_record,
     remove_path,
     saved_flags,
@@ -164,16 +165,16 @@ def claim_folder(folder: Path, args: TrainingArguments, continues_from: Path | N
 
     if not is_a_runs:
         for path in matching(folder, _LOGS if _has_same_flags(folder, args) else [*_LOGS, RUN_CONFIG]):
-            set_aside(path)
+            patiently(set_aside, path)
     elif continues_from is None:
         _remove_logs(folder, args)
     for name in ("summary.json", PENDING_UPLOAD):
-        (folder / name).unlink(missing_ok=True)
+        patiently(remove_path, folder / name)
     for path in checkpoint_folders(folder):
         if continues_from is None:
-            remove_checkpoint(path)
+            patiently(remove_checkpoint, path)
         elif step_of(path) > done:  # or `auto` would take it
-            set_aside(path)
+            patiently(set_aside, path)
     _write_flags(folder, run_config(args))
 
 
@@ -186,7 +187,7 @@ def _write_flags(folder: Path, flags: dict[str, Any]) -> None:
         with contextlib.suppress(ValueError, yaml.YAMLError):
             if yaml.safe_load(text) == flags:
                 return
-        set_aside(config)
+        patiently(set_aside, config)
     write_atomically(config, yaml.safe_dump(flags, sort_keys=False))
 
 
@@ -215,9 +216,12 @@ def remove_checkpoint(folder: Path) -> None:
 
 def _remove_logs(folder: Path, args: TrainingArguments) -> None:
     scripts = {script_name(args), "train_lisa", "train_random_linear", "train_vlm_layerdecay"}
-    for path in matching(folder, [*_LOGS, *(f"runs/{script}/**/events.out.tfevents.*" for script in scripts)]):
-        path.unlink()
-        with contextlib.suppress(OSError):
+    logs = matching(folder, _LOGS)
+    for path in logs:
+        patiently(path.unlink)
+    for path in logs + matching(folder, (f"runs/{script}/**/events.out.tfevents.*" for script in scripts)):
+        with contextlib.suppress(OSError):  # TensorBoard may hold its file open, and drops the old steps by itself
+            path.unlink(missing_ok=True)
             os.removedirs(path.parent)  # as far as they are empty; the folder itself holds the lock
 
 

@@ -50,7 +50,8 @@ class StopSignal:
             while heard := reader.recv(1):
                 if heard[0] not in STOP_SIGNALS:
                     continue
-                if self._launcher is not None and "TORCHELASTIC_RUN_ID" not in os.environ:
+                # On Windows, the launcher notices nothing until this process has ended.
+                if self._launcher is not None and "TORCHELASTIC_RUN_ID" not in os.environ and os.name == "posix":
                     _pause_until_exit(self._launcher)
                 if os.environ.get("RANK", "0") == "0":
                     with contextlib.suppress(OSError):

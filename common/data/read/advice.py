@@ -2,9 +2,10 @@
 
 import json
 import re
-import shlex
 from collections.abc import Iterator
 from typing import Any
+
+from common.base.console import quoted
 
 from .cells import is_list_of_objects, texts_in
 from .columns import PASSAGE, PROMPTS, THOUGHT
@@ -53,7 +54,7 @@ def response_flag(cells: dict[str, Any], name: str, thought: str | None = None) 
 def example_flags(cells: dict[str, Any], chosen: dict[str, str], images: bool) -> str:
     """Flags that would read a row of any layout, for the user to correct. Empty if there is too little in the row."""
     pictures = [name for name, cell in cells.items() if image_like(cell)]
-    flags = [f"--image_column {shlex.quote(name)}" for name in pictures if images]
+    flags = [f"--image_column {quoted(name)}" for name in pictures if images]
     thought = next(filter(THOUGHT.fullmatch, cells), None)
     names = [name for name in cells if not (is_metadata(name) or name in (*pictures, thought, "title", "tools"))]
     answer = chosen.get("response") if chosen.get("response") in cells else next(filter(ANSWER.fullmatch, names), None)
@@ -87,16 +88,16 @@ def _texts(expression: str, cell: Any) -> Iterator[tuple[str, Any]]:
 
 def _prompt_flag(texts: list[tuple[str, Any]]) -> str:
     if len(texts) == 1 and texts[0][0].isidentifier() and not is_nested(texts[0][1]):
-        return f"--prompt_column {shlex.quote(texts[0][0])}"
+        return f"--prompt_column {quoted(texts[0][0])}"
     joined = (f'{one} | join("\\n")' if _is_list_of_values(cell) else one for one, cell in texts)
-    return "--prompt_template " + shlex.quote("\\n".join(f"{{{{ {one} }}}}" for one in joined))
+    return "--prompt_template " + quoted("\\n".join(f"{{{{ {one} }}}}" for one in joined))
 
 
 def _response_flag(expression: str, cell: Any, thought: str | None) -> str:
     if expression.isidentifier() and not (thought or is_nested(cell)):
-        return f"--response_column {shlex.quote(expression)}"
+        return f"--response_column {quoted(expression)}"
     opening = f"<think>{{{{ {_variable(thought)} }}}}</think>" if thought else ""
-    return "--response_template " + shlex.quote(f"{opening}{{{{ {expression}{'[0]' * _is_list_of_values(cell)} }}}}")
+    return "--response_template " + quoted(f"{opening}{{{{ {expression}{'[0]' * _is_list_of_values(cell)} }}}}")
 
 
 def _is_list_of_values(cell: Any) -> bool:

@@ -4,10 +4,10 @@ import glob
 import itertools
 import os
 import re
-import shlex
 from pathlib import Path
 from typing import Any
 
+from common.base.console import quoted
 from common.base.errors import UsageError
 from common.base.files import RUN_CONFIG
 
@@ -103,9 +103,7 @@ def _without_others(files: list[Path], request: Request) -> str:
     root, suffix = glob.escape(os.path.commonpath(files)), files[0].suffix
     patterns = (str(files[0]), f"{root}/*{suffix}", f"{root}/**/*{suffix}")
     exact = next((one for one in patterns if glob_files(one, request) == files), None)
-    return (
-        f"leave it out on purpose with --{request.flag} {shlex.quote(exact)}" if exact else "move it out of the folder."
-    )
+    return f"leave it out on purpose with --{request.flag} {quoted(exact)}" if exact else "move it out of the folder."
 
 
 def _split_files(folder: Path, files: list[Path], request: Request) -> list[Path]:

@@ -6,12 +6,13 @@ Ids, categories and the like are no such columns. A part that a flag names is wh
 import itertools
 import os
 import re
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
+
+from common.base.console import quoted
 
 from .advice import ANSWER, is_identifier, is_metadata, prompt_flag, response_flag
 from .cells import excerpt, texts_in
@@ -112,12 +113,12 @@ def _lost_image(row: _Reading, names: list[str]) -> str | None:
     found = f"`{lost[0]}` holds an image that nothing would use: {excerpt(row.cells[lost[0]])}."
     if not parser.images:
         part = "prompt" if "prompt" in row.shape.parts else "response"
-        column = shlex.quote(row.shape.parts.get("prompt") or row.shape.parts.get("messages", ""))
+        column = quoted(row.shape.parts.get("prompt") or row.shape.parts.get("messages", ""))
         return f"{found} Use train_vlm_layerdecay.py, or leave it out on purpose with --{part}_column {column}"
     used = [row.shape.parts["images"]] if shown and "images" in row.shape.parts else []
     stems = {name.rstrip("0123456789") for name in lost}  # image_2 may be null in this row
     columns = used + [key for key in keys if key.rstrip("0123456789") in stems and key not in used]
-    flags = " ".join(f"--image_column {shlex.quote(name)}" for name in columns)
+    flags = " ".join(f"--image_column {quoted(name)}" for name in columns)
     return f"{found} Name each column of images or their paths that is to train, as in {flags}"
 
 

@@ -18,7 +18,16 @@ from common.base import RunError
 from common.base.console import say
 from common.base.devices import keep_heap
 from common.base.distributed import on_main
-from common.base.files import checkpoint_folders, saved_manifest, set_aside, staging, sync_path
+from common.base.files import (
+    REMOVED_PREFIX,
+    checkpoint_folders,
+    patiently,
+    remove_path,
+    saved_manifest,
+    set_aside,
+    staging,
+    sync_path,
+)
 from common.data import Splits, Step
 from common.ema import Ema
 from common.freezing import Weights
@@ -248,7 +257,7 @@ class Checkpoints:
         if not (self._folder / name).exists():
             with staging(self._folder, name) as scratch:
                 shutil.copytree(checkpoint, scratch, dirs_exist_ok=True)
-                scratch.rename(self._folder / name)
+                patiently(scratch.rename, self._folder / name)
 
     def _seal(self, scratch: Path, target: Path, step: int, state: dict[str, torch.Tensor] | None) -> None:
         model: Any = self._weights.model
@@ -274,8 +283,8 @@ class Checkpoints:
         }
         manifest.write_manifest(scratch, content)
         if target.exists():  # another run's, copied in meanwhile
-            set_aside(target)
-        scratch.rename(target)
+            patiently(set_aside, target)
+        patiently(scratch.rename, target)
         sync_path(self._folder)
 
     def _rotate(self) -> None:
@@ -288,9 +297,13 @@ class Checkpoints:
         kept = own[-self._args.save_total_limit :]  # all, if the limit is 0
         if self._args.load_best_model_at_end:  # each needs the best checkpoint of its time in order to resume
             kept += [self._folder / f"checkpoint-{found[path]['history']['best']['best'][0]}" for path in kept]
-        for path in own:
-            if path not in kept:
+        for path in self._folder.glob(f"{REMOVED_PREFIX}checkpoint-*"):
+            remove_path(path)
+        for path in (path for path in own if path not in kept):
+            try:
                 output_dir.remove_checkpoint(path)
+            except OSError as error:
+                say(f"warning: {path} cannot be removed now ({error.strerror}). The next save will try again")
 
     def _last_good(self) -> str:
         if self._latest is None:

@@ -2,14 +2,13 @@
 
 import dataclasses
 import re
-import shlex
 import sys
 from pathlib import Path
 from typing import Any
 
 from common.args import TrainingArguments
 from common.base import UsageError
-from common.base.console import say
+from common.base.console import quoted, say
 from common.base.distributed import on_main
 from common.base.files import MODEL_SETTING, RUN_CONFIG, checkpoint_folders, saved_flags
 from common.data.batches import global_batch
@@ -104,13 +103,13 @@ def require_resumable(
     """`saved` is the checkpoint's manifest; the rest describes the run that would resume from it."""
     if changes := manifest.changed_settings(saved["settings"], settings, args):
         lines = [f"The checkpoint {checkpoint} comes from a run with other settings:", *changes.values()]
-        quoted = shlex.quote(str(checkpoint))
+        path = quoted(checkpoint)
         if (config := checkpoint.parent / RUN_CONFIG).exists():
             own = ["--config", config, "--output_dir", args.output_dir, "--resume_from_checkpoint", checkpoint]
-            lines.append(f"To resume with the run's own settings, use only these flags: {shlex.join(map(str, own))}")
+            lines.append(f"To resume with the run's own settings, use only these flags: {quoted(*own)}")
         lines.append(
-            f"To start a new run from its weights, give --model_name_or_path {quoted} and another --output_dir"
-            + (f", after `python -m common.consolidate {quoted}`." if saved["shards"] > 1 else ".")
+            f"To start a new run from its weights, give --model_name_or_path {path} and another --output_dir"
+            + (f", after `python -m common.consolidate {path}`." if saved["shards"] > 1 else ".")
         )
         raise UsageError("\n".join(lines))
     if saved.get("model_revision") not in (None, args.model_revision):

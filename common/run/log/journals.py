@@ -5,13 +5,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from common.base.files import write_atomically
+from common.base.files import patiently, remove_path, write_atomically
 
 METRICS, LAYER_NORMS = _JOURNALS = "metrics.jsonl", "layer_norms.jsonl"
 
 
 def append(path: Path, record: dict[str, Any]) -> None:
-    with path.open("a", encoding="utf-8") as file:
+    with patiently(lambda: path.open("a", encoding="utf-8")) as file:
         file.write(json.dumps(record) + "\n")
 
 
@@ -31,7 +31,7 @@ def restore(folder: Path, checkpoint: Path | None) -> None:
         if checkpoint and (checkpoint / name).exists():
             write_atomically(folder / name, (checkpoint / name).read_text(encoding="utf-8"))
         else:
-            (folder / name).unlink(missing_ok=True)
+            patiently(remove_path, folder / name)
 
 
 def list_scores(scores: dict[str, float]) -> str:

@@ -17,7 +17,7 @@ _BOARD_WIDTH = 330  # TensorBoard shrinks a wider picture, and its labels with i
 
 class Trackers:
     def __init__(self, accelerator: Accelerator, name: str, config: dict[str, Any], done: int) -> None:
-        options = {"tensorboard": {"purge_step": done + 1}} if done else {}  # hides the steps that are redone
+        options = {"tensorboard": {"purge_step": done + 1 if done else 0}}  # hides the steps that are redone
         # Accelerate would give each tracker `name` as its project, which wins over the tracker's own variable.
         projects = {kind: os.environ.get(variable) for kind, variable in _PROJECT_VARIABLES.items()}
         accelerator.log_with = [
