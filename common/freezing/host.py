@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,6 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from torch.overrides import TorchFunctionMode
 
-from common.base import UsageError
 from common.base.devices import prefer_huge_pages
 
 from .storage import PIECE
@@ -21,8 +21,8 @@ from .storage import PIECE
 class HostAllocator:
     """Makes tensors in `place`: `disk` for files in `folder`, and otherwise memory.
 
-    A working file has no name, so it vanishes with its tensor, even if the process is killed. Where there is a
-    `place`, a machine's ranks can share a tensor. All must then ask for it, and only one of them `writes` to it.
+    A working file vanishes with its tensor, even if the process is killed. Where there is a `place`, a machine's
+    ranks can share a tensor. All must then ask for it, and only one of them `writes` to it.
     """
 
     def __init__(self, place: str | None, folder: str) -> None:
@@ -43,7 +43,7 @@ class HostAllocator:
             path = self._new_file(elements * dtype.itemsize, held) if self.writes or not shared else ""
             if shared:
                 path = gather_object([path])[self._state.process_index - self._state.local_process_index]
-            tensor = torch.from_file(path, shared=True, size=elements, dtype=dtype)
+            tensor = _mapped(path, elements, dtype)
             if self._on_disk:  # each time the system saves a page to the disk, the next write to it faults
                 prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
             if shared:
@@ -90,16 +90,24 @@ class HostAllocator:
                 size -= len(self._pool.pop(index))
 
     def _new_file(self, size: int, held: contextlib.ExitStack) -> str:
-        if not hasattr(os, "memfd_create"):
-            raise UsageError("Working files need Linux. Set frozen_device to cpu, on one rank.")
+        """Mapping a file gives it its size. Linux can do without a name, and for memory, without the disk."""
+        if sys.platform != "linux":
+            return held.enter_context(tempfile.NamedTemporaryFile(prefix=".working-", dir=self._folder)).name
         if self._on_disk:
             number = held.enter_context(tempfile.TemporaryFile(dir=self._folder)).fileno()  # noqa: SIM115
             os.posix_fallocate(number, 0, size)  # a full disk is an error here, and a crash later
         else:
             number = os.memfd_create("weights")
             held.callback(os.close, number)
-            os.ftruncate(number, size)
         return f"/proc/{os.getpid()}/fd/{number}"
+
+
+def _mapped(path: str, elements: int, dtype: torch.dtype) -> torch.Tensor:
+    """Python's `mmap` would use up a POSIX descriptor for each tensor, and torch opens no temporary file on Windows."""
+    if sys.platform != "win32":
+        return torch.from_file(path, shared=True, size=elements, dtype=dtype)
+    with open(os.open(path, os.O_RDWR | os.O_TEMPORARY), "r+b") as file:
+        return torch.frombuffer(mmap.mmap(file.fileno(), elements * dtype.itemsize), dtype=dtype)
 
 
 def _is_unused(buffer: torch.Tensor) -> bool:

@@ -1,16 +1,20 @@
 """Loads configs, tokenizers and models."""
 
+import contextlib
 import copy
 import functools
 import hashlib
 import re
+import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from accelerate import PartialState, init_empty_weights
 from accelerate.utils import set_seed
+from safetensors import safe_open
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -217,7 +221,7 @@ def read_model(empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path
     if packing := source.json("config.json").get("quantization_config"):
         config.quantization_config = packing | {"dequantize": True}
     try:
-        with HostAllocator(args.frozen_device, args.output_dir).taking_conversions():
+        with _mapping_files(empty, args), HostAllocator(args.frozen_device, args.output_dir).taking_conversions():
             model, outcome = model_class.from_pretrained(
                 source.name,
                 config=config,
@@ -250,6 +254,14 @@ def read_model(empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path
         dtypes = saved.dtype or torch.float32, StoragePolicy(args).dtype
         start_embeddings(model, added, min(dtypes, key=lambda one: one.itemsize))
     return model
+
+
+def _mapping_files(empty: PreTrainedModel, args: TrainingArguments) -> contextlib.AbstractContextManager:
+    """On Windows transformers reads all weights into RAM, which suits only a model that will train there."""
+    stays_in_ram = PartialState().device.type == "cpu" and not StoragePolicy(args).loads_lazily(empty)
+    if sys.platform != "win32" or stays_in_ram:
+        return contextlib.nullcontext()
+    return patch("transformers.modeling_utils.safe_open", lambda path, *_, **__: safe_open(path, "pt"))
 
 
 def model_fingerprint(args: TrainingArguments) -> str:
