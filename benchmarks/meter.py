@@ -2,9 +2,6 @@
 
 import argparse
 import json
-import re
-import resource
-import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -12,6 +9,8 @@ from typing import Any
 import psutil
 import torch
 from transformers import TrainerCallback
+
+from common.base.devices import peak_memory
 
 from .rows import write_jsonl
 
@@ -55,13 +54,6 @@ def _synchronized_clock() -> float:
     return time.perf_counter()
 
 
-def _peak_resident() -> int:
-    status = Path("/proc/self/status")  # unlike getrusage, this does not count the launcher's peak
-    if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
-        return int(peak[1]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
 class Meter(TrainerCallback):
     """Records time and memory: allocated memory on a GPU, resident memory otherwise."""
 
@@ -95,7 +87,7 @@ class Meter(TrainerCallback):
         summary = {
             "train_tokens": tokens,
             "train_seconds": self.steps[-1]["train_seconds"],
-            "peak_memory_bytes": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else _peak_resident(),
+            "peak_memory_bytes": peak_memory(torch.device("cuda" if torch.cuda.is_available() else "cpu")),
             "update_bytes": self.update_bytes,
         }
         write_jsonl(folder / "metrics.jsonl", self.steps)

@@ -6,6 +6,7 @@ import importlib
 import json
 import multiprocessing
 import os
+import signal
 import socket
 import sys
 from pathlib import Path
@@ -18,8 +19,12 @@ from tiny_models import arithmetic_rows
 ROOT = Path(__file__).parent.parent
 TRAIN_ROWS, EVAL_ROWS = arithmetic_rows(21, seed=0), arithmetic_rows(5, seed=1)
 
-processes = multiprocessing.get_context("forkserver")
+processes = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
 processes.set_forkserver_preload(["tests.preloaded"])
+needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals, terminals or links")
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+KILLED = getattr(signal, "SIGKILL", signal.SIGTERM)  # on Windows, no handler sees a signal that `os.kill` sends
+KILLED_CODE = KILLED if sys.platform == "win32" else -KILLED
 
 
 def words(flags):
@@ -65,7 +70,7 @@ class Job:
                 "LOCAL_WORLD_SIZE": str(ranks),
                 "MASTER_ADDR": "127.0.0.1",
                 "MASTER_PORT": str(port),
-                "GLOO_SOCKET_IFNAME": "lo",
+                **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {"USE_LIBUV": "0"}),
             }
             variables = {"ACCELERATE_USE_CPU": "true"} | (group if ranks > 1 else {}) | (environment or {})
             self.processes.append(processes.Process(target=_run_as_rank, args=(script, flags, variables, log, prepare)))
@@ -81,7 +86,7 @@ class Job:
         return codes
 
     def output(self, rank=0):
-        return self.logs[rank].read_text()
+        return self.logs[rank].read_text("utf-8")
 
 
 def run_ranks(script, ranks=2, prepare=None, environment=None, **flags):

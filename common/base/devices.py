@@ -7,6 +7,8 @@ import mmap
 import os
 import platform
 import re
+import shutil
+import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,12 +18,68 @@ import psutil
 import torch
 from accelerate.utils import parse_flag_from_env, recursively_apply, send_to_device
 
+from .console import quoted
 from .errors import UsageError
 
+GPU_TYPES = ("cuda", "xpu", "mps")  # NVIDIA's and AMD's, Intel's, and Apple's
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4  # from glibc's malloc.h
 _HEAP_SLACK = 0.1
 _private_peaks: list[int] = []
 _NOT_GLIBC = (AttributeError, OSError, TypeError)
+_AMD_WITHOUT_BF16 = re.compile(r"gfx(8|90[02469c]|10\d\d)")  # torch says that all have it
+_DRIVER_TOOLS = {"nvidia-smi": "NVIDIA", "amd-smi": "AMD", "rocm-smi": "AMD", "xpu-smi": "Intel"}
+
+
+def gpu_module() -> Any:
+    """`torch.cuda`, or its like for the GPU that torch can use here. None if there is none."""
+    return next((module for module in map(torch.get_device_module, GPU_TYPES) if module.is_available()), None)
+
+
+def gpu_device() -> torch.device:
+    return torch.device(gpu_module().__name__.removeprefix("torch."))
+
+
+def gpu_shares_ram() -> bool:
+    return gpu_module() is torch.mps
+
+
+def gpu_name() -> str:
+    return "Apple GPU" if gpu_module() is torch.mps else gpu_module().get_device_name()
+
+
+def gpu_memory() -> tuple[int, int]:
+    """The bytes that this process can have, its cache included, and the whole GPU's."""
+    if (gpu := gpu_module()) is torch.mps:
+        free, total = psutil.virtual_memory().available + gpu.driver_allocated_memory(), gpu.recommended_max_memory()
+        return min(free, total), total
+    free, total = gpu.mem_get_info()
+    return free + gpu.memory_reserved(), total
+
+
+def limit_allocator(size: float) -> None:
+    """torch frees its cache only when memory is refused. A Mac swaps instead, and Windows' drivers spill into RAM."""
+    gpu_module().set_per_process_memory_fraction(min(1.0, max(1, size) / gpu_memory()[1]))
+
+
+def install_torch_command(backend: str = "auto") -> str:
+    options = ["--python", sys.executable, "--reinstall-package", "torch", "--torch-backend", backend]
+    return f"uv pip install {quoted(*options)} torch=={torch.__version__.partition('+')[0]}"
+
+
+def unused_gpu_notice() -> str | None:
+    """For a run on the CPU, unless CUDA_VISIBLE_DEVICES hides the GPUs on purpose."""
+    if gpu_module():
+        return (
+            "notice: this run is on the CPU, as ACCELERATE_USE_CPU, --cpu or Accelerate's config asks. To use the GPU, "
+            "unset the variable, and start the script with `python` in place of `accelerate launch`."
+        )
+    maker = next((maker for tool, maker in _DRIVER_TOOLS.items() if shutil.which(tool)), None)
+    if not maker or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    return (
+        f"notice: this run is on the CPU. This machine has a driver for an {maker} GPU, but torch {torch.__version__} "
+        f"finds none. To get a torch that suits the driver (`pip install uv` gets uv):\n{install_torch_command()}"
+    )
 
 
 def named_device(name: str | None, flag: str, compute: torch.device) -> torch.device:
@@ -47,13 +105,19 @@ def upload(data: Any, device: torch.device) -> Any:
 def best_precision(planned_device: str | None = None, on_cpu_too: bool = False) -> str:
     """The fastest precision here, or with --dry_run, on the kind of device that is planned for."""
     on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") if planned_device is None else planned_device == "cpu"
-    if not on_cpu and torch.cuda.is_available():
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    if not on_cpu and (planned_device or torch.xpu.is_available()):
+    if not on_cpu and gpu_module():
+        return "bf16" if _has_fast_bf16(gpu_module()) else "fp16"
+    if not on_cpu and planned_device:
         return "bf16"
     # Other CPUs emulate bf16, which is far slower than fp32.
     has_bf16 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu.get_capabilities().get("avx512_bf16")
     return "bf16" if on_cpu_too and has_bf16 else "no"
+
+
+def _has_fast_bf16(gpu: Any) -> bool:
+    if torch.version.hip:
+        return not _AMD_WITHOUT_BF16.match(gpu.get_device_properties().gcnArchName)
+    return gpu is torch.mps or gpu.is_bf16_supported(including_emulation=False)
 
 
 def use_precision(accelerator: Any, precision: str) -> None:
@@ -63,29 +127,37 @@ def use_precision(accelerator: Any, precision: str) -> None:
 
 
 def precision_hints(precision: str | None, device: torch.device) -> list[str]:
-    if device.type == "cuda" and precision == "no":
+    if device.type in GPU_TYPES and precision == "no":
         return ["hint: fp32 is slow on a GPU. --mixed_precision auto is faster, and takes less memory"]
-    if device.type == "cuda" and precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
+    if device.type in GPU_TYPES and precision == "bf16" and not _has_fast_bf16(torch.get_device_module(device)):
         return ["hint: this GPU only emulates bf16, which is slow. --mixed_precision auto takes fp16 here"]
     return []
 
 
 def memory_in_use(device: torch.device) -> int:
     """On a CPU, the process's resident memory; elsewhere, the device's tensors."""
-    if device.type in ("cuda", "xpu"):
+    if device.type == "mps":
+        return torch.mps.current_allocated_memory()
+    if device.type in GPU_TYPES:
         return torch.get_device_module(device).memory_allocated(device)
     return psutil.Process().memory_info().rss
 
 
 def peak_memory(device: torch.device) -> int:
-    if device.type in ("cuda", "xpu"):
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()  # with the cache, which stays near the peak
+    if device.type in GPU_TYPES:
         return torch.get_device_module(device).max_memory_allocated(device)
     if _private_peaks:
         return _private_peaks[-1]
     status = Path("/proc/self/status")  # unlike getrusage, this does not count the launcher's peak
     if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
         return int(peak[1]) * 1024
-    return memory_in_use(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in bytes on a Mac
 
 
 @contextlib.contextmanager
@@ -122,8 +194,9 @@ def _private_bytes() -> int:
 
 
 def has_expandable_segments() -> bool:
-    """Windows has none, and under WSL2 they depend on the driver."""
-    return platform.system() == "Linux" and "microsoft" not in platform.release().lower()
+    """Windows has none, and under WSL2 they depend on the driver. They are turned on only for NVIDIA's GPUs."""
+    is_nvidias = not (torch.version.hip or torch.version.xpu)
+    return is_nvidias and platform.system() == "Linux" and "microsoft" not in platform.release().lower()
 
 
 def configure_allocator(device: torch.device) -> None:
@@ -170,4 +243,5 @@ def keep_heap() -> None:
 def prefer_huge_pages(start: int, size: int) -> None:
     """Advice to Linux, which ignores it where it has none to give."""
     page = ctypes.c_void_p(start - start % mmap.PAGESIZE)
-    ctypes.CDLL(None).madvise(page, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    with contextlib.suppress(*_NOT_GLIBC):
+        ctypes.CDLL(None).madvise(page, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)

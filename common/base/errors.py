@@ -4,7 +4,8 @@ import re
 import signal
 
 # These end a run in good order, once its step is saved.
-STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")]
+_NO_MEMORY = re.compile("allocate memory|out of memory|not enough memory|paging file is too small|STATUS_ALLOC_FAILED")
 
 
 class UsageError(Exception):
@@ -16,5 +17,5 @@ class RunError(Exception):
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    said = re.search("allocate memory|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED", str(error))
+    said = _NO_MEMORY.search(str(error))
     return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or bool(said)

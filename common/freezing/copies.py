@@ -12,13 +12,16 @@ from typing import Any
 
 import torch
 
+from common.base.devices import GPU_TYPES
+
+_WITHOUT_STREAMS = ("mps",)  # where the calling thread copies. Its memory is the host's, so that is quick
 _STAGING_BYTES = (1 << 24, 1 << 20)  # of each of two buffers. Powers of two, since pinned memory rounds up to them
 _PIECES, _SMALLEST_PIECE = 8, 1 << 19  # of a copy, of which one piece is staged while another is on the bus; in bytes
 
 
 def streams_of(device: torch.device) -> Any:
     """`torch.cuda` or its like. None where the host computes, and nothing needs to be copied."""
-    return torch.get_device_module(device) if device.type in ("cuda", "xpu") else None
+    return torch.get_device_module(device) if device.type in GPU_TYPES else None
 
 
 @dataclass
@@ -83,7 +86,11 @@ class Copier:
         while sum(transfer.tensor.nbytes for transfer in self._downloads) > keep_bytes:
             self._downloads.popleft().result()
 
-    def _start(self, target: torch.Tensor, source: torch.Tensor, kind: str) -> Future:
+    def _start(self, target: torch.Tensor, source: torch.Tensor, kind: str) -> Future | None:
+        if self.device.type in _WITHOUT_STREAMS:
+            with torch.inference_mode():
+                target.add_(source.cpu()) if kind == "add" else target.copy_(source)
+            return None
         if not self._staging:
             self._stream, self._staging = self._streams.Stream(self.device), _staging_buffers(self.device)
         queued = self._streams.Event()

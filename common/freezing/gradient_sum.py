@@ -62,7 +62,7 @@ class GradientSum:
             self._add_sparse(term.float().coalesce())
         elif self.dense is None:
             self.dense = self._host.copy(term, torch.float32) if self._host else term.float().contiguous()
-        elif term.is_cuda or term.dtype == torch.float32:
+        elif term.device.type != "cpu" or term.dtype == torch.float32:
             self.dense.add_(term)
         else:  # a CPU would convert the whole term first
             for part, piece in zip(self.dense.view(-1).split(PIECE), term.reshape(-1).split(PIECE), strict=True):

@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from common.base import UsageError
+from common.base.devices import GPU_TYPES
 from common.base.kernels import bitsandbytes
 
 from .copies import Copier
@@ -40,7 +41,7 @@ def round_into(target: torch.Tensor, source: torch.Tensor, seed: str, device: An
     """
     if target.dtype in (torch.float32, source.dtype) or source.numel() == 0:
         return target.copy_(source.to(target.device) if source.device.type == "lazy" else source)
-    device = device or (source.device if source.is_cuda else target.device)
+    device = device or (source.device if source.device.type in GPU_TYPES else target.device)
     generator = torch.Generator(device).manual_seed(zlib.crc32(seed.encode()))
     pieces = zip(target.view(-1).split(PIECE), source.reshape(-1).split(PIECE), strict=True)
     for rounded, exact in pieces:

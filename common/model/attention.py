@@ -12,12 +12,14 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from common.base.devices import GPU_TYPES
 from common.freezing.streaming import in_backward
 
 from .probes import is_close
@@ -25,6 +27,7 @@ from .probes import is_close
 FUSED_ATTENTION = "fused_sdpa"
 JOINED_ATTENTION = {"sdpa": "joined_rows_fused", FUSED_ATTENTION: "joined_rows_fused", "eager": "joined_rows_plain"}
 _QUERIES_AT_ONCE = 512  # under a sliding window
+_SCORES_AT_ONCE, _FEWEST_QUERIES = 1 << 24, 32  # without a fused kernel
 
 
 def use_fused_attention(model: torch.nn.Module) -> None:
@@ -98,11 +101,15 @@ def row_ends(lengths: list[int], implementation: str) -> dict[str, Any]:
 def lacks_kernel(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, dropout: float
 ) -> bool:
-    """Whether CUDA has no fused kernel for these inputs. torch would then keep all the scores, without a word."""
-    if not query.is_cuda:
+    """Whether the GPU has no fused kernel for these inputs. torch would then keep all the scores, without a word."""
+    if query.device.type not in GPU_TYPES:
         return False
     cuda, grouped = torch.backends.cuda, key.shape[1] != query.shape[1]
     query, key, value = _as_computed(query, key, value)
+    if query.device.type == "mps":  # which has none for a backward pass, and does not say what else it takes
+        return True
+    if query.device.type == "xpu":
+        return torch._fused_sdp_choice(query, key, value, mask, dropout, enable_gqa=grouped) == SDPBackend.MATH.value  # noqa: SLF001
     call = cuda.SDPAParams(query, key, value, mask, dropout, False, grouped)
     return not (cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call))
 
@@ -125,16 +132,42 @@ def _fused_attention(
         module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))
     if not (has_many_scores and lacks_kernel(query, key, value, mask, dropout)):
         return sdpa_attention_forward(module, query, key, value, mask, dropout, scaling, **options)
-    # As for bf16 on a T4. Every card has a kernel for fp32 heads whose size is a multiple of 8.
+    # As for bf16 on a T4. Each of NVIDIA's cards has a kernel for fp32 heads whose size is a multiple of 8.
     padded = [torch.nn.functional.pad(states.float(), (0, -states.shape[-1] % 8)) for states in (query, key, value)]
     mask = mask.float() if mask is not None and mask.is_floating_point() else mask
     with torch.autocast(query.device.type, enabled=False):
-        output, _ = sdpa_attention_forward(module, *padded, mask, dropout, scaling or key.shape[-1] ** -0.5, **options)
+        attend = _attend_in_stretches if lacks_kernel(*padded, mask, dropout) else sdpa_attention_forward
+        output, _ = attend(module, *padded, mask, dropout=dropout, scaling=scaling or key.shape[-1] ** -0.5, **options)
     return output[..., : value.shape[-1]].to(value.dtype).contiguous(), None
 
 
+def _attend_in_stretches(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, **options: Any
+) -> tuple[torch.Tensor, None]:
+    """Without any fused kernel: the scores of a few queries at a time, which backward computes again."""
+    is_causal, bias = options.pop("is_causal", None), options.pop("position_bias", None)
+    is_causal = mask is None and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    size = max(_FEWEST_QUERIES, _SCORES_AT_ONCE // (query.shape[:2].numel() * key.shape[2]))
+
+    def attend_stretch(start: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        end = start + queries.shape[2]
+        reach = end if is_causal else keys.shape[2]
+        own_mask, own_bias = (
+            one if one is None or one.shape[-2] == 1 else one[..., start:end, :reach] for one in (mask, bias)
+        )
+        if is_causal:
+            own_mask = _causal_mask(queries, reach, reach)
+        states = queries, keys[:, :, :reach], values[:, :, :reach]
+        return sdpa_attention_forward(module, *states, own_mask, is_causal=False, position_bias=own_bias, **options)[0]
+
+    stretches = zip(itertools.count(0, size), query.split(size, dim=2))
+    outputs = [checkpoint(attend_stretch, *stretch, key, value, use_reentrant=False) for stretch in stretches]
+    return torch.cat(outputs, dim=1), None
+
+
 def _as_computed(*states: torch.Tensor) -> list[torch.Tensor]:
-    return [one.to(torch.get_autocast_dtype("cuda")) if torch.is_autocast_enabled("cuda") else one for one in states]
+    kind = states[0].device.type
+    return [one.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else one for one in states]
 
 
 def _attend(
@@ -188,7 +221,9 @@ def _attend_in_window(attend: Callable, window: int, *row: torch.Tensor) -> list
             for parts in (keys_then_values[:half], keys_then_values[half:])
         )
         mask = widest[:, :, : query.shape[2], : query.shape[2] + window - 1]
-        return attend(query, key, value, mask[..., -key.shape[2] :])[0]
+        if key.shape[2] < mask.shape[-1]:  # a view would start at an address that CUDA's kernel rejects
+            mask = mask[..., -key.shape[2] :].clone()
+        return attend(query, key, value, mask)[0]
 
     queries, keys, values = (_split_rows(states, _QUERIES_AT_ONCE) for states in row)
     reach, outputs = math.ceil((window - 1) / _QUERIES_AT_ONCE), []

@@ -5,9 +5,9 @@ import contextlib
 import datetime
 import errno
 import io
+import math
 import os
 import re
-import shlex
 import signal
 import sys
 import threading
@@ -26,8 +26,17 @@ from accelerate.tracking import get_available_trackers
 from accelerate.utils import ProjectConfiguration, parse_flag_from_env
 
 from common.args import TrainingArguments
-from common.base.console import say
-from common.base.devices import configure_allocator, named_device, private_memory_watched, use_precision
+from common.base.console import quoted, say
+from common.base.devices import (
+    configure_allocator,
+    gpu_module,
+    install_torch_command,
+    limit_allocator,
+    named_device,
+    private_memory_watched,
+    unused_gpu_notice,
+    use_precision,
+)
 from common.base.errors import RunError, UsageError, is_out_of_memory
 from common.base.files import RUN_CONFIG
 
@@ -79,6 +88,9 @@ def launch_options(args: TrainingArguments) -> dict[str, Any]:
 def launched(accelerator: Accelerator, args: TrainingArguments) -> Iterator[None]:
     """Check that the ranks form one group, and set the process up; afterwards, let this process run `main` again."""
     try:
+        is_on_cpu = accelerator.device.type == "cpu"
+        if is_on_cpu and accelerator.is_main_process and not args.dry_run and (notice := unused_gpu_notice()):
+            say(notice)
         expected = int(os.environ.get("WORLD_SIZE", "1"))
         if expected != accelerator.num_processes:
             raise UsageError(
@@ -105,13 +117,16 @@ def launched(accelerator: Accelerator, args: TrainingArguments) -> Iterator[None
             transformers.logging.set_verbosity_error()
         if not (accelerator.is_main_process and sys.stderr.isatty()):
             transformers.logging.disable_progress_bar()
-        maps_weights = accelerator.device.type == "cpu" and (args.frozen_device or args.max_memory)
+        maps_weights = is_on_cpu and (args.frozen_device or args.max_memory)
         with private_memory_watched() if maps_weights and sys.platform == "linux" else contextlib.nullcontext():
             yield
     finally:
         for tracker in accelerator.trackers:
             with contextlib.suppress(OSError):  # on a full disk, this must not hide the first error
                 tracker.finish()
+        if accelerator.device.type != "cpu" and gpu_module():
+            with contextlib.suppress(RuntimeError):  # nor must a GPU that has failed
+                limit_allocator(math.inf)
         AcceleratorState._reset_state(reset_partial_state=True)
 
 
@@ -127,24 +142,27 @@ def resume_command(args: TrainingArguments, accelerator: Accelerator) -> str:
     launcher = "accelerate launch --num_processes 1" if ranks == 1 else f"torchrun --nproc_per_node {local}"
     if ranks > local:
         launcher += f" --nnodes {ranks // local} --node_rank $NODE_RANK"
-        launcher += f" --master_addr {shlex.quote(os.environ['MASTER_ADDR'])} --master_port {os.environ['MASTER_PORT']}"
+        launcher += f" --master_addr {quoted(os.environ['MASTER_ADDR'])} --master_port {os.environ['MASTER_PORT']}"
     if parse_flag_from_env("ACCELERATE_USE_CPU"):
-        launcher = f"ACCELERATE_USE_CPU=true {launcher}"
+        launcher = f"{launcher} --cpu" if ranks == 1 else f"ACCELERATE_USE_CPU=true {launcher}"
     config = os.path.join(os.curdir, args.output_dir, RUN_CONFIG)  # or a folder named -x would be read as a flag
     flags, module = ["--config", config, "--resume_from_checkpoint", "auto"], sys.modules.get(type(args).__module__)
     if not (file := getattr(module, "__file__", None)):  # code that was pasted into a notebook
         return f"main({flags})"
     spec = getattr(module, "__spec__", None)
     script = ["-m", spec.name] if spec and "." in spec.name else [file]
-    return f"{launcher} {shlex.join([*script, *flags])}"
+    return f"{launcher} {quoted(*script, *flags)}"
 
 
 @contextlib.contextmanager
 def exit_codes() -> Iterator[None]:
     """Turn the failures that a user can act on into a message and an exit code."""
     sys.stdout, sys.stderr = (stream or io.StringIO() for stream in (sys.stdout, sys.stderr))  # None if closed
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for a log in a narrow encoding
+    # Redirected output on Windows would be in a narrow code page. Elsewhere, only a narrow locale makes it so.
+    encoding = "utf-8" if sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ else None
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
     try:
         with patch.object(threading, "excepthook", _report_thread_failure):
             yield
@@ -185,6 +203,8 @@ def _explain(error: Exception) -> str | None:
         return str(error)
     if is_out_of_memory(error):
         return f"{_OUT_OF_MEMORY}\n{str(error)[:200]}".strip()
+    if "no kernel image is available" in str(error):
+        return f"This torch has no kernels for this GPU. For a GTX 10 or older:\n{install_torch_command('cu126')}"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"The disk is full ({error}). Free some space, or lower --save_total_limit."
     if isinstance(error, OSError) and error.errno and error.filename:

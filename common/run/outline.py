@@ -16,7 +16,7 @@ from accelerate import Accelerator
 from transformers import PreTrainedModel
 
 from common.args import TrainingArguments, UsageError, VisionArguments
-from common.base.devices import use_precision
+from common.base.devices import gpu_module, use_precision
 from common.base.distributed import on_main
 from common.data import Splits, count_steps, load_processor, load_text_data, load_vision_data
 from common.data.prepare import check_local_rows
@@ -137,7 +137,7 @@ def device_kind(args: TrainingArguments, accelerator: Accelerator) -> str:
 
 def has_limit(args: TrainingArguments, accelerator: Accelerator) -> bool:
     """Whether there is a size to fit the run to: the user's, or the GPU's."""
-    has_gpu = device_kind(args, accelerator) == "gpu" and torch.cuda.is_available()
+    has_gpu = device_kind(args, accelerator) == "gpu" and gpu_module()
     return bool(args.max_memory or args.max_host_memory or has_gpu)
 
 

@@ -4,13 +4,16 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from runs import ROOT
+from runs import ROOT, run
 from tiny_models import CONFIGS
 
 from common.args import TrainingArguments
+from common.base import devices
+from common.base.console import quoted
 from common.base.devices import precision_hints
 from common.run import threads
 
@@ -22,19 +25,66 @@ def with_gpu(monkeypatch, gpu):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "run", "planned"), [("A100", "bf16", "bf16"), ("T4", "fp16", "fp16"), (None, "no", "bf16")]
+    ("gpu", "trained", "planned"), [("A100", "bf16", "bf16"), ("T4", "fp16", "fp16"), (None, "no", "bf16")]
 )
 @pytest.mark.parametrize("given", ["auto", None])
-def test_auto_precision(monkeypatch, gpu, run, planned, given):
+def test_auto_precision(monkeypatch, gpu, trained, planned, given):
     def chosen(**flags):
         return TrainingArguments(model_name_or_path="m", mixed_precision=given, **flags).mixed_precision
 
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # as `accelerate launch` sets it by default
     with_gpu(monkeypatch, gpu)
-    assert (chosen(dataset="d", output_dir="o"), chosen(dry_run=True)) == (run, planned)
+    assert (chosen(dataset="d", output_dir="o"), chosen(dry_run=True)) == (trained, planned)
     assert chosen(dry_run=True, dry_run_device="cpu") == "no"
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     assert chosen(dataset="d", output_dir="o") == "no"
+
+
+@pytest.mark.parametrize(("chip", "precision"), [("gfx1030", "fp16"), ("gfx906:xnack-", "fp16"), ("gfx1100", "bf16")])
+def test_an_amd_gpu_gets_bf16_only_if_it_has_it(monkeypatch, chip, precision):
+    with_gpu(monkeypatch, "AMD")
+    monkeypatch.setattr(torch.version, "hip", "7.1")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(gcnArchName=chip))
+    assert devices.best_precision() == precision
+
+
+def test_an_intel_gpu_is_found(monkeypatch):
+    with_gpu(monkeypatch, None)
+    answers = {"is_available": True, "mem_get_info": (7, 12), "memory_reserved": 2, "is_bf16_supported": True}
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.xpu, name, lambda answer=answer, **_: answer)
+    assert (devices.gpu_device().type, devices.gpu_memory(), devices.best_precision()) == ("xpu", (9, 12), "bf16")
+
+
+@pytest.mark.parametrize(("free_ram", "usable"), [(20, 12), (5, 6)])
+def test_a_macs_gpu_has_no_more_than_its_ram(monkeypatch, free_ram, usable):
+    with_gpu(monkeypatch, None)
+    for name, answer in {"is_available": True, "recommended_max_memory": 12, "driver_allocated_memory": 1}.items():
+        monkeypatch.setattr(torch.mps, name, lambda answer=answer: answer)
+    monkeypatch.setattr(devices.psutil, "virtual_memory", lambda: SimpleNamespace(available=free_ram))
+    monkeypatch.setattr(torch.mps, "set_per_process_memory_fraction", (shares := []).append)
+    devices.limit_allocator(3)
+    assert (devices.gpu_memory(), shares, devices.best_precision()) == ((usable, 12), [0.25], "bf16")
+    assert devices.gpu_shares_ram()
+
+
+def test_a_run_on_the_cpu_beside_a_gpu_says_so_first(flags, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(devices, "gpu_module", lambda: None)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(devices, "shutil", SimpleNamespace(which=lambda tool: tool == "nvidia-smi"))
+    run("train_lisa", **flags | {"max_steps": 1}, output_dir=tmp_path)
+    notice, command, *_ = capsys.readouterr().out.splitlines()
+    assert "is on the CPU" in notice and "NVIDIA" in notice and "--torch-backend auto torch==2." in command
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert devices.unused_gpu_notice() is None
+    monkeypatch.setattr(devices, "gpu_module", lambda: torch.cuda)
+    assert "ACCELERATE_USE_CPU" in devices.unused_gpu_notice()
+
+
+def test_quoted_words_come_through_this_systems_shell():
+    words = ["my runs/a&b", "C:\\my runs\\", '{{ row["a b"] }}\\n', "it's", "", "a,b;c", "--flag"]
+    command = quoted(sys.executable, "-c", "import sys; print(sys.argv[1:])", *words)
+    assert subprocess.run(command, shell=True, capture_output=True, text=True).stdout.strip() == str(words)
 
 
 def test_a_stored_run_resumes_on_a_gpu_in_the_precision_that_it_had(monkeypatch):
@@ -67,6 +117,7 @@ def test_cores_are_shared_unless_the_user_set_a_number(
     script = tmp_path_factory.mktemp("bin") / launcher
     script.write_text("import os; os.environ['OMP_NUM_THREADS'] = '1'; print(flush=True); input()")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    environment = environment | {name: os.environ[name] for name in ("SYSTEMROOT", "PATH") if name in os.environ}
     with subprocess.Popen([sys.executable, script, *flags], env=environment, cwd=ROOT, **pipes) as parent:
         parent.stdout.readline()
         counts = []

@@ -92,9 +92,14 @@ template <class F> static void each_tensor(const IValue& v, F f) {
   else if (v.isList()) for (auto& one : v.toListRef()) each_tensor(one, f);
 }
 
+// Kernels, and a type, that are taken away to stand in for another maker's device.
+static auto& missing = *new std::set<std::string>;
+extern "C" void emu_take_away(const char* name) { missing.insert(name); }
+
 static void on_cpu(const OperatorHandle& op, torch::jit::Stack* stack) {
   auto& schema = op.schema();
   auto name = schema.name();
+  TORCH_CHECK_NOT_IMPLEMENTED(!missing.count(name), name, " is not implemented for this device (emulated).");
   size_t n = schema.arguments().size(), first = stack->size() - n;
   bool copies = name == "aten::copy_";
   bool indexes = name.find("aten::index") == 0 || name == "aten::_index_put_impl_";
@@ -144,6 +149,10 @@ static void on_cpu(const OperatorHandle& op, torch::jit::Stack* stack) {
   label_all(GPU);
   if (!stays_on_host)
     for (size_t i = first; i < stack->size(); i++) each_tensor((*stack)[i], [](const at::Tensor& t) { label(t, GPU); });
+  if (!stays_on_host && missing.count("fp64"))
+    for (size_t i = first; i < stack->size(); i++) each_tensor((*stack)[i], [](const at::Tensor& t) {
+      TORCH_CHECK_TYPE(t.scalar_type() != kDouble, "This device has no float64 (emulated).");
+    });
   TORCH_CHECK_WITH(OutOfMemoryError, emu_live <= emu_limit || copies, "CUDA out of memory (emulated).");
 }
 

@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import re
 from collections import Counter
 from dataclasses import dataclass
+from importlib.resources import files
 from types import SimpleNamespace
 
 import bitsandbytes  # noqa: F401  (it and Dynamo look for a real driver as they are imported)
@@ -15,6 +17,8 @@ import torch._dynamo
 class Card:
     capability: tuple[int, int]
     built_with_flash: bool = True
+    has_efficient: bool = True
+    is_apples: bool = False
     memory: int = 6 * 2**30
 
     @property
@@ -23,6 +27,10 @@ class Card:
 
 
 CARDS = {"RTX 3060": Card((8, 6)), "T4": Card((7, 5)), "Windows": Card((8, 6), built_with_flash=False)}
+# Other makers' devices are still called `cuda`, but lack kernels. AMD's is one for which torch has no fused attention.
+CARDS["AMD"] = Card((8, 6), built_with_flash=False, has_efficient=False)
+CARDS["Intel"] = Card((8, 6), has_efficient=False)
+CARDS["Apple"] = Card((8, 6), built_with_flash=False, has_efficient=False, is_apples=True)
 card = CARDS["RTX 3060"]
 _aten, _kernels = torch.ops.aten, torch.library.Library("aten", "IMPL")
 _backend = None
@@ -57,6 +65,30 @@ def install(library):
     _replace_torch_cuda()
 
 
+def use_card(name):
+    global card
+    card = CARDS[name]
+    if card.is_apples:
+        from common.freezing import copies
+        from common.model import lean_ops
+
+        copies._WITHOUT_STREAMS, lean_ops._FUSED_NORM_DEVICES, torch.cuda.Event = ("cuda",), (), None
+        counter("pin_limit").value = 0
+        for missing in ("fp64", *_not_on_mps()):
+            _backend.emu_take_away(missing.encode())
+
+
+def _not_on_mps():
+    """The operations to which torch's own table gives a kernel for CUDA, but none for Apple's GPUs."""
+    table = (files("torchgen") / "packaged/ATen/native/native_functions.yaml").read_text("utf-8")
+    entries = re.findall(r"^- func: (\w+)(.*(?:\n  .*)*)", table, re.MULTILINE)
+    on_cuda, on_mps = (
+        {name for name, entry in entries if re.search(rf"^    .*\b({keys})\b.*:", entry, re.MULTILINE)}
+        for keys in ("CUDA", r"MPS|Composite\w+")
+    )
+    return [f"aten::{name}" for name in on_cuda - on_mps]
+
+
 def _register_kernels():
     def run_on_cpu(full_name, sparse=False):
         _backend.emu_register(*(part.encode() for part in full_name.split("::")), sparse)
@@ -87,6 +119,8 @@ def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(~attn_mask, -torch.inf)
     call = SimpleNamespace(query=query, key=key, value=value, attn_mask=attn_mask)
     fused = query.ndim == 4 and (_takes_flash(call) or _takes_efficient(call))
+    if fused and attn_mask is not None and not any(stride % 8 for stride in attn_mask.stride()[:-1]):
+        assert attn_mask.storage_offset() % 8 == 0, "CUDA error: misaligned address"  # torch copies only by the strides
     if not fused:
         unfused_attention.append(query.shape)
     cpu_cannot = dropout_p or query.shape[-1] != value.shape[-1] or (attn_mask is not None and attn_mask.requires_grad)
@@ -107,7 +141,7 @@ def _takes_flash(call):
 def _takes_efficient(call):
     has_dtype = call.query.dtype != torch.bfloat16 or card.capability >= (8, 0)
     aligned = all(states.shape[-1] * states.itemsize % 16 == 0 for states in (call.query, call.value))
-    return has_dtype and aligned and call.query.shape[1] == call.key.shape[1]
+    return card.has_efficient and has_dtype and aligned and call.query.shape[1] == call.key.shape[1]
 
 
 def _rows(bounds, *tensors):

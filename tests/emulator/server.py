@@ -19,7 +19,7 @@ def _call(folder):
     sys.stdout.reconfigure(line_buffering=True)
     function, card, environment = pickle.loads((folder / "call").read_bytes())
     os.environ.update(environment, ACCELERATE_USE_CPU="false")
-    emulated_device.card = emulated_device.CARDS[card]
+    emulated_device.use_card(card)
     (folder / "result").write_bytes(pickle.dumps(function()))
 
 

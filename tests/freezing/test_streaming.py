@@ -5,8 +5,9 @@ import json
 import os
 import re
 import shutil
-import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -15,7 +16,19 @@ import transformers as hf
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from late_device import LateStreams
-from runs import ROOT, Job, assert_same_run, assert_same_weights, metrics, run, run_ranks, saved_weights
+from runs import (
+    KILLED,
+    KILLED_CODE,
+    ROOT,
+    Job,
+    assert_same_run,
+    assert_same_weights,
+    metrics,
+    needs_linux,
+    run,
+    run_ranks,
+    saved_weights,
+)
 from test_storage import UNSCORED
 from tiny_models import SIZES, tiny_model
 from tiny_tokenizers import tiny_tokenizer
@@ -164,6 +177,7 @@ def test_a_copiers_own_thread_serves_a_caller_in_inference_mode(late, monkeypatc
     assert target.equal(source)
 
 
+@needs_linux
 def test_a_forked_worker_keeps_no_copy_of_the_offloaded_weights():
     Accelerator(cpu=True)
     weight = HostAllocator("cpu", "").copy(torch.zeros(4096), shared=True)
@@ -171,6 +185,19 @@ def test_a_forked_worker_keeps_no_copy_of_the_offloaded_weights():
     seen = iter(DataLoader([0, 1, 2], collate_fn=lambda _: float(weight[0]), num_workers=1, prefetch_factor=1))
     weight.fill_(1)
     assert list(seen)[-1] == 1
+
+
+def test_a_working_file_needs_no_linux_and_leaves_nothing(tmp_path, monkeypatch):
+    Accelerator(cpu=True)
+    host, values = HostAllocator("disk", tmp_path), torch.randn(64, 50).bfloat16()
+    AcceleratorState._reset_state(True)
+    monkeypatch.setattr("common.freezing.host.sys", SimpleNamespace(platform=sys.platform.replace("linux", "darwin")))
+    open_files = psutil.Process().num_fds if os.name == "posix" else int
+    before, stored = open_files(), [host.copy(values) for _ in range(3)]
+    assert all(one.equal(values) for one in stored) and not host.zeros((9,)).any()
+    assert open_files() <= before  # a Mac allows only 256
+    del stored
+    assert not os.listdir(tmp_path)
 
 
 def test_a_host_buffer_is_reused_only_once_nothing_refers_to_it():
@@ -204,6 +231,7 @@ def replicas(flags, in_bf16, tmp_path_factory):
     return flags, run_ranks(LINEAR, **settings, output_dir=tmp_path_factory.mktemp("replicas") / "resident")
 
 
+@needs_linux
 @pytest.mark.parametrize("room", ["cpu", "disk"])
 def test_replicas_share_the_weights_and_equal_resident_ones(replicas, tmp_path, room):
     flags, resident = replicas
@@ -320,7 +348,7 @@ def test_a_mixtures_experts_are_fused_and_split_in_working_files(flags, in_bf16,
         monkeypatch.setattr(owner, name, watched)
 
     flags = flags | UNSCORED | {"model_name_or_path": in_bf16("mixture"), "max_steps": 1, "save_steps": 1}
-    watch(loading, "_converted_lazily", "loaded", lambda model, dtype: model.state_dict())
+    watch(loading, "converted_lazily", "loaded", lambda model, dtype: model.state_dict())
     watch(hf.modeling_utils, "safe_save_file", "saved", lambda state, path: state)
     run(LINEAR, **flags | RECIPE, frozen_device="disk", gradient_device="disk", output_dir=tmp_path)
     assert {kind: set(private) for kind, private in seen.items()} == {"loaded": {False}, "saved": {False}}
@@ -361,7 +389,7 @@ def test_a_killed_run_leaves_no_working_files_and_resumes_exactly(flags, in_bf16
     flags |= {"max_steps": 6}
     whole = run(LINEAR, **flags, output_dir=tmp_path / "whole")
     flags |= {"resume_from_checkpoint": "auto", "output_dir": tmp_path / "killed"}
-    assert Job(LINEAR, flags, prepare=die_within_the_fifth_update).wait() == [-signal.SIGKILL]
+    assert Job(LINEAR, flags, prepare=die_within_the_fifth_update).wait() == [KILLED_CODE]
     left = {path.name for path in (tmp_path / "killed").iterdir()}
     assert "checkpoint-3" in left and left - {".lock", "checkpoint-3"} <= {path.name for path in whole.iterdir()}
     assert_same_run(whole, run(LINEAR, **flags))
@@ -372,7 +400,7 @@ def die_within_the_fifth_update():
 
     def dying(self, *arguments):
         update(self, *arguments)  # one weight in its working file is now ahead of the rest
-        if self.weights.step == 4:
-            os.kill(os.getpid(), signal.SIGKILL)
+        if arguments[1].seed.split("/")[1] == "4":
+            os.kill(os.getpid(), KILLED)
 
     Adafactor._update = dying

@@ -1,6 +1,7 @@
 """On any card, attention gives the stock result, and never goes to the kernel that keeps all scores."""
 
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ import yaml
 from emulator import on_emulator
 from runs import run, summary
 from transformers import AutoModelForCausalLM, MistralConfig
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from common.model import attention
 from common.model.attention import join_rows_of, joined_attention, use_fused_attention
 
 
@@ -19,7 +22,7 @@ def _errors_and_unfused_calls(dtype, head_size):
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3}
     torch.manual_seed(0)
     ids, errors = torch.randint(64, (2, 13)), []
-    for window in (None, 5):
+    for window in (None, 4):  # with 4, the mask's strides are aligned, and a slice of it is not
         config = MistralConfig(vocab_size=64, sliding_window=window, **sizes, **heads)
         model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
         expected = model(ids).logits.flatten(0, 1)
@@ -49,6 +52,32 @@ def _errors_and_unfused_calls(dtype, head_size):
 def test_padded_and_joined_rows_get_a_fused_kernel(card, dtype, head_size, tolerance):
     errors, unfused = on_emulator(_errors_and_unfused_calls, dtype, head_size, card=card)
     assert max(errors) < tolerance and not unfused
+
+
+@pytest.mark.parametrize("card", ["Intel", "Apple"])
+def test_padded_and_joined_rows_need_no_fused_kernel(card):
+    assert max(on_emulator(_errors_and_unfused_calls, torch.bfloat16, 8, card=card)[0]) < 0.03
+
+
+def _errors_and_kept_without_a_kernel():
+    attention._SCORES_AT_ONCE, attention._FEWEST_QUERIES = 0, 16
+    torch.manual_seed(0)
+    query, key, value = states = [torch.randn(2, heads, 70, 6, device="cuda").requires_grad_() for heads in (4, 2, 2)]
+    padding, bias = torch.rand(2, 1, 70, 70, device="cuda") < 0.8, torch.randn(1, 4, 70, 70, device="cuda")
+    errors, kept = [], []
+    for mask, options in ((None, {}), (None, {"is_causal": False}), (padding, {}), (None, {"position_bias": bias})):
+        module = SimpleNamespace(num_key_value_groups=2)
+        with torch.autograd.graph.saved_tensors_hooks(lambda one: kept.append(one.numel()) or one, lambda one: one):
+            own = attention._fused_attention(module, query, key, value, mask, **options)[0]
+        stock = sdpa_attention_forward(module, query, key, value, mask, **options)[0]
+        results = ([output, *torch.autograd.grad(output.square().sum(), states)] for output in (own, stock))
+        errors += [float((first - second).abs().max().detach()) for first, second in zip(*results, strict=True)]
+    return errors, kept
+
+
+def test_a_gpu_without_any_fused_kernel_keeps_no_scores():
+    errors, kept = on_emulator(_errors_and_kept_without_a_kernel, card="AMD")
+    assert max(errors) < 1e-4 and max(kept) == 2 * 4 * 70 * 8  # the padded heads
 
 
 def _run_and_list_unfused_calls(script, flags):

@@ -3,7 +3,6 @@
 import functools
 import os
 import pathlib
-import resource
 import shlex
 import signal
 import subprocess
@@ -12,7 +11,19 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from runs import ROOT, Job, assert_same_run, metrics, run, run_ranks, saved_weights, words
+from runs import (
+    KILLED,
+    KILLED_CODE,
+    ROOT,
+    Job,
+    assert_same_run,
+    metrics,
+    needs_posix,
+    run,
+    run_ranks,
+    saved_weights,
+    words,
+)
 
 import train_lisa
 from common.ema import Ema
@@ -55,6 +66,7 @@ def signal_in_step_3(number, rank="0"):
         Ema.update = at_step(3, lambda: os.kill(os.getpid(), number))
 
 
+@needs_posix
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_prints_a_command_that_resumes(job, undisturbed, tmp_path, number):
     stopped = Job(
@@ -67,6 +79,7 @@ def test_a_signal_saves_and_prints_a_command_that_resumes(job, undisturbed, tmp_
     assert_same_run(undisturbed, tmp_path / "out")
 
 
+@needs_posix
 def test_a_signal_to_one_rank_stops_all_with_a_checkpoint(job, tmp_path):
     prepare = functools.partial(signal_in_step_3, signal.SIGTERM, rank="1")
     stopped = Job("train_lisa", job | {"output_dir": tmp_path / "out", "fsdp": True}, ranks=2, prepare=prepare)
@@ -93,6 +106,7 @@ train_lisa.main()
 """
 
 
+@needs_posix
 def test_accelerate_launch_waits_for_a_slow_step_after_ctrl_c(job, tmp_path):
     (tmp_path / "slow.py").write_text(SLOW_STEP)
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--cpu", "--num_processes", "1"]
@@ -117,6 +131,7 @@ os.kill(os.getpid(), 9)
 """
 
 
+@needs_posix
 def test_a_paused_launcher_ends_when_the_script_is_killed():
     command = [sys.executable, "-c", PAUSING_LAUNCHER, KILLED_WHILE_SAVING]
     assert subprocess.run(command, cwd=ROOT, capture_output=True, timeout=30).stdout == b"stopped\n"
@@ -133,8 +148,8 @@ def kill_before(method, target):
     original = getattr(pathlib.Path, method)
 
     def move(source, destination):
-        if str(destination).endswith(target):
-            os.kill(os.getpid(), signal.SIGKILL)
+        if pathlib.Path(destination).as_posix().endswith(target):
+            os.kill(os.getpid(), KILLED)
         return original(source, destination)
 
     setattr(pathlib.Path, method, move)
@@ -154,17 +169,20 @@ def kill_before(method, target):
 )
 def test_after_a_kill_the_same_command_gives_the_same_bits(job, undisturbed, tmp_path, method, target):
     job = job | {"output_dir": tmp_path / "out"}
-    assert Job("train_lisa", job, prepare=functools.partial(kill_before, method, target)).wait() == [-signal.SIGKILL]
+    assert Job("train_lisa", job, prepare=functools.partial(kill_before, method, target)).wait() == [KILLED_CODE]
     out = run("train_lisa", **job)
     assert_same_run(undisturbed, out)
     assert sorted(os.listdir(out)) == sorted(os.listdir(undisturbed))
 
 
 def fill_the_disk(step):
+    import resource
+
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     Ema.update = at_step(step, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)))
 
 
+@needs_posix
 def test_a_full_disk_leaves_the_last_checkpoint(job, undisturbed, tmp_path):
     job = job | {"output_dir": tmp_path / "out"}
     failed = Job("train_lisa", job | {"save_total_limit": 1}, prepare=functools.partial(fill_the_disk, 5))

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import multiprocessing
 import os
-import pty
 import shlex
 import shutil
 import signal
@@ -16,7 +15,7 @@ from unittest.mock import Mock
 
 import pytest
 from accelerate import tracking
-from runs import Job, summary, words
+from runs import Job, needs_posix, summary, words
 from test_faults import at_step
 
 import train_lisa
@@ -42,6 +41,7 @@ def on_a_terminal_that_closes():
     in_step_3(hang_up)
 
 
+@needs_posix
 def test_sighup_saves_and_the_command_resumes_a_folder_named_like_a_flag(job, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "flags.yaml").write_text("output_dir: -out")
@@ -54,7 +54,7 @@ def test_sighup_saves_and_the_command_resumes_a_folder_named_like_a_flag(job, tm
 
 
 def under_nohup_on_a_terminal():
-    terminal, own_end = pty.openpty()
+    terminal, own_end = os.openpty()
     os.dup2(own_end, 1)
     os.dup2(own_end, 2)
     sys.stdout, sys.stderr = (os.fdopen(number, "w", buffering=1, closefd=False) for number in (1, 2))
@@ -62,6 +62,7 @@ def under_nohup_on_a_terminal():
     in_step_3(lambda: (os.close(terminal), hang_up()))
 
 
+@needs_posix
 def test_a_run_outlives_its_terminal(job):
     assert Job("train_lisa", job, prepare=under_nohup_on_a_terminal).wait() == [0]
     assert (job["output_dir"] / "summary.json").exists()
@@ -79,6 +80,7 @@ def kill_a_worker(folder):
     time.sleep(5)
 
 
+@needs_posix
 @pytest.mark.parametrize(
     ("action", "more", "messages"),
     [

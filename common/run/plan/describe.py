@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import torch
+from common.base.devices import gpu_module, gpu_name
 
 from .hardware import free_gpu_bytes, needed_bytes
 from .trace import TRACED
@@ -33,9 +33,9 @@ def describe_plan(plan: dict[str, Any], work: Workload) -> list[str]:
         lines.append(f"  writes to working files: about {size_text(writes)} a step{in_all}")
     needed = needed_bytes(plan["peak_memory_bytes"], args.dry_run_device)
     lines.append(f"Needs: about {size_text(needed)} of the device, with its libraries and the allocator's slack")
-    if work.on_gpu and torch.cuda.is_available():
+    if work.on_gpu and gpu_module():
         verdict = "Fits" if needed <= free_gpu_bytes() else "Does not fit"
-        lines.append(f"{verdict} this {torch.cuda.get_device_name()}, which has {size_text(free_gpu_bytes())} free")
+        lines.append(f"{verdict} this {gpu_name()}, which has {size_text(free_gpu_bytes())} free")
     if args.dataset and not work.splits:
         lines.append("warning: this plan is not for your data, which cannot be read. The cause is above")
     if plan["activations_from"] != TRACED:

@@ -11,6 +11,7 @@ from unittest.mock import patch
 import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from common.freezing.storage import LazyWeight
@@ -195,16 +196,19 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
 
 
 @contextlib.contextmanager
-def gpu_kernels(has_flash: bool) -> Iterator[None]:
+def gpu_kernels(has_flash: bool, has_efficient: bool) -> Iterator[None]:
     """Fake tensors must claim to be on the CPU where there is no GPU. Make them keep what a GPU's kernels keep."""
     sdpa, dropout, chunk_rows = F.scaled_dot_product_attention, F.dropout, head.rows_per_chunk
 
     def fused_attention(*args: Any, **options: Any) -> torch.Tensor:
+        if not (has_efficient or (has_flash and options.get("attn_mask") is None)):
+            with sdpa_kernel(SDPBackend.MATH):
+                return sdpa(*args, **options)
         options.pop("dropout_p", None)  # a GPU draws the mask again, and keeps no scores
         return sdpa(*args, **options)
 
     def lacks_kernel(query: torch.Tensor, key: torch.Tensor, value: Any, mask: Any, dropout: float) -> bool:
-        return key.shape[1] < query.shape[1] and not (has_flash and mask is None)
+        return not (has_flash and mask is None) and (key.shape[1] < query.shape[1] or not has_efficient)
 
     def fused_dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
         return torch.native_dropout(input, p, True)[0] if training and p else dropout(input, p, training)

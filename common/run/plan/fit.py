@@ -8,17 +8,16 @@ import itertools
 import math
 import os
 import shutil
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from accelerate import Accelerator, PartialState
 from accelerate.utils import convert_file_size_to_int
 
 from common.args import TrainingArguments, UsageError
 from common.base.console import say
+from common.base.devices import gpu_module, gpu_shares_ram
 from common.base.distributed import on_main
 from common.base.files import checkpoint_folders
 from common.data import Splits
@@ -27,7 +26,7 @@ from common.model.recompute import recomputable_parts
 from common.run.outline import Outline, device_kind, has_limit, read_data
 
 from .describe import size_text
-from .hardware import Speeds, find_speeds, free_gpu_bytes, free_host_bytes, needed_bytes, usable_bytes
+from .hardware import Speeds, find_speeds, free_gpu_bytes, free_host_bytes, hold_gpu_to, needed_bytes, usable_bytes
 from .planner import plan_memory
 from .timing import estimate_step
 from .trace import TRACED
@@ -70,6 +69,8 @@ def fitted(outline_run: Callable[[Any], Outline], outline: Outline, args: Any, a
 
     accelerator.print(f"Choosing memory flags for {machine}…", flush=True)
     flags = search.choose()
+    if kind == "gpu" and not args.dry_run and gpu_module():
+        hold_gpu_to(machine.device)
     chosen = _changes(args, flags)
     vars(args).update(vars(_with(args, flags)), chosen=chosen)  # the only place where fitting changes `args`
     for name, value in chosen.items():
@@ -96,7 +97,7 @@ class _Machine:
         device, host, disk = _size(args, "max_memory"), _size(args, "max_host_memory"), math.inf
         if kind == "cpu":
             device, host = min(device, host), math.inf
-        elif torch.cuda.is_available():
+        elif gpu_module():
             machines = ranks // int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
             device = device if args.max_memory else free_gpu_bytes()
             host = host if args.max_host_memory else machines * free_host_bytes()
@@ -186,7 +187,7 @@ class _Search:
             uploads += [activations | {"max_chunk_tokens": work.row_tokens, "max_batch_tokens": 2 * work.row_tokens}]
 
         rungs = [_Rung({}), _Rung(activations)] if self._on_gpu else [_Rung({})]
-        devices = [*(["cpu"] if self._on_gpu else []), *(["disk"] if sys.platform == "linux" else [])]
+        devices = ["cpu", "disk"] if self._on_gpu else ["disk"]
         if method.get("frozen_dtype") in ("int8", "nf4"):
             devices = []  # streaming has been tried, and takes less
         for device in [args.frozen_device] if args.frozen_device and devices else devices:
@@ -365,8 +366,8 @@ class _Search:
     def _speeds(self) -> Speeds:
         """The first rank's, so that all choose alike."""
         speeds = on_main(lambda: find_speeds(self._on_gpu, self._work.policy.autocast_dtype)[0])
-        if torch.cuda.is_available():
-            torch.cuda.reset_peak_memory_stats()  # measuring is no part of the run
+        if hasattr(gpu_module(), "reset_peak_memory_stats"):
+            gpu_module().reset_peak_memory_stats()  # measuring is no part of the run
         return speeds
 
     def _writes(self, flags: _Flags) -> int:
@@ -379,7 +380,7 @@ class _Search:
         placement = {name: flags[name] for name in ("frozen_device", *PLACEMENT_FLAGS) if name in flags}
         in_memory = {name: value for name, value in flags.items() if name not in ("gradient_device", "ram_blocks")}
         if self._on_gpu:
-            host = self._plan(in_memory | {"frozen_device": "cpu"})["host"]["peak_memory_bytes"]
+            host = _in_ram(self._plan(in_memory | {"frozen_device": "cpu"}))
             remedy = f"{size_text(needed_bytes(host, 'host'))} of host memory (--max_host_memory) would avoid them"
         else:
             remedy = "a larger --max_memory would avoid them"
@@ -396,7 +397,7 @@ class _Search:
         plan = self._plan(leanest)
         least = f"--max_memory {_rounded_up(needed_bytes(plan['peak_memory_bytes'], self._machine.kind))}"
         if self._fullness(leanest)[1] > 1:
-            least += f" --max_host_memory {_rounded_up(needed_bytes(plan['host']['peak_memory_bytes'], 'host'))}"
+            least += f" --max_host_memory {_rounded_up(needed_bytes(_in_ram(plan), 'host'))}"
         remedies = ", or ".join(self._remedies())
         return UsageError(
             f"No memory flags make this run fit {self._machine}. The least is {least}, with "
@@ -450,7 +451,7 @@ class _Search:
         """The shares of the device's and the host's room that a plan takes."""
         plan, machine = self._plan(flags, traced), self._machine
         device, host = max(1, usable_bytes(machine.device, machine.kind)), max(1, usable_bytes(machine.host, "host"))
-        return plan["peak_memory_bytes"] / device, plan["host"]["peak_memory_bytes"] / host
+        return plan["peak_memory_bytes"] / device, _in_ram(plan) / host
 
     def _has_disk(self, flags: _Flags) -> bool:
         plan = self._plan(flags, traced=False)
@@ -488,6 +489,10 @@ class _Search:
 
     def _unset(self, flags: _Flags) -> _Flags:
         return {name: value for name, value in flags.items() if self._is_free(name)}
+
+
+def _in_ram(plan: dict[str, Any]) -> int:
+    return plan["host"]["peak_memory_bytes"] + (plan["peak_memory_bytes"] if gpu_shares_ram() else 0)
 
 
 def _with(args: Any, flags: _Flags) -> Any:

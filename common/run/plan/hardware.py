@@ -10,7 +10,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from common.base.devices import has_expandable_segments
+from common.base.devices import gpu_device, gpu_memory, gpu_module, gpu_name, has_expandable_segments, limit_allocator
+from common.model.attention import lacks_kernel
 
 # What a plan does not count: a fixed part, and the share of the rest that an allocator loses between its blocks.
 GPU_SLACK = {True: 1 / 16, False: 1 / 7}  # with expandable segments, and without
@@ -50,8 +51,17 @@ def needed_bytes(planned: float, place: str) -> float:
 
 
 def free_gpu_bytes() -> int:
-    free, total = torch.cuda.mem_get_info()
+    free, total = gpu_memory()
     return min(total, free + _CONTEXT_BYTES)
+
+
+def allocator_bytes(limit: float) -> float:
+    """Of a GPU's `limit`, what its libraries leave to torch's allocator."""
+    return limit - _RESERVES["gpu"][0]
+
+
+def hold_gpu_to(limit: float) -> None:
+    limit_allocator(allocator_bytes(min(limit, free_gpu_bytes())))
 
 
 def free_host_bytes() -> int:
@@ -77,19 +87,27 @@ def _cgroup_folders() -> Iterator[tuple[Path, tuple[str, str, str]]]:
                 yield _CGROUPS / controller / folder, _CGROUP_NAMES[controller]
 
 
-def has_flash(precision: torch.dtype) -> bool:
-    """Whether attention has its flash kernel. Without a card to ask, fp16 is taken as the sign of an older one."""
-    if precision == torch.float32 or not torch.cuda.is_available():
-        return precision == torch.bfloat16
-    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability() >= (8, 0)
+def attention_kernels(precision: torch.dtype) -> tuple[bool, bool]:
+    """Whether attention has its flash kernel, and its memory-efficient one, which alone takes fp32 and masks.
+
+    Without a card to ask, fp16 is taken as the sign of an older one.
+    """
+    if not gpu_module():
+        return precision == torch.bfloat16, True
+
+    def has_kernel(dtype: torch.dtype, query_heads: int) -> bool:
+        query, key = (torch.empty(1, heads, 16, 64, dtype=dtype, device=gpu_device()) for heads in (query_heads, 1))
+        return not lacks_kernel(query.requires_grad_(), key, key, None, 0.0)
+
+    return has_kernel(precision, query_heads=2), has_kernel(torch.float32, query_heads=1)
 
 
 def find_speeds(on_gpu: bool, precision: torch.dtype) -> list[Speeds]:
     """This machine's, or where it has no GPU, those of a fast and a slow card."""
-    if on_gpu and not torch.cuda.is_available():
+    if on_gpu and not gpu_module():
         slower = 3 if precision == torch.float32 else 1
         return [replace(card, flops_per_second=card.flops_per_second / slower) for card in (RTX_4090, RTX_3060)]
-    device = torch.device("cuda" if on_gpu else "cpu")
+    device = gpu_device() if on_gpu else torch.device("cpu")
 
     def seconds(action: Callable[[], object]) -> float:
         times: list[float] = []
@@ -110,6 +128,6 @@ def find_speeds(on_gpu: bool, precision: torch.dtype) -> list[Speeds]:
     with contextlib.suppress(RuntimeError):
         staged = staged.pin_memory() if on_gpu else staged
     bus = max(seconds(lambda: staged.copy_(on_host)), seconds(lambda: target.copy_(staged)))
-    name = f"measured on this {torch.cuda.get_device_name() if on_gpu else 'CPU'}"
+    name = f"measured on this {gpu_name() if on_gpu else 'CPU'}"
     moved = 2 * source.nbytes / seconds(lambda: target.copy_(source))
     return [Speeds(name, 2 * side**3 / product, moved, source.nbytes / bus)]

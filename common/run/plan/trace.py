@@ -36,7 +36,7 @@ from common.model.attention import JOINED_ATTENTION
 from common.model.loss import TargetLoss
 
 from .fake_tensors import LiveBytes, gpu_kernels
-from .hardware import has_flash
+from .hardware import attention_kernels
 from .stand_ins import use_stand_ins
 from .workload import PLACEMENT_FLAGS, Workload
 
@@ -333,7 +333,7 @@ class MemoryTrace:
     def _as_on_gpu(self) -> list[Any]:
         on_host = property(lambda tensor: self.memory.part_of(tensor).startswith("host"))
         return [
-            gpu_kernels(has_flash(self._work.policy.autocast_dtype)),
+            gpu_kernels(*attention_kernels(self._work.policy.autocast_dtype)),
             patch.object(FakeTensor, "is_cpu", on_host),
             patch.object(copies, "streams_of", lambda device: True),
         ]
