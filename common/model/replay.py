@@ -29,7 +29,7 @@ TOP_TOKENS = 64
 _FEWEST_TOKENS = 16  # of a text or an answer
 _FEWEST_CHATS = 3  # a step: an answer goes wrong in its first words, so many short ones keep more than a long one
 _MOST_GIVEN = 4096  # rows of --replay_dataset; each is in every checkpoint
-_PREDICTED_AT_ONCE = 8  # rows
+PREDICTED_AT_ONCE = 8  # rows
 
 ReplayLoss = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # as `kl_divergence`
 
@@ -146,8 +146,8 @@ class Replay:
     def _batches(self, count: int) -> Iterator[Batch]:
         """This rank's part of the first `count` rows."""
         rank, ranks = self._accelerator.process_index, self._accelerator.num_processes
-        for first in range(0, count, _PREDICTED_AT_ONCE * ranks):
-            yield self._batch(list(range(first, min(count, first + _PREDICTED_AT_ONCE * ranks)))[rank::ranks])
+        for first in range(0, count, PREDICTED_AT_ONCE * ranks):
+            yield self._batch(list(range(first, min(count, first + PREDICTED_AT_ONCE * ranks)))[rank::ranks])
 
     def _batch(self, numbers: list[int]) -> Batch:
         """Row n has the index ~n, which no row of the data has. Without any, it is a filler."""

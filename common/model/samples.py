@@ -21,7 +21,7 @@ from common.data.text.template import usable_template
 from common.optim.sampling import continue_prompts
 
 WRITTEN_TOKENS = 40  # of a text, or of an answer
-_QUESTION_TOKENS = 20
+QUESTION_TOKENS = 20
 LONGEST_ROW = 256  # of the user's, and of a sample with a long system prompt
 # Left alone, a model asks only long questions of a few kinds, and short ones are the first that it forgets.
 _OPENERS = ("", "", "What is the", "What is", "Who", "Which", "How many", "How do I", "Why", "When", "Where", "Is")
@@ -51,13 +51,13 @@ class Writer:
 
     def samples(self, seeds: list[str], length: int = WRITTEN_TOKENS) -> list[Sample]:
         """Plain text, or from a chat model, a question and its answer."""
-        if not self.template or len(self.prompt("")) + 2 * _QUESTION_TOKENS > self._room:
+        if not self.template or len(self.prompt("")) + 2 * QUESTION_TOKENS > self._room:
             start = self.tokenizer.bos_token_id if self.tokenizer.bos_token else self.tokenizer.eos_token_id
             texts = self._continued([[start]] * len(seeds), min(length, self._positions - 1), seeds)
             return [Sample([start, *text], 1) for text in texts]
         openers = [random.Random(seed).choice(_OPENERS) for seed in seeds]
         before = self._rendered(_QUESTION).partition(_QUESTION)[0]
-        rests = self._continued([self._encoded(before + opener) for opener in openers], _QUESTION_TOKENS, seeds)
+        rests = self._continued([self._encoded(before + opener) for opener in openers], QUESTION_TOKENS, seeds)
         questions = [self._question(opener, rest) for opener, rest in zip(openers, rests, strict=True)]
         return self._answered(list(map(self.prompt, questions)), length, [f"{seed}/answer" for seed in seeds])
 

@@ -86,8 +86,8 @@ class Footprint:
         """The base model writes the rows to replay, before anything trains. It reads their prompts at once."""
         work, replayed, usage = self._work, self._work.replayed, self.placing()
         widest = max(max(shape[-2:]) for name, shape in work.shapes.items() if work.block_of[name] and shape)
-        prompt = (replayed.length - WRITTEN_TOKENS) * 4 * widest * self._policy.autocast_dtype.itemsize
-        each_row, rows = self._generation_bytes(replayed.length) + prompt, max(HELD_OUT, replayed.sampled - HELD_OUT)
+        prompt = (replayed.longest - WRITTEN_TOKENS) * 4 * widest * self._policy.autocast_dtype.itemsize
+        each_row, rows = self._generation_bytes(replayed.longest) + prompt, max(HELD_OUT, replayed.sampled - HELD_OUT)
         usage["device"].update({part: size for part, size in peak.items() if part != "activations"})
         usage["device"]["generation"] = min(rows, self._args.sampling_batch_size) * each_row
         usage["device"]["gathered_weights"] = self._unsharded(set())["gathered_weights"]

@@ -9,8 +9,8 @@ from common.data.batches import step_targets
 from common.model.replay import HELD_OUT, pool_size, rows_per_step
 from common.model.samples import LONGEST_ROW, WRITTEN_TOKENS, Writer
 
-_QUESTION_TOKENS = 20  # that a chat model writes before its answer
-_PREDICTED_AT_ONCE = 8  # rows
+QUESTION_TOKENS = 20  # that a chat model writes before its answer
+PREDICTED_AT_ONCE = 8  # rows
 _USUAL_STEPS = 1000  # of a run whose length is not known
 
 
@@ -26,7 +26,7 @@ class Replayed:
     @property
     def predicted_tokens(self) -> int:
         """At once, as the base model's predictions on its samples are stored."""
-        return _PREDICTED_AT_ONCE * self.length
+        return PREDICTED_AT_ONCE * self.length
 
     @classmethod
     def of(cls, model: Any, args: Any, splits: Splits | None, ranks: int, tokens: int, steps: int | None) -> "Replayed":
@@ -36,8 +36,8 @@ class Replayed:
         length, written = 1 + WRITTEN_TOKENS, WRITTEN_TOKENS
         writer = Writer(model, args) if splits else None
         if are_chats := bool(writer and writer.template):
-            written += 2 * _QUESTION_TOKENS  # shorter questions wait for the longest
-            length = min(LONGEST_ROW, len(writer.prompt("")) + _QUESTION_TOKENS + WRITTEN_TOKENS)  # type: ignore[union-attr]
+            written += 2 * QUESTION_TOKENS  # shorter questions wait for the longest
+            length = min(LONGEST_ROW, len(writer.prompt("")) + QUESTION_TOKENS + WRITTEN_TOKENS)  # type: ignore[union-attr]
         targets = step_targets(splits.train, args, ranks) if splits else ranks * tokens
         rows = rows_per_step(targets, are_chats) if args.replay_weight else 0
         sampled = 0 if args.resumed else HELD_OUT + pool_size(rows * (steps or _USUAL_STEPS))
