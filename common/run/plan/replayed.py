@@ -6,11 +6,9 @@ from typing import Any
 
 from common.data import Splits
 from common.data.batches import step_targets
-from common.model.replay import HELD_OUT, pool_size, rows_per_step
-from common.model.samples import LONGEST_ROW, WRITTEN_TOKENS, Writer
+from common.model.replay import HELD_OUT, PREDICTED_AT_ONCE, pool_size, rows_per_step
+from common.model.samples import LONGEST_ROW, QUESTION_TOKENS, WRITTEN_TOKENS, Writer
 
-QUESTION_TOKENS = 20  # that a chat model writes before its answer
-PREDICTED_AT_ONCE = 8  # rows
 _USUAL_STEPS = 1000  # of a run whose length is not known
 
 
@@ -19,14 +17,15 @@ class Replayed:
     """Of one rank."""
 
     rows: int = 0  # in a step
-    length: int = 0  # of a row, at most
+    length: int = 0  # of each of those, at most
+    longest: int = 0  # of all samples
     written: int = 0  # tokens of a row, each of which takes a pass over the weights
     sampled: int = 0  # rows, before the first step
 
     @property
     def predicted_tokens(self) -> int:
         """At once, as the base model's predictions on its samples are stored."""
-        return PREDICTED_AT_ONCE * self.length
+        return PREDICTED_AT_ONCE * self.longest
 
     @classmethod
     def of(cls, model: Any, args: Any, splits: Splits | None, ranks: int, tokens: int, steps: int | None) -> "Replayed":
@@ -42,4 +41,4 @@ class Replayed:
         rows = rows_per_step(targets, are_chats) if args.replay_weight else 0
         sampled = 0 if args.resumed else HELD_OUT + pool_size(rows * (steps or _USUAL_STEPS))
         length = LONGEST_ROW if args.replay_dataset else length
-        return cls(math.ceil(rows / ranks), length, written, math.ceil(sampled / (1 if args.fsdp else ranks)))
+        return cls(math.ceil(rows / ranks), length, length, written, math.ceil(sampled / (1 if args.fsdp else ranks)))
