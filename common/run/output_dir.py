@@ -40,6 +40,7 @@ from common.base.files import (
 from . import model_files
 
 PENDING_UPLOAD = ".pending-upload"
+EXPORT = "export"  # within the best checkpoint: the model as it would be exported
 _LOCK = ".lock"
 _MODEL_PARTS = ["config.json", "tokenizer*", *model_files.WEIGHTS]
 _SHARE_THE_FOLDER = ["--dataset", "--eval_dataset", "--image_folder", "--replay_dataset"]  # they skip a run's files
@@ -197,6 +198,9 @@ def remove_checkpoint(folder: Path) -> None:
     if not checksums:
         set_aside(folder)
         return
+    for record in folder.glob(f"{EXPORT}/**/{model_files.RECORD}"):  # it may have been added since the manifest
+        recorded = read_record(record) | {record.name: file_checksum(record)}
+        checksums |= {(record.parent.relative_to(folder) / name).as_posix(): recorded[name] for name in recorded}
     sealed = (folder / MANIFEST).stat().st_mtime_ns
 
     def is_as_written(name: str) -> bool:

@@ -60,6 +60,7 @@ def test_the_best_model_is_exported_and_patience_ends_the_run(plain, lowest, kep
     assert_same_weights(kept, plain / f"checkpoint-{best}")
     assert [summary(kept)[key] for key in ("best_step", "steps", "eval_loss")] == [best, last, lowest["eval_loss"]]
     assert {path.name for path in kept.glob("checkpoint-*")} == {f"checkpoint-{n}" for n in (best, last - 1, last)}
+    assert not list(kept.glob("set-aside-*"))  # such as the exports of steps that were best for a time
 
 
 @pytest.mark.parametrize("after", [0, 3, 4])

@@ -54,7 +54,6 @@ from . import manifest, migration, resume
 from .state_files import load_training_state, save_training_state
 
 _MOST_UNSAVED_SECONDS = 3600
-_EXPORT = "export"  # within the best checkpoint: the model as it would be exported
 
 
 class Checkpoints:
@@ -188,7 +187,7 @@ class Checkpoints:
         with staging(self._folder, target.name) as scratch:
             self._accelerator.save_state(str(scratch))
             if self._log.best.kept_step == step:
-                export_model(self._weights, self._ema, self._processor, self._args, scratch / _EXPORT)
+                export_model(self._weights, self._ema, self._processor, self._args, scratch / output_dir.EXPORT)
             self._accelerator.wait_for_everyone()
             on_main(lambda: self._seal(scratch, target, step, state))
         self._latest, self._saved_step, self._saved_at = target, step, time.monotonic()
@@ -215,7 +214,7 @@ class Checkpoints:
         else:
             best = self._folder / f"checkpoint-{kept}"
             on_main(lambda: manifest.verified_manifest(best))
-            on_main(lambda: copy_export(best / _EXPORT, self._folder, self._weights, self._args))
+            on_main(lambda: copy_export(best / output_dir.EXPORT, self._folder, self._weights, self._args))
 
     def _hour_is_up(self) -> bool:
         """Whether one more step like the last would leave over an hour unsaved. A given --save_steps decides alone."""
@@ -234,7 +233,7 @@ class Checkpoints:
             if is_best or (self._args.save_steps and log.best.out_of_patience()):
                 self.save(step)
         elif is_best:  # a run that resumes from it evaluates again, and so learns that as well
-            export_model(self._weights, self._ema, self._processor, self._args, checkpoint / _EXPORT)
+            export_model(self._weights, self._ema, self._processor, self._args, checkpoint / output_dir.EXPORT)
             log.restart_clock()
 
     def _upload(self) -> None:
