@@ -3,8 +3,8 @@
     python -m benchmarks.plan_replay Llama-3.1-8B --max_memory 4GB --max_length 4096
 
 Further flags go to train_random_linear.py. The steps run on fake tensors: an evaluation, and then the real draws,
-forward, backward and update. The exit code is 1 if the allocator would run out of memory under a setting that the
-scripts use.
+forward, backward and update. The driver never refuses memory, as on Windows, so only the run's own limit makes
+the allocator free its cache. The exit code is 1 if it would run out of memory under a setting that the scripts use.
 """
 
 import argparse
@@ -24,10 +24,10 @@ from accelerate.utils import convert_file_size_to_int
 import train_random_linear
 from common.run.plan import planner, trace
 from common.run.plan.fake_tensors import LiveBytes
+from common.run.plan.hardware import allocator_bytes
 from common.run.plan.workload import Workload
 
 from .gpu_check.inputs import RECIPE
-from .gpu_check.speed import CONTEXT_BYTES
 from .shapes import SHAPES
 
 Event = tuple[int, int]  # an id and its bytes, which are negative for a release
@@ -49,9 +49,9 @@ class _Block:
 
 
 class Allocator:
-    """Best fit in two pools, splitting and merging, and a release of the free segments when memory runs short.
+    """Best fit in two pools, splitting and merging, and a release of the free segments at the process's limit.
 
-    An expandable pool is one endless segment, of which only the pages under a live block need memory.
+    An expandable pool is one endless segment, whose pages are mapped when first used, and released in the same way.
     """
 
     def __init__(self, capacity: float, expandable: bool = False, max_split: float = math.inf) -> None:
@@ -114,10 +114,11 @@ class Allocator:
     def _mark(self, block: _Block, used: bool) -> None:
         block.used, page = used, 20 * MB if block.is_large else 2 * MB
         pages = range(block.start // page, (block.start + block.size - 1) // page + 1) if self._expandable else ()
-        for number in pages:
-            was_mapped = bool(self._page_users[page, number])
-            self._page_users[page, number] += 1 if used else -1
-            self.reserved += page * (bool(self._page_users[page, number]) - was_mapped)
+        self.reserved += page * sum((page, number) not in self._page_users for number in pages)
+        self._page_users.update({(page, number): 1 if used else -1 for number in pages})
+        if pages and self.reserved > self._capacity:
+            self._page_users = +self._page_users  # drops those without users
+            self.reserved = sum(size for size, _ in self._page_users)
 
 
 def record_steps(work: Workload, steps: int) -> list[Event]:
@@ -185,11 +186,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         SHAPES[args.shape].save_pretrained(folder)
         events = plan_and_record(folder, [f"--max_memory={args.max_memory}", *flags], args.steps)
-    capacity, lasts = convert_file_size_to_int(args.max_memory) - CONTEXT_BYTES, []
+    capacity, lasts = allocator_bytes(convert_file_size_to_int(args.max_memory)), []
     print(f"Replayed {len(events):,} events in {capacity / 1e9:.2f} GB:")
     for name, setting in SETTINGS.items():
         lasts.append((allocator := Allocator(capacity, **setting)).replay(events))
-        print(f"  {name}: {'runs' if lasts[-1] else 'OUT OF MEMORY'}, reserving {allocator.most_reserved / 1e9:.2f} GB")
+        (unlimited := Allocator(math.inf, **setting)).replay(events)
+        sizes = f"{allocator.most_reserved / 1e9:.2f} GB, or without the limit {unlimited.most_reserved / 1e9:.2f} GB"
+        print(f"  {name}: {'runs' if lasts[-1] else 'OUT OF MEMORY'}, reserving {sizes}")
     raise SystemExit(not all(lasts))
 
 

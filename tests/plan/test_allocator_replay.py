@@ -15,6 +15,14 @@ def test_the_allocator_loses_a_split_block_unless_it_is_set_up():
     assert not any(Allocator(1020 * MB, **setting).replay(events) for setting in SETTINGS.values())
 
 
+@pytest.mark.parametrize("setting", SETTINGS.values(), ids=str)
+def test_only_a_limit_makes_the_allocator_free_its_cache(setting):
+    events = [(0, 400 * MB), (1, 300 * MB), (0, -400 * MB), (2, 600 * MB)]
+    limited, unlimited = Allocator(1000 * MB, **setting), Allocator(float("inf"), **setting)
+    assert limited.replay(events) and unlimited.replay(events)
+    assert (limited.most_reserved, unlimited.most_reserved) == (900 * MB, 1300 * MB)
+
+
 @pytest.mark.parametrize(("setting", "limit"), list(zip(SETTINGS.values(), (1300, 1400), strict=True)), ids=str)
 def test_streamed_steps_last_within_the_limit_that_they_were_fitted_to(tmp_path, monkeypatch, setting, limit):
     """Each limit, in MB, is about the least that the planner accepts."""
@@ -23,5 +31,5 @@ def test_streamed_steps_last_within_the_limit_that_they_were_fitted_to(tmp_path,
     LlamaConfig(**sizes, vocab_size=32000, dtype="bfloat16").save_pretrained(tmp_path)
     flags = [f"--max_memory={limit}MB", "--max_length=1024", "--per_device_train_batch_size=2", "--eval_dataset_size=0"]
     events = plan_and_record(tmp_path, [*flags, "--learning_rate=1e-4"], steps=2)
-    assert Allocator((limit - 500) * 1e6, **setting).replay(events)
+    assert Allocator(hardware.allocator_bytes(limit * 1e6), **setting).replay(events)
     assert not Allocator(400e6, **setting).replay(events)
