@@ -35,7 +35,7 @@ test-quick: setup
 test-oldest:
 	$(PYTHON) -m venv $(VENV)-oldest
 	sed -E 's/>=([0-9.]+).*/==\1/' requirements.txt > $(VENV)-oldest/requirements.txt
-	$(VENV)-oldest/bin/pip install --quiet -r $(VENV)-oldest/requirements.txt pytest-xdist torchvision trl
+	$(VENV)-oldest/bin/pip install --quiet -r $(VENV)-oldest/requirements.txt hypothesis pytest-xdist torchvision trl
 	$(VENV)-oldest/bin/pytest -q -n 2 --dist worksteal
 
 gpu-check: setup

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from accelerate.commands.config.config_args import load_config_from_file
 from PIL import Image
-from runs import ROOT, metrics, run, run_ranks, saved_weights
+from runs import ROOT, metrics, needs_posix, run, run_ranks, saved_weights
 from tiny_models import write_rows
 
 from common.args import UsageError, parse_args
@@ -80,5 +80,14 @@ def test_accelerate_reads_its_config(name, kind):
     assert load_config_from_file(str(CONFIGS / "accelerate" / name)).distributed_type == kind
 
 
+def test_make_and_nox_run_the_same_demo():
+    flags = (
+        re.search(r"train_random_linear.*?--overwrite_output_dir", (ROOT / name).read_text(), re.S)
+        for name in ("Makefile", "noxfile.py")
+    )
+    assert len({tuple(found[0].replace("\\", "").split()) for found in flags}) == 1
+
+
+@needs_posix
 def test_slurm_script_is_valid_shell():
     subprocess.run(["bash", "-n", CONFIGS / "slurm.sbatch"], check=True)
