@@ -38,6 +38,11 @@ def rows_per_step(targets: float, are_chats: bool = False) -> int:
     return max(_FEWEST_CHATS if are_chats else 1, round(SHARE * targets / WRITTEN_TOKENS))
 
 
+def written_tokens(targets: float, rows: int) -> int:
+    """Of each of a step's replayed rows. A small step gets short ones."""
+    return max(_FEWEST_TOKENS, min(WRITTEN_TOKENS, round(SHARE * targets / rows)))
+
+
 def pool_size(replayed: int) -> int:
     """The samples for a run that replays that many rows. A longer run has more, and spends less of its time on them."""
     return min(replayed, math.ceil(4 * math.sqrt(replayed)))
@@ -82,8 +87,8 @@ class Replay:
             samples = self.writer.samples([f"held out/{n}" for n in range(HELD_OUT)])
             if self._given:
                 samples += self.writer.given(self._given, given)
-            elif own:  # a small step gets short ones
-                length = max(_FEWEST_TOKENS, min(WRITTEN_TOKENS, round(SHARE * self._step_targets / self._per_step)))
+            elif own:
+                length = written_tokens(self._step_targets, self._per_step)
                 samples += self.writer.samples([f"{self._args.seed}/{n}" for n in range(own)], length)
         self._rows = [_as_row(sample) for sample in samples]
         found: dict[int, dict[str, torch.Tensor]] = {}
