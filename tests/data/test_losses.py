@@ -48,7 +48,14 @@ def explained(column, cell, count=4, instruction="Explain."):
         (explained("review", "It is {}.", 600) * 2, ("Explain.\nIt is 0.", "a0")),
         ([row | {"output": "bad"} for row in explained("review", "It is {}.", 500)], ("Explain.\nIt is 0.", "bad")),
         (explained("code", "", 600) + explained("code", "f({})"), ("Explain.\n", "a0")),
+        (explained("topic", "tide {}", 4, "Write a poem."), ("Write a poem.\ntide 0", "a0")),
+        (explained("number", "10{}", 4, "Spell the number."), ("Spell the number.\n100", "a0")),
+        (explained("language", "L{}", 2, "Greet in this language.") * 2, ("Greet in this language.\nL0", "a0")),
+        ([{"first": "It is."} | row for row in explained("second", "Is {}?")], ("Explain.\nIt is.\nIs 0?", "a0")),
         ([{"document": "d", "summary": "s"}], ("d", "s")),
+        ([{"text": "Ann sleeps", "ner_tags": ["PER", "O"]}], ("Ann sleeps", '["PER", "O"]')),
+        ([{"text": "Me go home.", "fixes": ["I go home.", "I am off."]}], ("Me go home.", "I go home.")),
+        ([{"text": "The cat sleeps", "zh": "猫正在睡觉"}], ("The cat sleeps", "猫正在睡觉")),
         ([{"text": "t", "label": 1}], ("t", "1")),
         ([{"text": "t", "code": "c"}], ("t", "c")),
         ([{"content": "The cat sleeps.", "fr": "Le chat dort."}], ("The cat sleeps.", "Le chat dort.")),
@@ -66,6 +73,10 @@ def test_a_column_that_the_rows_need_is_named_with_flags_that_use_it(path, rows,
     "row, first",
     [
         ({"context": "c", "question": "q", "answers": {"text": ["a"], "answer_start": [0]}}, ("c\nq", "a")),
+        ({"question": "q", "answers": {"answer_start": [120], "text": ["1"]}}, ("q", "1")),
+        (QA | {"context": {"title": ["t"], "sentences": [["It is."]]}}, ('q\n[["It is."]]', "a")),
+        ({"prompt": "q", "text": "a", "audience": "children"}, ("q", "a")),
+        ({"query": "q", "label": ["7"], "human_or_machine": 0}, ("q", "7")),
         ({"id": "7", "translation": {"en": "cat", "zh-CN": "猫"}}, ("cat", "猫")),
         ({"question": "q", "answers": ["a", "b"]}, ("q", "a")),
         (
@@ -99,6 +110,12 @@ def test_a_row_that_cannot_be_read_is_told_the_flags_that_read_it(path, row, fir
         [{"problem": "q", "solution": "It is 7.", "answer": "7", "reasoning": "Think hard."}],
         [{"question": "Route?", "answer": "/users/{id} <title>t</title>", "id": 1, "title": "t"}],
         [QA | {"file_name": "logo.png"}],
+        explained("created_by", "Ann Lee {}"),
+        explained("source", "notes_{}.pdf"),
+        [row | {"instruction": f"In this task, add {row['id']}."} for row in explained("task", "sums")],
+        [{"text": "The mill was sold.", "description": "It went for a song.", "url": "https://a.b/c"}],
+        [{"text": "The river runs past the old mill. " * 3, "book": "A Tale of Two Mills", "byline": "By Ann Lee"}],
+        [{"problem": "End with <answer>.", "solution": r"\text{answer}: 7", "answer": "7"}],
     ],
 )
 def test_ids_categories_and_the_like_are_merely_unused(path, rows):
@@ -113,6 +130,7 @@ def test_ids_categories_and_the_like_are_merely_unused(path, rows):
         ("x", ["red.png"]),
         ("img", "gone.JPG"),
         ("decoded", {"path": "red.png"}),
+        ("media", {"image": "red.png", "width": 8}),
         ("blob", BASE64),
     ],
 )
@@ -130,6 +148,7 @@ def test_beside_an_image_only_another_image_is_a_loss(path):
     assert loss(image="red.png", image_id=7, origin="https://a.b/c.png", copy="red.png") is None
     assert loss(image="red.png", second=BASE64).endswith("--image_column image --image_column second")
     assert loss(image_1="red.png", image_2=None).endswith("--image_column image_1 --image_column image_2")
+    assert loss(img_id=1, img_name="red.png").endswith("as in --image_column img_name")
     assert "`image_id`" in loss(image_id=7) and loss(image=None, image_id=7) is None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from common.base.console import quoted
 
 from .cells import is_list_of_objects, texts_in
-from .columns import PASSAGE, PROMPTS, THOUGHT
+from .columns import PASSAGE, PROMPTS, TEXTS, THOUGHT
 from .image_cells import image_like
 from .messages import is_turn
 
@@ -19,10 +19,12 @@ ANSWER = re.compile(
 _METADATA = re.compile(
     r"(\w+_)?(id|idx|index|uuid|guid|hash|key|url|uri|link|path|file|filename|date|time|timestamp|at|year|version"
     r"|dataset|split|subset|origin|category|categories|type|tag|domain|lang|language|level|difficulty|score|rating"
-    r"|rank|model|model_name|generator|author|annotator|licen[cs]e|meta|metadata|count|length)s?|(meta|num|is|has)_\w+"
+    r"|rank|model|model_name|generator|author|annotator|by|user_?name|licen[cs]e|meta|metadata|count|length)s?"
+    r"|(meta|num|is|has)_\w+"
 )
 _IDENTIFIER = re.compile(
-    r"https?://\S+|\d{4}-\d\d-\d\d.{0,25}|(?=\D*\d)[\w.:/@#-]+|true|false", re.ASCII | re.IGNORECASE
+    r"https?://\S+|\d{4}-\d\d-\d\d.{0,25}|(?=\D*\d)[\w.:/@#-]+|\S+\.(pdf|txt|md|html?|docx?)|true|false",
+    re.ASCII | re.IGNORECASE,
 )
 
 
@@ -44,11 +46,11 @@ def is_nested(cell: Any) -> bool:
 
 def prompt_flag(cells: dict[str, Any], names: list[str]) -> str:
     """For a prompt that holds these columns, each on a line."""
-    return _prompt_flag([next(_texts(_variable(name), cells[name])) for name in names])
+    return _prompt_flag([_longest_part(cells, name) for name in names])
 
 
 def response_flag(cells: dict[str, Any], name: str, thought: str | None = None) -> str:
-    return _response_flag(*next(_texts(_variable(name), cells[name])), thought)
+    return _response_flag(*_first_words(cells, name), thought)
 
 
 def example_flags(cells: dict[str, Any], chosen: dict[str, str], images: bool) -> str:
@@ -57,18 +59,35 @@ def example_flags(cells: dict[str, Any], chosen: dict[str, str], images: bool) -
     flags = [f"--image_column {quoted(name)}" for name in pictures if images]
     thought = next(filter(THOUGHT.fullmatch, cells), None)
     names = [name for name in cells if not (is_metadata(name) or name in (*pictures, thought, "title", "tools"))]
-    answer = chosen.get("response") if chosen.get("response") in cells else next(filter(ANSWER.fullmatch, names), None)
-    if answer:
+    answers = [name for name in cells if name == chosen.get("response")] + list(filter(ANSWER.fullmatch, names))
+    if set(names).intersection(PROMPTS) - {"source"}:
+        answers += [name for name in ("label", *TEXTS) if name in names]
+    if answer := next(iter(answers), None):
         before = list(cells)[: list(cells).index(answer)]
         asked = [name for name in names if name in before or name in PROMPTS or PASSAGE.fullmatch(name)]
         asked = [name for name in asked if name != answer and not is_identifier(cells[name])]
         asked = [chosen["prompt"]] if chosen.get("prompt") in cells else asked
-        texts = [next(_texts(_variable(name), cells[name])) for name in [*asked, answer]]
+        texts = [*(_longest_part(cells, name) for name in asked), _first_words(cells, answer)]
     else:
         texts = [text for name in names for text in _texts(_variable(name), cells[name])]
     if 2 <= len(texts) <= 8:
         flags += [_prompt_flag(texts[:-1]), _response_flag(*texts[-1], thought)]
+    elif flags and len(names) == 1 and names[0] not in PROMPTS:  # a caption
+        flags.append(f"--text_column {quoted(names[0])}")
     return " ".join(flags)
+
+
+def _longest_part(cells: dict[str, Any], name: str) -> tuple[str, Any]:
+    return max(_texts(_variable(name), cells[name]), key=lambda part: sum(map(len, texts_in(part[1]))))
+
+
+def _first_words(cells: dict[str, Any], name: str) -> tuple[str, Any]:
+    """The first part of a cell that is more than a number, such as an offset, if there is one."""
+    return min(_texts(_variable(name), cells[name]), key=lambda part: not isinstance(_first(part[1]), str))
+
+
+def _first(cell: Any) -> Any:
+    return cell[0] if isinstance(cell, list) and cell else cell
 
 
 def _variable(name: str) -> str:
@@ -96,9 +115,10 @@ def _prompt_flag(texts: list[tuple[str, Any]]) -> str:
 def _response_flag(expression: str, cell: Any, thought: str | None) -> str:
     if expression.isidentifier() and not (thought or is_nested(cell)):
         return f"--response_column {quoted(expression)}"
+    takes_first = _is_list_of_values(cell) and not expression.endswith(("tags", "labels"))  # of several valid answers
     opening = f"<think>{{{{ {_variable(thought)} }}}}</think>" if thought else ""
-    return "--response_template " + quoted(f"{opening}{{{{ {expression}{'[0]' * _is_list_of_values(cell)} }}}}")
+    return "--response_template " + quoted(f"{opening}{{{{ {expression}{'[0]' * takes_first} }}}}")
 
 
 def _is_list_of_values(cell: Any) -> bool:
-    return isinstance(cell, list) and not is_list_of_objects(cell)
+    return isinstance(cell, list) and not isinstance(_first(cell), list | dict)

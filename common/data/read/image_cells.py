@@ -58,4 +58,8 @@ def image_like(cell: Any) -> list[Any]:
 
 
 def _source(value: Any) -> Any:
-    return value.get("bytes") or value.get("path") or value.get("url") if isinstance(value, dict) else value
+    """An object gives its image under a usual key, or else as the only file name that it holds."""
+    if not isinstance(value, dict):
+        return value
+    files = [one for one in value.values() if isinstance(one, str) and _FILE.fullmatch(one)]
+    return value.get("bytes") or value.get("path") or value.get("url") or (files[0] if len(files) == 1 else None)

@@ -26,13 +26,15 @@ from .selection import Selection
 _SAMPLE, _MOST_COLUMNS = 500, 200  # each column is judged by the first rows that fill it
 _OUTCOME = re.compile(
     r"(\w+_)?(label|sentiment|intent|emotion|summary|summaries|highlights|tldr|translation)s?(_text|_name)?"
-    r"|class|abstract|code|sql"
+    r"|class|abstract|code|sql|(\w+_)?(entities|spans|polarity)|(ner|pos)_tags|(is_)?(spam|toxic)"
 )
-_ABOUT = re.compile(r"(\w+_)?(title|name|source|topic|subject|heading|section|note|comment)s?")  # metadata, if short
+_ABOUT = re.compile(r"(\w+_)?(title|name|source|topic|subject|heading|headline|section|note|comment)s?")
 _REFERENCE = re.compile("reference|ground_?truth|gold|expected|correct")
 _CATEGORY = re.compile(r"[\w&/-]{1,30}( [\w&/-]{1,30}){0,2}", re.ASCII)
 _IMAGE_NAME = re.compile(r"(\w+_)?(image|img|picture|pic|photo|figure)s?(_?(id|name|path|file|filename|url)s?|_?\d+)?")
-_PLACEHOLDER = re.compile(r"<([\w -]{1,40})>|\{\{? ?(\w{1,40}) ?\}\}?|\[([A-Z_]{3,40})\]")
+_PLACEHOLDER = re.compile(r"<([\w -]{1,40})>|(?<![A-Za-z{}^_])\{\{? ?(\w{1,40}) ?\}\}?|\[([A-Z_]{3,40})\]")  # no LaTeX
+_LONGEST_NAME = 60  # bytes, of a book or an artist
+_SENTENCE_END = re.compile(r"[.!?。！？।؟]\W?\s*\Z")
 
 
 def find_loss(selection: Selection) -> str | None:
@@ -110,6 +112,7 @@ def _lost_image(row: _Reading, names: list[str]) -> str | None:
 
     if not (lost := list(filter(is_lost, names))):
         return None
+    lost = [name for name in lost if image_like(row.cells[name])] or lost  # `img_name` rather than `img_id`
     found = f"`{lost[0]}` holds an image that nothing would use: {excerpt(row.cells[lost[0]])}."
     if not parser.images:
         part = "prompt" if "prompt" in row.shape.parts else "response"
@@ -152,6 +155,7 @@ class _Evidence(NamedTuple):
     value: int
     is_category: bool  # if the value recurs
     is_content: bool  # it might belong to the prompt
+    is_mentioned: bool  # by the prompt
     signs: dict[str, str]  # the refusal for each sign that the row shows, if most rows show it too
     if_alike: str
 
@@ -160,12 +164,12 @@ def _evidence(row: _Reading, name: str) -> _Evidence:
     cell, (prompt, answer) = row.cells[name], row.halves
     texts, place = texts_in(cell), row.row.place
     value = "\n".join(texts)
-    is_new = not is_metadata(name) and not all(text.strip() in prompt for text in texts)
-    is_prose = isinstance(cell, str) and (len(value.split()) > 2 or (len(value) > 8 and not value.isascii()))
-    signs, is_content, if_alike = {}, False, ""
+    is_absent = not all(text.strip() in prompt for text in texts)
+    is_new = is_absent and not is_metadata(name)
+    signs, is_content, is_mentioned, if_alike = {}, False, False, ""
     if isinstance(row.example, PlainText | Caption) and not row.parser.named:
         part = row.shape.parts.get("text") or row.shape.parts["caption"]
-        is_outcome = _OUTCOME.fullmatch(name) or (is_new and is_prose and not _ABOUT.fullmatch(name))
+        is_outcome = _OUTCOME.fullmatch(name) or (is_new and _may_answer(row, name))
         if ANSWER.fullmatch(name) or (is_outcome and isinstance(row.example, PlainText)):
             signs["answer"] = (
                 f"{place}: `{part}` would train alone, and `{name}` not at all. To learn one from the other, pass "
@@ -174,25 +178,46 @@ def _evidence(row: _Reading, name: str) -> _Evidence:
     elif (
         isinstance(row.example, Conversation)
         and not row.parser.templates
-        and (mark := _placeholder(prompt + answer, name, cell))
+        # A prompt may ask for a format, as in "End with: <answer>".
+        and (mark := _placeholder(answer if ANSWER.fullmatch(name) else prompt + answer, name, cell))
     ):
         signs["placeholder"] = (
             f"{place}: {mark} would be learnt as it stands, and its value in `{name}` not at all. "
             "Fill it in, in the data or with --prompt_template and --response_template, or remove the column"
         )
-    if isinstance(row.example, Conversation) and is_new and row.is_guessed("prompt") and not THOUGHT.fullmatch(name):
+    if isinstance(row.example, Conversation) and row.is_guessed("prompt") and not THOUGHT.fullmatch(name):
+        words = re.escape(name).replace("_", "[_ ]")
         is_rendered = all(half.strip().partition("\n")[0] in value for half in (prompt, answer))
         is_copy = is_rendered or value.strip() == answer.strip() or (ANSWER.fullmatch(name) and value in answer)
-        is_content = not (is_copy or is_identifier(cell) or (_ABOUT.fullmatch(name) and not is_prose))
+        # As in "Spell the number", which makes content of what would pass for an id or a category.
+        is_mentioned = is_absent and not is_copy and bool(re.search(rf"\b(the|this) {words}\b", prompt.lower()))
+        is_content = is_mentioned or (is_new and not (is_copy or is_identifier(cell)))
         remedy = _into_prompt(row, name)
         if_alike = f"{place}: many rows have the same prompt, and only `{name}` tells their answers apart. {remedy}"
-        words = re.escape(name).replace("_", "[_ ]")
         is_cited = re.search(rf"\b(this|these|following|given) {words}s?\b|\b{words} (above|below)", prompt.lower())
-        if not is_copy and (is_cited or name in TEXTS):
+        if is_new and not is_copy and (is_cited or name in TEXTS):
             signs["cited"] = f"{place}: the prompt seems to be about `{name}`, which it does not hold. {remedy}"
     given = hash((prompt, *row.example.images))
     is_category = bool(_CATEGORY.fullmatch(value))
-    return _Evidence(given, hash(answer), hash(value), is_category, is_content, signs, if_alike)
+    return _Evidence(given, hash(answer), hash(value), is_category, is_content, is_mentioned, signs, if_alike)
+
+
+def _may_answer(row: _Reading, name: str) -> bool:
+    """Whether a column beside plain text is prose of its own: a sentence, a translation, or too long for a name."""
+    cell = row.cells[name]
+    if _ABOUT.fullmatch(name) or "url" in row.cells:  # a crawled page comes with its description
+        return False
+    return any(
+        isinstance(text, str)
+        and (len(text.split()) > 2 or (len(text) > 4 and not text.isascii()))
+        and (_SENTENCE_END.search(text) or _size(text) >= min(_LONGEST_NAME, _size(row.halves[0]) / 2))
+        for text in (cell if isinstance(cell, list) else [cell])
+    )
+
+
+def _size(text: str) -> int:
+    """In bytes, by which Chinese is about as long as its English."""
+    return len(text.encode(errors="replace"))
 
 
 def _placeholder(text: str, name: str, cell: Any) -> str | None:
@@ -214,19 +239,22 @@ def _into_prompt(row: _Reading, name: str) -> str:
         flag = f"--prompt_column {parts['prompt']}" if "prompt" in parts else f"--response_column {parts['messages']}"
         return f"Write it into the messages, or leave it out on purpose with {flag}"
     used = [parts[part] for part in ("prompt", "context") if part in parts] + [*row.shape.extra(row.cells, "passage")]
+    # A named prompt is not checked again, so the flag takes in all that may belong to it.
+    before = list(itertools.takewhile(lambda one: one != parts["response"], row.cells))
+    others = [one for one in before if one in row.shape.unused and not (is_metadata(one) or ANSWER.fullmatch(one))]
+    added = [one for one in row.cells if one == name or (one in others and " " in "".join(texts_in(row.cells[one])))]
     return (
-        f"Pass {prompt_flag(row.cells, [*used, name])}, or leave it out on purpose with {prompt_flag(row.cells, used)}"
+        f"Pass {prompt_flag(row.cells, used + added)}, or leave it out on purpose with {prompt_flag(row.cells, used)}"
     )
 
 
 def _judged(sample: list[_Evidence]) -> str | None:
     half = len(sample) / 2
+    is_category = all(row.is_category for row in sample) and len({row.value for row in sample}) <= half
     for sign, count in Counter(sign for row in sample for sign in row.signs).items():
-        if count >= half:
+        if count >= half and not (is_category and sign == "cited"):  # "In this task", beside the task's name
             return next(row.signs[sign] for row in sample if sign in row.signs)
-    if all(row.is_category for row in sample) and len({row.value for row in sample}) <= half:
-        return None
-    rows = [row for row in sample if row.is_content]
+    rows = [row for row in sample if (row.is_mentioned if is_category else row.is_content)]
     if len(sample) == _SAMPLE and len({row.answer for row in sample}) == 1:  # the data is sorted by its answers
         alike, still_alike = _with_several(rows, lambda row: row.prompt, lambda row: row.value), []
     else:
