@@ -143,10 +143,11 @@ class Replay:
         return {"replay": sizes} if lengths else {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows": self._rows}
+        return {"rows": self._rows, "per_step": self._per_step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._rows = state["rows"]
+        # A checkpoint has learnt to end a turn, and so would pass for a chat model even if its base did not.
+        self._rows, self._per_step = state["rows"], state["per_step"]
 
     def _batches(self, count: int) -> Iterator[Batch]:
         """This rank's part of the first `count` rows."""
