@@ -28,7 +28,7 @@ def generate_answers(
     eos = model.generation_config.eos_token_id
     stops = eos if isinstance(eos, list) else [eos]
     padding = stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    generate = functools.partial(
+    generate: Callable[..., Any] = functools.partial(
         _generate, model, args, accelerator, eos_token_id=stops, pad_token_id=padding, **options
     )
     added, special = tokenizer.convert_tokens_to_ids(args.add_tokens or []), tokenizer.get_added_vocab()

@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 from common.args import TrainingArguments, UsageError
 from common.base.progress import progress_bar
 from common.data import Rows, load_text_data
+from common.data.lengths import length_limit
 from common.data.read.columns import CONVERSATIONS, PROMPTS, RESPONSES, TEXTS
 from common.data.read.messages import role_of
 from common.data.read.rows import column_name
@@ -24,9 +25,10 @@ WRITTEN_TOKENS = 40  # of a text, or of an answer
 QUESTION_TOKENS = 20
 LONGEST_ROW = 256  # of the user's, and of a sample with a long system prompt
 # Left alone, a model asks only long questions of a few kinds, and short ones are the first that it forgets.
-_OPENERS = ("", "", "What is the", "What is", "Who", "Which", "How many", "How do I", "Why", "When", "Where", "Is")
-_OPENERS += ("Can you", "Write a", "Give me", "Tell me", "Explain", "Name", "Translate", "Hi", "I", "Please")
+_OPENERS = ["", "", "What is the", "What is", "Who", "Which", "How many", "How do I", "Why", "When", "Where", "Is"]
+_OPENERS += ["Can you", "Write a", "Give me", "Tell me", "Explain", "Name", "Translate", "Hi", "I", "Please"]
 _QUESTION = "QUESTION"
+_SHORT_SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
 
 
 class Sample(NamedTuple):
@@ -40,18 +42,23 @@ class Writer:
     def __init__(self, model: Any, args: TrainingArguments) -> None:
         self._model, self._args = model, args
         self.tokenizer = args.tokenizer_source().load(AutoTokenizer)  # with the base's own template, or none
-        self._positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or LONGEST_ROW
-        self._room = min(self._positions, LONGEST_ROW) - WRITTEN_TOKENS  # for a prompt
+        self._positions = _longest_row(model)
+        self._room = self._positions - WRITTEN_TOKENS  # for a prompt
         self.template = usable_template(self.tokenizer)
         # Some base models come with a template, but were never taught to end a turn.
         known = model.generation_config.eos_token_id
         self._stops = set(known if isinstance(known, list) else [known])
         if self.template and self._stops.isdisjoint(self.tokenizer.convert_tokens_to_ids(self.template.stops)):
             self.template = None
+        self._system: list[dict[str, str]] = []
+        if self.template and self.template.shows_system and not self._fits_chats():
+            self._system = [_SHORT_SYSTEM]  # some templates' own has hundreds of tokens
+        if self.template and not self._fits_chats():
+            self.template = None
 
     def samples(self, seeds: list[str], length: int = WRITTEN_TOKENS) -> list[Sample]:
         """Plain text, or from a chat model, a question and its answer."""
-        if not self.template or len(self.prompt("")) + 2 * QUESTION_TOKENS > self._room:
+        if not self.template:
             start = self.tokenizer.bos_token_id if self.tokenizer.bos_token else self.tokenizer.eos_token_id
             texts = self._continued([[start]] * len(seeds), min(length, self._positions - 1), seeds)
             return [Sample([start, *text], 1) for text in texts]
@@ -77,9 +84,12 @@ class Writer:
     def prompt(self, question: str) -> list[int]:
         return self._encoded(self._rendered(question))[-self._room :]
 
+    def _fits_chats(self) -> bool:
+        return len(self._encoded(self._rendered(_QUESTION))) + 2 * QUESTION_TOKENS <= self._room
+
     def _rendered(self, question: str) -> str:
         assert self.template
-        return self.template.apply([{"role": "user", "content": question}], add_generation_prompt=True)
+        return self.template.apply([*self._system, {"role": "user", "content": question}], add_generation_prompt=True)
 
     def _encoded(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False).input_ids
@@ -102,7 +112,8 @@ class Writer:
         ranks = 1 if self._args.fsdp else state.num_processes  # shards take part in every forward pass
         count = ranks * math.ceil(len(order) / ranks / self._args.sampling_batch_size)
         batches = [order[len(order) * n // count : len(order) * (n + 1) // count] for n in range(count)]
-        own, written = [rows for rows in batches[state.process_index % ranks :: ranks] if rows], []
+        own = [rows for rows in batches[state.process_index % ranks :: ranks] if rows]
+        written: list[tuple[int, list[int]]] = []
         for rows in progress_bar(own, desc="Sampling", leave=False, shown=state.is_main_process):
             rests = continue_prompts(self._model, [prompts[n] for n in rows], new_tokens, [seeds[n] for n in rows])
             written += zip(rows, rests, strict=True)
@@ -116,14 +127,17 @@ def load_replay_rows(args: TrainingArguments, model: Any) -> Rows:
     for field in dataclasses.fields(args):
         if field.metadata.get("group") == "Data" or field.name in ("eval_steps", "eval_generate", "add_tokens"):
             setattr(own, field.name, field.default)
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or LONGEST_ROW
     own.dataset, own.eval_dataset_size = args.replay_dataset or "", 0
-    own.max_length = max(2, min(positions, LONGEST_ROW) - WRITTEN_TOKENS)
+    own.max_length = max(2, _longest_row(model) - WRITTEN_TOKENS)
     own.encoding, own.skip_bad_rows = args.encoding, args.skip_bad_rows
     try:
         return load_text_data(own, args.tokenizer_source().load(AutoTokenizer), model, _with_answer).train
     except UsageError as error:
         raise UsageError(f"--replay_dataset, which is read with no flag of --dataset: {error}") from error
+
+
+def _longest_row(model: Any) -> int:
+    return min(length_limit(None, model.config).tokens, LONGEST_ROW)
 
 
 def _with_answer(row: Any) -> Any:

@@ -39,7 +39,8 @@ class Comparison:
     ) -> None:
         self._weights, self._tokenizer, self._accelerator, self._args = weights, tokenizer, accelerator, copy.copy(args)
         self._args.max_new_tokens, self._args.per_device_eval_batch_size = _ANSWER_TOKENS, _ROWS + 1
-        rows, self._prompts = data.eval or data.train, _Prompts()
+        self._prompts: Any = _Prompts()
+        rows = data.eval or data.train
         for index in range(min(_ROWS, len(rows))):
             prompt = rows.prompts([index])[0]["input_ids"][0].tolist()
             opening = rows.batch([index])["input_ids"][0].tolist()[:_OPENING_TOKENS]  # plain text has no prompt

@@ -278,7 +278,8 @@ class Monitor:
         step = self.step
         if scores:
             self._append(journals.METRICS, scores)
-            self.say(f"step {step}, on {self._data.scored_on}: {journals.list_scores(scores)}")
+            rows = f", on {self._data.scored_on}" if self._data.eval else ""  # drift needs none
+            self.say(f"step {step}{rows}: {journals.list_scores(scores)}")
         for key, rows in answers.items():
             with self._optional("generations/"):
                 journals.write_answers(self._folder, step, key, rows)

@@ -10,7 +10,9 @@ from tiny_models import padded_batch, tiny_model, write_rows
 from tiny_tokenizers import CHATML, tiny_tokenizer
 
 from common import chat
+from common.args import TrainingArguments
 from common.model import replay
+from common.model.samples import Writer
 from common.optim.sampling import continue_prompts
 
 SCRIPT = "train_random_linear"
@@ -76,6 +78,15 @@ def test_a_resume_is_exact(job, whole, tmp_path):
     assert_same_run(whole, run(SCRIPT, **job, resume_from_checkpoint=whole / "checkpoint-2", output_dir=tmp_path))
 
 
+def test_a_base_that_was_never_taught_its_template_resumes_exactly(job, tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path / "base")
+    tiny_tokenizer(CHATML).save_pretrained(tmp_path / "base")
+    job = job | {"model_name_or_path": tmp_path / "base", "max_steps": 3}
+    whole = run(SCRIPT, **job, output_dir=tmp_path / "whole")
+    resumed = run(SCRIPT, **job, resume_from_checkpoint=whole / "checkpoint-2", output_dir=tmp_path / "resumed")
+    assert_same_run(whole, resumed)
+
+
 @pytest.mark.parametrize(
     "layout",
     [
@@ -133,6 +144,19 @@ def test_a_chat_model_answers_questions_of_its_own_and_the_run_shows_answers_tha
     chat.main([str(out), "--max_new_tokens", "40"])
     answer = " ".join(capsys.readouterr().out.partition("chat.\n")[2].split())
     assert answer[:10] in printed.rpartition("  after: ")[2]
+
+
+@pytest.mark.parametrize("positions", [256, 40])
+def test_a_long_system_prompt_gives_way_and_a_model_too_short_for_chats_writes_text(tmp_path, positions):
+    system = "{% if messages[0].role != 'system' %}<|im_start|>system\n{{ 'Be good. ' * 40 }}<|im_end|>\n{% endif %}"
+    tokenizer, model = tiny_tokenizer(system + CHATML), tiny_model("llama")
+    tokenizer.save_pretrained(tmp_path)
+    model.config.save_pretrained(tmp_path)
+    model.config.max_position_embeddings, model.generation_config.eos_token_id = positions, [1, 3]
+    writer = Writer(model, TrainingArguments(model_name_or_path=str(tmp_path), dataset="demo", output_dir="out"))
+    (sample,) = writer.samples(["seed"])
+    assert len(sample.ids) <= positions and bool(writer.template) == (positions == 256)
+    assert tokenizer.decode(sample.ids).startswith("<|im_start|>system\nYou are a" if writer.template else "<s>")
 
 
 @pytest.mark.parametrize(
