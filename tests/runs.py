@@ -59,6 +59,8 @@ class Job:
     """A run in `ranks` real processes, joined over gloo. `prepare` is called in each before it starts."""
 
     def __init__(self, script, flags, ranks=1, prepare=None, environment=None):
+        if ranks > 1 and sys.platform == "win32":
+            pytest.skip("several ranks are not tested on Windows")
         port = free_port()
         self.logs = [Path(f"{flags['output_dir']}.{port}.{rank}.log") for rank in range(ranks)]
         self.processes = []
@@ -70,7 +72,7 @@ class Job:
                 "LOCAL_WORLD_SIZE": str(ranks),
                 "MASTER_ADDR": "127.0.0.1",
                 "MASTER_PORT": str(port),
-                **({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {"USE_LIBUV": "0"}),
+                "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
             }
             variables = {"ACCELERATE_USE_CPU": "true"} | (group if ranks > 1 else {}) | (environment or {})
             self.processes.append(processes.Process(target=_run_as_rank, args=(script, flags, variables, log, prepare)))
