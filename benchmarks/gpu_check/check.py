@@ -1,8 +1,9 @@
-"""The three parts in order of worth, and what the report says of them."""
+"""The parts in order of worth, and what the report says of them."""
 
 import contextlib
 import gc
 import importlib
+import math
 import os
 import time
 from dataclasses import replace
@@ -49,6 +50,7 @@ def run_check(output_dir: Path, work: Path, toy: bool, started: float, seconds: 
             ours = _time_recipe(jobs, report, setup, written, longest)
             peers = _time_trainer(jobs, report, setup, written, longest)
             _compare(report, ours, peers)
+            _time_int8(jobs, report, setup, ours, peers, longest)
 
     elapsed = time.monotonic() - started
     report.add("", f"**{report.failed} failed, {report.skipped} skipped**, in {elapsed:.0f} of {seconds:.0f} s.")
@@ -112,8 +114,8 @@ def _time_recipe(jobs: Jobs, report: Report, setup: Setup, weights: Outcome, lon
     scale, limits = setup.scale, _memory_limits(setup)
     text = (
         f"Random weights in the shape of {scale.shape_name}, and steps of {scale.rows} × {scale.length:,} tokens, of "
-        f"which {STEPS - 1} are timed. Under a cap, the allocator gets {speed.CONTEXT_BYTES / 1e9:g} GB less, for the "
-        "CUDA context. All runs should have about the same gradient norm and loss, if they train the same layers."
+        f"which {STEPS - 1} are timed. "
+        "All runs should have about the same gradient norm and loss, if they train the same layers."
     )
     columns = (
         "Planned GB",
@@ -135,7 +137,7 @@ def _time_recipe(jobs: Jobs, report: Report, setup: Setup, weights: Outcome, lon
             report.problem(name, plan)
             continue
         chosen = plan.value["chosen"]
-        outcome = jobs.run(name, partial(speed.time_recipe, setup, limit, chosen, name != _WHOLE_CARD), longest)
+        outcome = jobs.run(name, partial(speed.time_recipe, setup, limit, chosen), longest)
         if outcome.status != "done":
             report.problem(name, outcome)
             continue
@@ -185,6 +187,23 @@ def _compare(report: Report, ours: _Measured, peers: _Measured) -> None:
     for name, run in ours.items():
         if run is not whole:
             report.row(f"{name} over all free memory", f"{run['tokens_per_second'] / whole['tokens_per_second']:.2f}")
+
+
+def _time_int8(jobs: Jobs, report: Report, setup: Setup, ours: _Measured, peers: _Measured, longest: float) -> None:
+    if _WHOLE_CARD not in ours:
+        return
+    text = (
+        "examples/int8_matmul.py, with the flags of the recipe in all free memory. Its loss should be about the same."
+    )
+    columns = ("Last loss", "Over the recipe", "Over the faster of LoRA and QLoRA")
+    report.table("4. int8 products", text, *_TIMED_COLUMNS, *columns)
+    outcome = jobs.run("int8", partial(speed.time_int8, setup, ours[_WHOLE_CARD]["chosen"]), longest)
+    if outcome.status != "done":
+        return report.problem("int8", outcome)
+    adapters = [run["tokens_per_second"] for method, run in peers.items() if "LoRA" in method]
+    others = ours[_WHOLE_CARD]["tokens_per_second"], max(adapters, default=math.nan)
+    ratios = (f"{outcome.value['tokens_per_second'] / other:.2f}" for other in others)
+    report.row("int8", *_timed_cells(outcome.value), f"{outcome.value['loss']:.4f}", *ratios)
 
 
 def _timed_cells(run: dict[str, Any]) -> list[str]:

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from benchmarks.rows import IGNORED, read_jsonl, tokenize
 from common.optim import RotatingOptimizer
 
-from .inputs import RECIPE, SMALL_ROWS, Setup, run_script
+from .inputs import RECIPE_FLAGS, SMALL_ROWS, Setup, run_script
 
 _Flags = dict[str, Any]
 _Tensors = dict[str, torch.Tensor]
@@ -25,7 +25,7 @@ LISA, LINEAR, VISION = "train_lisa", "train_random_linear", "train_vlm_layerdeca
 _ADAM = {"learning_rate": 1e-3, "adam_epsilon": 1e-4}
 _METHODS: dict[str, _Flags] = {
     LISA: _ADAM | {"lisa_step_interval": 1, "optimizer_state": "keep", "log_layer_norms": False},
-    LINEAR: {"config": RECIPE, "max_instant_params": "40%linear", "learning_rate": 1e-3},
+    LINEAR: RECIPE_FLAGS | {"max_instant_params": "40%linear", "learning_rate": 1e-3},
     VISION: _ADAM | {"vision_layer_decay": 0.9},
 }
 _FP32_GRADIENTS, _HALF_GRADIENTS, _SAME_RUN = 1e-3, 0.2, 0.03  # tolerances
@@ -48,6 +48,7 @@ def all_checks(setup: Setup) -> list[Check]:
             checks.append(Check(name, partial(gradient_error, setup, script, precision), tolerance))
 
     offloaded = {"frozen_device": "disk", "gradient_checkpointing": True, "offload_activations": True}
+    offloaded |= {"gpu_blocks": 2, "ram_blocks": 3}
     for script, place in ((LINEAR, offloaded), (LISA, {"frozen_device": "cpu"})):
         name = f"{script}: streamed from {place['frozen_device']} against resident"
         checks.append(Check(name, partial(streaming_error, setup, script, place), _SAME_RUN))
@@ -73,6 +74,7 @@ def gradient_error(setup: Setup, script: str, precision: str) -> float:
             pair for group in optimizer.param_groups for pair in zip(group["active"], group["params"], strict=True)
         ]
         steps.append({name: None if master.grad is None else master.grad.cpu().to_dense() for name, master in pairs})
+        optimizer.zero_grad()
 
     step_count = 8 if precision == "fp16" else 2  # fp16 skips steps until its loss scale fits
     with patch.object(RotatingOptimizer, "step", note_gradients):

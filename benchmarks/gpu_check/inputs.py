@@ -21,6 +21,8 @@ from common.freezing.policy import FLOAT_DTYPES
 from common.run.plan.hardware import find_speeds, free_gpu_bytes
 
 RECIPE = Path(__file__).resolve().parents[2] / "configs" / "recommended.yaml"
+# The references and peers train on the data's rows alone.
+RECIPE_FLAGS = {"config": RECIPE, "replay_weight": 0, "compare_with_base": False, "load_best_model_at_end": False}
 SMALL_ROWS = 4
 STEPS = 4  # of a timed run, whose first step is left out
 _PACKAGES = ("torch", "transformers", "accelerate", "datasets", "bitsandbytes", "peft")

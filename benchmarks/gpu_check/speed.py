@@ -1,4 +1,4 @@
-"""Parts 2 and 3: the recommended recipe and Trainer, timed on the same random weights and the same rows."""
+"""Parts 2 to 4: the recommended recipe, Trainer and int8 products, timed on the same random weights and rows."""
 
 import json
 import tempfile
@@ -16,10 +16,9 @@ from common.base.errors import is_out_of_memory
 from common.freezing.policy import FLOAT_DTYPES
 from common.run import Checkpoints
 
-from .inputs import RECIPE, STEPS, Setup, run_script
+from .inputs import RECIPE_FLAGS, STEPS, TOY, Setup, run_script
 
 _SCRIPT = "train_random_linear"
-CONTEXT_BYTES = 500 * 10**6  # of a card's memory, the part that its allocator never gets
 LORA_RANK = 16
 PEERS = {"LoRA": ("peft",), "QLoRA": ("peft", "bitsandbytes"), "LISA": ()}  # with the packages that each needs
 # Rows in a micro-batch, and whether activations are recomputed. Fastest first.
@@ -32,13 +31,17 @@ def plan_recipe(setup: Setup, memory: int) -> dict[str, Any]:
     return json.loads((folder / "plan.json").read_text())
 
 
-def time_recipe(setup: Setup, memory: int, chosen: dict[str, Any], capped: bool) -> dict[str, Any]:
+def time_recipe(setup: Setup, memory: int, chosen: dict[str, Any], script: str = _SCRIPT) -> dict[str, Any]:
     """`chosen` is what the plan chose, so that the run need not search again."""
-    if capped and setup.machine.device == "cuda":
-        torch.cuda.set_per_process_memory_fraction((memory - CONTEXT_BYTES) / torch.cuda.mem_get_info()[1])
     with patch.object(Checkpoints, "export"):  # writing the model would take longer than the steps
-        folder = run_script(_SCRIPT, _recipe_flags(setup, memory) | chosen)
+        folder = run_script(script, _recipe_flags(setup, memory) | chosen)
     return _measure(setup, folder)
+
+
+def time_int8(setup: Setup, chosen: dict[str, Any]) -> dict[str, Any]:
+    """With all free memory. A toy is not compiled, which would take longer than all else."""
+    with torch.compiler.set_stance("force_eager" if setup.scale.shape_name == TOY.shape_name else "default"):
+        return time_recipe(setup, setup.machine.free_bytes, chosen, script="examples.int8_matmul")
 
 
 def time_trainer(setup: Setup, method: str) -> dict[str, Any]:
@@ -59,8 +62,7 @@ def time_trainer(setup: Setup, method: str) -> dict[str, Any]:
 
 
 def _recipe_flags(setup: Setup, memory: int) -> dict[str, Any]:
-    return {
-        "config": RECIPE,
+    return RECIPE_FLAGS | {
         "model_name_or_path": setup.model("shape"),
         "dataset": setup.rows("shape"),
         "output_dir": tempfile.mkdtemp(dir=setup.work),

@@ -23,6 +23,7 @@ def test_a_toy_run_passes_every_part(tmp_path):
     report = (tmp_path / "report.md").read_text()
     assert exit_code == 0 and "**0 failed, 0 skipped**" in report, report
     assert "| Emulated, " in report and "Resident over Trainer's QLoRA" in report and "--frozen_device cpu" in report
+    assert "\n| int8 | " in report
     assert sorted(path.name for path in tmp_path.iterdir()) == ["logs", "report.md"]
 
 
