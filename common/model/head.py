@@ -81,7 +81,7 @@ class _Head:
             logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden[rows])])
             if self.bias is not None:
                 logits += self.bias.to(self.dtype)
-            losses += self._losses(logits, start + first, bool(gradients))
+            losses += piecewise_losses(self.loss_at, logits, start + first, bool(gradients))
             if not gradients:
                 continue
             gradient = logits  # overwritten just above
@@ -98,18 +98,19 @@ class _Head:
             )
         return torch.cat(losses)
 
-    def _losses(self, logits: torch.Tensor, start: int, with_gradient: bool) -> list[torch.Tensor]:
-        """Their gradient overwrites the logits."""
-        losses = []
-        for piece in logits.chunk(_PIECES):
-            leaf = piece.detach().requires_grad_(with_gradient)
-            with torch.set_grad_enabled(with_gradient):
-                loss = self.loss_at(leaf, slice(start, start + len(piece)))
-                if with_gradient:
-                    piece.copy_(torch.autograd.grad(loss.sum(), leaf)[0])
-            losses.append(loss.detach().view(-1))
-            start += len(piece)
-        return losses
+
+def piecewise_losses(loss_at: LossAt, logits: torch.Tensor, start: int, with_gradient: bool) -> list[torch.Tensor]:
+    """Of one chunk, whose first target is `start`. Their gradient overwrites the logits."""
+    losses = []
+    for piece in logits.chunk(_PIECES):
+        leaf = piece.detach().requires_grad_(with_gradient)
+        with torch.set_grad_enabled(with_gradient):
+            loss = loss_at(leaf, slice(start, start + len(piece)))
+            if with_gradient:
+                piece.copy_(torch.autograd.grad(loss.sum(), leaf)[0])
+        losses.append(loss.detach().view(-1))
+        start += len(piece)
+    return losses
 
 
 def _add_product(total: torch.Tensor, gradient: torch.Tensor, hidden: torch.Tensor, scale: Any) -> None:

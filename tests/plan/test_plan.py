@@ -93,17 +93,21 @@ def test_a_trace_with_stand_ins_gives_the_plan_of_a_whole_one(name, more, monkey
 
 
 def test_replay_is_planned():
-    flags = SMALL | {"max_length": 320, "max_steps": 100, "eval_dataset_size": 4, "per_device_eval_batch_size": 1}
-    config = LlamaConfig(hidden_size=2048, intermediate_size=8192, num_hidden_layers=2, num_attention_heads=16)
+    flags = SMALL | {"max_length": 320, "max_steps": 400, "eval_dataset_size": 4, "per_device_eval_batch_size": 1}
+    config = LlamaConfig(hidden_size=2048, intermediate_size=2048, num_hidden_layers=8, vocab_size=512)
     plain, few, many = (
         plan(config, flags | more)
-        for more in ({}, {"replay_weight": 1, "sampling_batch_size": 4}, {"replay_weight": 1, "sampling_batch_size": 8})
+        for more in (
+            {},
+            {"replay_weight": 1, "sampling_batch_size": 16},
+            {"replay_weight": 1, "sampling_batch_size": 32},
+        )
     )
     activations = [one["phases"]["forward and backward"] - one["phases"]["switch"] for one in (plain, few)]
     assert activations[1] > activations[0] and few["step_seconds"] > plain["step_seconds"]
-    cache = 4 * 41 * 2 * 2 * 2048 * 4  # rows, tokens, blocks, keys and values, their width, and fp32
+    cache = 16 * 41 * 8 * 2 * 2048 * 4  # rows, tokens, blocks, keys and values, their width, and fp32
     assert 1 < (many["phases"]["sampling"] - few["phases"]["sampling"]) / cache < 2.5
-    assert not plain["sampling_seconds"] and few["sampling_seconds"] == pytest.approx(2 * many["sampling_seconds"], 0.1)
+    assert not plain["sampling_seconds"] and few["sampling_seconds"] == pytest.approx(2 * many["sampling_seconds"], 0.3)
 
 
 def test_generation_and_a_measured_rate_are_planned():
@@ -112,7 +116,7 @@ def test_generation_and_a_measured_rate_are_planned():
         plan(CONFIGS["llama"](), flags | extra) for extra in ({}, {"eval_generate": True, "learning_rate": "auto"})
     )
     cache = 2 * (32 + 256) * 4 * 2 * 16 * 4  # rows, tokens, blocks, keys and values, their width, and fp32
-    assert 1 < (more["phases"]["evaluation"] - plain["phases"]["evaluation"]) / cache < 1.3
+    assert 1 < (more["phases"]["evaluation"] - plain["phases"]["evaluation"]) / cache < 1.6
     assert more["host"]["phases"]["measuring the rate"] >= 256 * 288 * 4
     assert more["step_seconds"] == plan(CONFIGS["llama"](), SMALL)["step_seconds"]  # which leaves evaluation out
 

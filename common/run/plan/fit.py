@@ -243,7 +243,11 @@ class _Search:
         """Chunks are tried on a whole step first. That usually fits, and then saves a trace."""
         is_chunked = {"max_chunk_tokens", "max_batch_tokens"} <= rung.flags.keys()
         whole = rung.flags | {"max_batch_tokens": self._work.step_rows * self._work.row_tokens}
-        return (is_chunked and self._fits(whole)) or self._fits(rung.flags)
+        if is_chunked and self._fullness(whole, traced=False)[0] <= 1 and self._has_disk(whole):
+            if not self._can_run(whole) or self._fullness(whole)[0] > 1:  # fewer rows would save only RAM
+                return False
+            return self._fits(whole) or self._fits(rung.flags)
+        return self._fits(rung.flags)
 
     def _fastest(self, first: _Rung, below: list[_Rung]) -> _Flags:
         """A leaner rung leaves more room for weights. That can win, unless the device bounds the step already."""
@@ -329,6 +333,8 @@ class _Search:
         }.items():
             most = _GENERATED_ROWS if generates and self._streams(flags) else getattr(self._args, name)
             if name in flags:
+                if not generates and "max_chunk_tokens" in flags:  # more long rows would gain nothing
+                    most = min(most, math.ceil(_FULL_TOKENS[self._machine.kind][1] / self._work.row_tokens))
                 flags = self._largest([flags | {name: rows} for rows in range(1, most + 1)])
         return flags
 

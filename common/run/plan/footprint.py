@@ -98,7 +98,8 @@ class Footprint:
         text = self._work.model.config.get_text_config()
         head_size = getattr(text, "head_dim", None) or text.hidden_size // getattr(text, "num_attention_heads", 1)
         heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 1)
-        each_token = 2 * (text.num_hidden_layers + 1) * heads * head_size * self._policy.compute_dtype.itemsize
+        heads = text.num_hidden_layers * heads + getattr(text, "num_attention_heads", 1)  # one block's are repeated
+        each_token = 2 * heads * head_size * self._policy.compute_dtype.itemsize
         return tokens * each_token + 3 * 4 * text.vocab_size
 
     def probing(self, active: set[str], peak: Counter[str]) -> Usage:

@@ -14,7 +14,7 @@ from common.run.outline import require_fitted
 from .describe import describe_plan
 from .footprint import Footprint, Usage
 from .timing import plan_time
-from .trace import TRACED, Trace, find_trace
+from .trace import TRACED, Trace, find_trace, least_trace
 from .workload import Workload
 
 _PROBED_TOKENS = 512  # at once by --learning_rate auto, or else one row
@@ -53,12 +53,12 @@ def report_plan(work: Workload, report: list[str]) -> None:
 
 
 def plan_memory(work: Workload, traced: bool = True) -> dict[str, Any]:
-    """plan.json but for the times. Unless `traced`, it leaves out what micro-batches hold: a quick lower bound."""
+    """plan.json but for the times. Unless `traced`, it leaves out most of what micro-batches hold: a lower bound."""
     args, periods = work.args, work.heaviest_periods
     most_active = periods[0] if periods else set()
 
     def trace(active: set[str], rows: float) -> Trace:
-        return find_trace(work, active, rows) if traced else Trace()
+        return (find_trace if traced else least_trace)(work, active, rows)
 
     training = [trace(active, work.micro_batch_rows) for active in periods]
     evaluation = trace(set(), args.per_device_eval_batch_size) if work.evaluates else Trace()

@@ -6,7 +6,7 @@ from typing import Any
 
 from common.data import Splits
 from common.data.batches import step_targets
-from common.model.replay import HELD_OUT, PREDICTED_AT_ONCE, pool_size, rows_per_step
+from common.model.replay import HELD_OUT, PREDICTED_AT_ONCE, pool_size, rows_per_step, written_tokens
 from common.model.samples import LONGEST_ROW, QUESTION_TOKENS, WRITTEN_TOKENS, Writer
 
 _USUAL_STEPS = 1000  # of a run whose length is not known
@@ -41,4 +41,7 @@ class Replayed:
         rows = rows_per_step(targets, are_chats) if args.replay_weight else 0
         sampled = 0 if args.resumed else HELD_OUT + pool_size(rows * (steps or _USUAL_STEPS))
         length = LONGEST_ROW if args.replay_dataset else length
-        return cls(math.ceil(rows / ranks), length, length, written, math.ceil(sampled / (1 if args.fsdp else ranks)))
+        shorter = WRITTEN_TOKENS - written_tokens(targets, rows) if rows and not args.replay_dataset else 0
+        return cls(
+            math.ceil(rows / ranks), length - shorter, length, written, math.ceil(sampled / (1 if args.fsdp else ranks))
+        )

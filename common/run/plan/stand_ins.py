@@ -42,6 +42,25 @@ def use_stand_ins(model: nn.Module, work: Workload, active: set[str], memory: Li
     return {name for name in active if work.block_of[name] in left_out}
 
 
+def repeating(piecewise_losses: Callable, memory: LiveBytes) -> Callable:
+    """The head's chunks are alike too. One that follows another of its size takes that one's losses and work."""
+    last: Any = None
+
+    def losses(loss_at: Callable, logits: torch.Tensor, start: int, with_gradient: bool) -> list[torch.Tensor]:
+        nonlocal last
+        if last and last[0] == (logits.shape, start, with_gradient):
+            _, result, work = last
+            memory.work.update(work)
+        else:
+            before = memory.work.copy()
+            result = piecewise_losses(loss_at, logits, start, with_gradient)
+            work = memory.work - before
+        last = (logits.shape, start + len(logits), with_gradient), result, work
+        return result
+
+    return losses
+
+
 def _wrap(block: Any, wrapper: Callable) -> None:
     """Inside the block's checkpoint, which transformers puts around its `forward` or within it, by version."""
     forward, checkpoint = block.forward, getattr(block, "_gradient_checkpointing_func", None)

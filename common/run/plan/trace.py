@@ -25,19 +25,19 @@ from common.data.batches import Batch
 from common.data.vision.processors import side_in_pixels
 from common.freezing import Weights, copies
 from common.freezing.backend import Backend
-from common.freezing.copies import Copier
+from common.freezing.copies import Copier, Transfer
 from common.freezing.host import HostAllocator
 from common.freezing.layers import parameter_aliases, replace_parameter
 from common.freezing.storage import lazy_weight
 from common.freezing.streaming import in_backward
+from common.model import head, offloading, tune_blocks
 from common.model import loss as loss_module
-from common.model import offloading, tune_blocks
 from common.model.attention import JOINED_ATTENTION
 from common.model.loss import TargetLoss
 
 from .fake_tensors import LiveBytes, gpu_kernels
 from .hardware import attention_kernels
-from .stand_ins import use_stand_ins
+from .stand_ins import repeating, use_stand_ins
 from .workload import PLACEMENT_FLAGS, Workload
 
 TRACED = "fake tensors"
@@ -70,6 +70,20 @@ def find_trace(work: Workload, active: set[str], rows: float) -> Trace:
     if key not in work.outline.traces:
         work.outline.traces[key] = _new_trace(work.changed(dict.fromkeys(PLACEMENT_FLAGS)), active, rows)
     return work.outline.traces[key]
+
+
+def least_trace(work: Workload, active: set[str], rows: float) -> Trace:
+    """A lower bound that takes no time, for streamed weights and a backward pass that reaches the first block."""
+    reaches = any(work.block_of[name] in work.blocks[:1] for name in active)
+    if not (work.on_gpu and work.offloaded and reaches) or work.image_side:
+        return Trace()
+    if not work.policy.offloads_active:  # as it ends, all gradients are there, and the last two blocks
+        streamed = work.elements(name for name in work.offloaded - active if work.block_of[name] in work.blocks[:2])
+        gradients = 4 * work.elements(active - work.sparse_gradient_sizes.keys() - work.outline.trained_rows.keys())
+        return Trace(Counter(gradients=gradients, streamed_weights=0 if work.policy.quantised else 2 * streamed))
+    width = work.model.config.get_text_config().hidden_size * work.policy.autocast_dtype.itemsize
+    checkpoints = 0 if work.args.offload_activations else len(work.blocks) * rows * work.row_tokens * width
+    return Trace(Counter(activations=int(checkpoints)))
 
 
 def _new_trace(work: Workload, active: set[str], rows: float) -> Trace:
@@ -134,6 +148,13 @@ class _FakeCopier(Copier):
         super().__init__(device)
         self.enabled, self._memory = on_gpu, memory
 
+    def upload(self, source: torch.Tensor) -> Transfer:
+        """A small target would be real, and so would all that is computed from it."""
+        if not (self.enabled and isinstance(source, FakeTensor) and source.is_cpu):
+            return super().upload(source)
+        target = self._memory.fake(source.shape, source.dtype, "activations")
+        return Transfer(target, self._start(target, source, "up"))
+
     def read_ahead(self, sources: list[torch.Tensor]) -> None:
         pass
 
@@ -171,11 +192,13 @@ class MemoryTrace:
         work, memory, self._model = self._work, self.memory, copy.deepcopy(self._work.model)
         host = functools.partial(_FakeHost, memory, "activations", work.on_gpu)
         is_sparse = work.policy.lean_embeddings or (work.outline.trained_rows and not work.args.fsdp)
+        losses = repeating(head.piecewise_losses, memory) if self._shortened else head.piecewise_losses
         with contextlib.ExitStack() as stack:
             for context in (
                 patch.object(loss_module, "sees_ahead", lambda *_: False),  # it needs values
                 patch.multiple(offloading, HostAllocator=host, Copier=self._copier),
                 *([patch.object(nn.functional, "embedding", _embed)] if is_sparse else []),
+                patch.object(head, "piecewise_losses", losses),
                 *(self._as_on_gpu() if work.on_gpu else ()),
                 memory,
             ):
