@@ -91,7 +91,7 @@ def empty_model(auto_class: Any, config: PreTrainedConfig, args: TrainingArgumen
         )
     if auto_class is AutoModelForCausalLM:
         auto_class = _class_for_text(config, args)
-    options = {"dtype": StoragePolicy(args).dtype}
+    options: dict[str, Any] = {"dtype": StoragePolicy(args).dtype}
     if args.attn_implementation:
         options["attn_implementation"] = args.attn_implementation
     build = functools.partial(auto_class.from_config, trust_remote_code=False)

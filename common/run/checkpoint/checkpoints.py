@@ -228,11 +228,11 @@ class Checkpoints:
         if not log.evaluation_is_due:
             return
         log.evaluate()
-        is_best, checkpoint = log.best.kept_step == step and not log.has_trained(), self._folder / f"checkpoint-{step}"
+        is_best, checkpoint = log.best.kept_step == step, self._folder / f"checkpoint-{step}"
         if not on_main(checkpoint.exists):
             if is_best or (self._args.save_steps and log.best.out_of_patience()):
                 self.save(step)
-        elif is_best:  # a run that resumes from it evaluates again, and so learns that as well
+        elif is_best and not log.has_trained():  # a run that resumes from it evaluates again, and so learns that too
             export_model(self._weights, self._ema, self._processor, self._args, checkpoint / output_dir.EXPORT)
             log.restart_clock()
 
