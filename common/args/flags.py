@@ -47,6 +47,7 @@ class TrainingArguments:
     chosen = cast(dict[str, Any] | None, None)  # no flag: those that `fit_memory` set, once it has run
     probes_precision = False  # no flag: whether `fit_memory` is yet to try the 16-bit type that `auto` chose
     is_frozen = False
+    run_version = 3  # no flag: of the rules for rows and rates. Raise it with a release; a checkpoint records it.
 
     seed: int = flag(42, "seeds the data order, the draws and dropout", group="Config", at_least=0, below=2**32)
     dry_run: bool = flag(False, "plan the run's memory, time and disk, and stop", group="Config", may_change=True)

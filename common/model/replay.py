@@ -27,7 +27,7 @@ SHARE = 1 / 12  # replayed targets for each of the step's own
 HELD_OUT = 16  # samples that never train, on which drift is measured
 TOP_TOKENS = 64
 _FEWEST_TOKENS = 16  # of a text or an answer
-_FEWEST_CHATS = 3  # a step: an answer goes wrong in its first words, so many short ones keep more than a long one
+_FEWEST_CHATS = 6  # a step: an answer goes wrong in its first words, so many short ones keep more than a long one
 _MOST_GIVEN = 4096  # rows of --replay_dataset; each is in every checkpoint
 PREDICTED_AT_ONCE = 8  # rows
 

@@ -155,7 +155,8 @@ class AutoRate:
         if record["samples"]["squared_rates"]:
             # The task's own rows can mislead by orders of magnitude: a few may be very hard, or known already.
             wanted = self._task.rate_for(target_divergence(record["losses"], schedule.total_steps, self._step_targets))
-            floor = FLOOR * usual_rate(self._samples, schedule.total_steps)
+            gain = record["losses"][0] - min(record["losses"])  # a loss that falls shows that the rate is not too low
+            floor = FLOOR * usual_rate(self._samples, schedule.total_steps) / min(2, 1 + gain)
             step_loss = self._step_targets * min(record["losses"])
             ceiling = usual_rate(self._samples) * min(CEILING, max(1, step_loss / USUAL_STEP_LOSS))
             record["learning_rate"] = min(max(wanted, floor), ceiling, MOST_GROWTH * record["learning_rate"])

@@ -64,9 +64,11 @@ def test_it_measures_the_stock_models_divergence_and_sets_the_rate_from_it(auto,
     targets = 4 / 5 * int((batch["labels"] != -100).sum())  # in a step of four rows
     target = 4 * (losses[0] - min(losses)) * min(losses) / (4 * 6) ** 0.5 * targets / auto_rate.SMALL_STEP
     usual = rate_for(0.01, {"input_ids": samples, "labels": samples.index_fill(1, torch.arange(5), -100)})
-    expected = {"floor": 0.6 * usual, "task": rate_for(target, batch), "ceiling": usual * targets * min(losses) / 100}[
-        rule
-    ]
+    expected = {
+        "floor": 0.6 * usual / min(2, 1 + losses[0] - min(losses)),
+        "task": rate_for(target, batch),
+        "ceiling": usual * targets * min(losses) / 100,
+    }[rule]
 
     assert summary(out)["learning_rate"] == pytest.approx(expected, rel=1e-3)
     assert rates(out)[4:] == pytest.approx([expected * 2 / 6, expected / 6], rel=1e-3)  # the linear schedule

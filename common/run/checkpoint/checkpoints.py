@@ -268,6 +268,7 @@ class Checkpoints:
         self._log.save_to(scratch)
         content = {
             "step": step,
+            "run_version": self._args.run_version,
             "settings": self._settings,
             "template_date": self._template_date,
             "skips_bad_rows": self._args.skip_bad_rows,

@@ -12,7 +12,7 @@ from common.args import TrainingArguments
 from common.base import UsageError
 from common.base.files import MANIFEST, checksums, file_checksum, saved_manifest, settle, sync_path, write_atomically
 
-from .migration import RELEASE, migrated
+from .migration import migrated
 
 _FORMAT_VERSION = 1
 
@@ -24,7 +24,7 @@ class DamagedCheckpoint(UsageError):
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:
     """Seal a checkpoint whose other files are all written."""
     settle(folder)
-    content = content | {"release": RELEASE, "files": checksums(folder)}
+    content = content | {"files": checksums(folder)}
     sealed = {"format_version": _FORMAT_VERSION, **content, "checksum": content_checksum(content)}
     write_atomically(folder / MANIFEST, json.dumps(sealed))
     sync_path(folder)

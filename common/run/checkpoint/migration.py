@@ -25,8 +25,6 @@ from common.base.files import (
 from common.data import Splits
 from common.run import model_files, output_dir
 
-RELEASE = "0.3"  # raise it with each release, and give `migrated` a step if the records changed
-
 _CHOOSE_ROWS = ["dataset_config", "dataset_split", "dataset_weights", "eval_dataset_split", "eval_dataset_size"]
 _CHOOSE_ROWS += ["max_train_samples", "split_special_tokens"]
 _NAME_FILES = ["dataset", "eval_dataset", "tokenizer", "chat_template", "image_folder"]
@@ -35,10 +33,9 @@ _COPY_SECONDS = 1  # files that were copied together differ this much in age
 
 
 def migrated(manifest: dict[str, Any]) -> dict[str, Any]:
-    """A manifest with today's records. Its `release` still says which one wrote it."""
+    """A manifest with today's records. Its `run_version` still says which one wrote it."""
     manifest = copy.deepcopy(manifest)
-    if "settings" in manifest and "release" not in manifest:  # 0.1 and 0.2
-        manifest["release"] = "0.2" if manifest.pop("run_version", None) else "0.1"
+    if "settings" in manifest and manifest.setdefault("run_version", 1) < 3:  # 0.1 and 0.2
         manifest.setdefault("model_revision", None)
         manifest["skips_bad_rows"] = True  # today's rules refuse some rows that trained then
         settings = manifest["settings"]

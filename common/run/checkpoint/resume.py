@@ -84,13 +84,13 @@ def with_todays_rows(
     remade = {name: settings[name] for name in changes.keys() & settings if re.search(r"\(--(eval_)?dataset", name)}
     held_out = getattr(data.eval, "fingerprint", lambda: None)()
     competes = args.load_best_model_at_end and saved["history"].get("held_out", held_out) != held_out
-    if saved["release"] == migration.RELEASE or changes.keys() - remade or not (remade or competes):
+    if saved["run_version"] == args.run_version or changes.keys() - remade or not (remade or competes):
         return saved
     if evidence := migration.changed_data(checkpoint, args, data):
         say(f"The data has changed: {evidence}", sys.stderr)
         return saved
     say(
-        f"warning: release {saved['release']} wrote {checkpoint}, and this one makes other tokens of the same data. "
+        f"warning: an earlier release wrote {checkpoint}, and this one makes other tokens of the same data. "
         "The run goes on with those, so its losses may step, and some rows of this epoch may come twice or not at all."
     )
     history = saved["history"] | ({"held_out": held_out} if competes else {})
