@@ -6,6 +6,7 @@ import importlib
 import json
 import multiprocessing
 import os
+import shlex
 import signal
 import socket
 import sys
@@ -29,6 +30,11 @@ KILLED_CODE = KILLED if sys.platform == "win32" else -KILLED
 
 def words(flags):
     return [word for key, value in flags.items() if value is not None for word in (f"--{key}", str(value))]
+
+
+def split_command(text):
+    """As this system's shell would. On Windows, a backslash is a part of a path."""
+    return shlex.split(text.replace("\\", "\\\\") if sys.platform == "win32" else text)
 
 
 def run(script, **flags):

@@ -20,6 +20,8 @@ def _launcher_chose() -> bool:
     """Whether the parent is `accelerate launch` or torchrun, and the user gave it no number of threads."""
     try:
         parent = psutil.Process(os.getppid())
+        if parent.cmdline()[1:] == psutil.Process().cmdline()[1:]:  # on Windows, a venv's python starts the real one
+            parent = psutil.Process(parent.ppid())
         command, environment = " ".join(parent.cmdline()), parent.environ()  # as it was started
     except psutil.Error:
         return False

@@ -2,10 +2,9 @@
 
 import dataclasses
 import re
-import shlex
 
 import pytest
-from runs import ROOT, assert_same_weights, run
+from runs import ROOT, assert_same_weights, run, split_command
 
 import train_lisa
 import train_random_linear
@@ -15,7 +14,7 @@ REQUIRED = "--model_name_or_path m --dataset d --output_dir o"
 
 
 def parsed(command, script=train_lisa):
-    return parse_args(script.Arguments, shlex.split(command))
+    return parse_args(script.Arguments, split_command(command))
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,8 @@ def test_cores_are_shared_unless_the_user_set_a_number(
     tmp_path_factory, monkeypatch, launcher, flags, environment, expected
 ):
     script = tmp_path_factory.mktemp("bin") / launcher
-    script.write_text("import os; os.environ['OMP_NUM_THREADS'] = '1'; print(flush=True); input()")
+    as_torchrun = "os.environ['OMP_NUM_THREADS'] = '1'" if os.name == "posix" else "pass"  # Windows would show that
+    script.write_text(f"import os; {as_torchrun}; print(flush=True); input()")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     environment = environment | {name: os.environ[name] for name in ("SYSTEMROOT", "PATH") if name in os.environ}
     with subprocess.Popen([sys.executable, script, *flags], env=environment, cwd=ROOT, **pipes) as parent:

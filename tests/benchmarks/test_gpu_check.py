@@ -20,7 +20,7 @@ def _toy_check(folder):
 
 def test_a_toy_run_passes_every_part(tmp_path):
     exit_code = on_emulator(_toy_check, tmp_path)
-    report = (tmp_path / "report.md").read_text()
+    report = (tmp_path / "report.md").read_text("utf-8")
     assert exit_code == 0 and "**0 failed, 0 skipped**" in report, report
     assert "| Emulated, " in report and "Resident over Trainer's QLoRA" in report and "--frozen_device cpu" in report
     assert "\n| int8 | " in report

@@ -3,12 +3,12 @@
 import base64
 import io
 import re
-import shlex
 import shutil
 
 import pytest
 from data_files import arguments, chat, examples, pairs, selection, write_jsonl
 from PIL import Image
+from runs import needs_posix, split_command
 from tiny_tokenizers import tiny_tokenizer
 
 from common.args import TrainingArguments
@@ -30,7 +30,7 @@ def path(tmp_path):
 
 def advised(message):
     """The first run of flags with values in a message."""
-    words = shlex.split(re.search(r"(--\w+ ('[^']*'|\w+) ?)+(?=, or| would|$)", message)[0])
+    words = split_command(re.search(r"""(--\w+ ('[^']*'|"[^"]*"|\w+) ?)+(?=, or| would|$)""", message)[0])
     return {flag[2:]: value for flag, value in zip(words[::2], words[1::2], strict=True)}
 
 
@@ -192,9 +192,10 @@ def test_a_folder_skips_no_data_file(tmp_path, name):
     write_jsonl(tmp_path / name, [])
     with pytest.raises(UsageError, match=f"would skip {name}") as refusal:
         pairs(tmp_path)
-    assert len(pairs(shlex.split(str(refusal.value).rpartition("--dataset")[2])[0])) == 2
+    assert len(pairs(split_command(str(refusal.value).rpartition("--dataset")[2])[0])) == 2
 
 
+@needs_posix
 def test_a_folder_skips_no_linked_folder_and_no_table_for_its_name(tmp_path):
     write_jsonl(tmp_path / "data/notice.jsonl", [QA])
     assert len(pairs(tmp_path / "data")) == 1

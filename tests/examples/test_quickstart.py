@@ -3,10 +3,9 @@
 import importlib
 import json
 import re
-import shlex
 
 import pytest
-from runs import ROOT, metrics
+from runs import ROOT, metrics, split_command
 from tiny_models import tiny_model, write_rows
 from tiny_tokenizers import CHATML, tiny_tokenizer
 
@@ -18,7 +17,7 @@ def run_cell(source, names):
     """As IPython would, except that a script runs in this process and pip does not run."""
 
     def shell(command):
-        script, *words = shlex.split(command.format(**names))
+        script, *words = split_command(command.format(**names))
         importlib.import_module(script).main(words)
 
     source = re.sub(r"!(\w.*)", lambda match: f"shell({match[1]!r})", source)

@@ -101,7 +101,7 @@ def test_the_export_has_the_listed_files_and_the_licence(served, refusal):
     assert "did not list the files" in refusal("train_lisa", **flags)
     hub.failing = {"results.json": 503}
     out = run("train_lisa", **flags)
-    assert all((out / name).exists() for name in files) and "\nlicense: mit\n" in (out / "README.md").read_text()
+    assert all((out / name).exists() for name in files) and "\nlicense: mit\n" in (out / "README.md").read_text("utf-8")
 
 
 def test_the_code_of_the_pinned_commit_runs_and_is_exported(served, tmp_path, monkeypatch):

@@ -224,7 +224,7 @@ def test_a_line_has_the_mean_loss_since_the_last(job, plain, tmp_path, capsys):
 
 def test_the_card_shows_the_run_and_its_snippet_works(plain, capsys, monkeypatch):
     monkeypatch.chdir(plain)
-    card = (plain / "README.md").read_text()
+    card = (plain / "README.md").read_text("utf-8")
     assert "Method: LISA, with 2 block(s)" in card and "Coverage: 50%" in card and "](training.png)" in card
     colours = {colour for _, colour in Image.open(plain / "training.png").getcolors(1 << 16)}
     assert {(0x1F, 0x6F, 0xB4), (0xD9, 0x59, 0x0D)} <= colours

@@ -219,7 +219,7 @@ def with_infinite_gradient(loss):
 def test_a_failed_step_names_the_cause_and_the_last_checkpoint(job, tmp_path, monkeypatch, refusal, spoil, message):
     spoil_loss(monkeypatch, 5, spoil)
     text = refusal("train_lisa", code=1, **job, output_dir=tmp_path)
-    assert message in text and f"checkpoint is {tmp_path}/checkpoint-4" in text
+    assert message in text and f"checkpoint is {tmp_path / 'checkpoint-4'}" in text
 
 
 def test_a_step_that_fp16_skips_is_no_failure(job, tmp_path, monkeypatch):

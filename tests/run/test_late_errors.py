@@ -78,7 +78,7 @@ def test_an_error_between_steps_leaves_a_checkpoint(
     job = job | {"load_best_model_at_end": keeps_best, "resume_from_checkpoint": "auto", "output_dir": tmp_path}
     with monkeypatch.context() as patch:
         patch.setattr(Ema, "update", at_step(step, lambda: patch.setattr(victim, fail)))
-        assert f"checkpoint is {tmp_path}/checkpoint-{step}" in refusal("train_lisa", code=1, **job)
+        assert f"checkpoint is {tmp_path / 'checkpoint'}-{step}" in refusal("train_lisa", code=1, **job)
     assert_same_weights(undisturbed, run("train_lisa", **job))
 
 

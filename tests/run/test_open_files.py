@@ -48,17 +48,19 @@ def test_an_old_checkpoint_that_is_open_goes_at_a_later_save(job, held, monkeypa
 
     def save_and_look(checkpoints, step):
         save(checkpoints, step)
-        seen.append([folder.name for folder in files.checkpoint_folders(job["output_dir"])])
+        seen.append([manifest.verified_manifest(one)["step"] for one in files.checkpoint_folders(job["output_dir"])])
         if step == 1:
             held[path] = path.open("rb")
         elif step == 2:
-            manifest.verified_manifest(path.parent)
             held.pop(path).close()
 
     monkeypatch.setattr(Checkpoints, "save", save_and_look)
     run("train_lisa", **job)
-    assert seen == [["checkpoint-1"], ["checkpoint-1", "checkpoint-2"], ["checkpoint-3"]]
-    assert "checkpoint-1 cannot be removed now" in capsys.readouterr().out
+    assert [path.name for path in job["output_dir"].glob("*checkpoint-*")] == ["checkpoint-3"]
+    if "checkpoint-1 cannot be removed now" in capsys.readouterr().out:
+        assert seen == [[1], [1, 2], [3]]
+    else:  # Wine renames a folder that has open files, and those stay as scratch for the time
+        assert seen == [[1], [2], [3]] and sys.platform == "win32"
 
 
 def test_a_scanner_that_opens_each_new_file_delays_saves_and_no_more(job, held, tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 import yaml
-from runs import assert_same_weights, metrics, run
+from runs import assert_same_weights, metrics, needs_posix, run
 
 from common.ema import Ema
 from common.run.model_files import RECORD
@@ -87,7 +87,7 @@ def test_a_restart_keeps_what_the_user_added(job, tmp_path, monkeypatch):
     put(tmp_path, *mine)
     run("train_lisa", **job)
     assert {(tmp_path / name).read_text() for name in mine} == {"mine"}
-    assert "fine-tuned" in (tmp_path / "README.md.new").read_text()
+    assert "fine-tuned" in (tmp_path / "README.md.new").read_text("utf-8")
 
 
 def test_repeating_a_finished_run_writes_nothing(job, out, capsys):
@@ -105,7 +105,7 @@ def test_extending_keeps_edits_other_checkpoints_and_the_last_evaluation(job, ou
     assert {(out / name).read_text() for name in mine} == {"mine"}
     assert sorted(path.name for path in out.rglob("*.new")) == ["README.md.new", "generation_config.json.new"]
     assert "README.md as it is, so it stays" in capsys.readouterr().out
-    assert "for 4 steps" in (out / "ema/README.md").read_text() and not list(out.glob("set-aside*"))
+    assert "for 4 steps" in (out / "ema/README.md").read_text("utf-8") and not list(out.glob("set-aside*"))
     assert_same_weights(out, out / "checkpoint-4")
     assert [line["step"] for line in metrics(out, "eval_loss")] == [0, 2, 4]
     assert metrics(out, "eval_loss")[1] == metrics(finished, "eval_loss")[1]
@@ -145,7 +145,7 @@ def test_overwriting_deletes_nothing_of_another_tool(job, tmp_path):
     assert_same_weights(tmp_path, tmp_path / "checkpoint-2")
 
 
-@pytest.mark.parametrize("place", ["", "adapter", "ema", "checkpoint-0", "linked"])
+@pytest.mark.parametrize("place", ["", "adapter", "ema", "checkpoint-0", pytest.param("linked", marks=needs_posix)])
 def test_a_run_never_replaces_its_base(job, finished, tmp_path, refusal, place):
     out = tmp_path / "out"
     base = shutil.copytree(job["model_name_or_path"], out / place.removeprefix("linked"))
@@ -187,6 +187,7 @@ def test_a_checkpoint_that_is_rotated_away_leaves_the_users_files(job, finished,
     assert contents(out / "set-aside-1-checkpoint-1") == {"model.gguf": b"mine"}
 
 
+@needs_posix
 def test_a_checkpoint_that_was_moved_and_linked_is_still_the_runs_own(job, finished, tmp_path):
     out = shutil.copytree(finished, tmp_path / "out")
     (out / "checkpoint-2").rename(tmp_path / "other disk")
@@ -252,6 +253,7 @@ def test_a_run_never_replaces_what_a_forks_own_flag_names(job, finished, tmp_pat
     assert "would delete --teacher" in message and contents(out) == before
 
 
+@needs_posix
 def test_a_run_never_replaces_a_data_file_that_a_link_leads_to(job, finished, tmp_path, refusal):
     out = shutil.copytree(finished, tmp_path / "out")
     (tmp_path / "data").mkdir()

@@ -1,13 +1,12 @@
 """What a release stored opens in every later one. See released/README.md."""
 
 import os
-import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 import yaml
-from runs import ROOT, assert_ends_as_released, assert_same_weights, metrics, run, run_ranks
+from runs import ROOT, assert_ends_as_released, assert_same_weights, metrics, run, run_ranks, split_command
 
 import train_random_linear
 
@@ -120,7 +119,7 @@ def test_a_run_whose_recipe_has_changed_is_told_the_flags_that_resume_it(stored,
     first |= {"dataset": "data/repeated.jsonl", "per_device_train_batch_size": 2, "output_dir": out}
     message = refusal("train_random_linear", **first, resume_from_checkpoint="auto")
     assert "--optim: was adafactor, is now spectral" in message
-    train_random_linear.main(shlex.split(message.partition("these flags: ")[2].splitlines()[0]))
+    train_random_linear.main(split_command(message.partition("these flags: ")[2].splitlines()[0]))
     assert metrics(out)[:3] == metrics(released)[:3] and len(metrics(out)) == 6
 
 

@@ -24,7 +24,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 EDITS = {
     title: (script, edit)
     for title, script, edit in re.findall(
-        r"^## ([^\n]*)\n[^#]*?```diff\n--- (\w+)\.py\n(.*?)```", (ROOT / "docs/forking.md").read_text(), re.S | re.M
+        r"^## ([^\n]*)\n[^#]*?```diff\n--- (\w+)\.py\n(.*?)```",
+        (ROOT / "docs/forking.md").read_text("utf-8"),
+        re.S | re.M,
     )
 }
 
@@ -35,13 +37,13 @@ def make_fork(tmp_path, monkeypatch):
 
     def make_fork(word, most_lines=15):
         ((script, edit),) = [value for title, value in EDITS.items() if word in title]
-        source = (ROOT / f"{script}.py").read_text()
+        source = (ROOT / f"{script}.py").read_text("utf-8")
         for hunk in edit.split("@@\n"):
             old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] == sign) for sign in "-+")
             assert source.count(old) == 1
             source = source.replace(old, new)
         assert sum(line[0] in "+-" for line in edit.splitlines()) <= most_lines
-        (tmp_path / f"fork_{word}.py").write_text(source)
+        (tmp_path / f"fork_{word}.py").write_text(source, "utf-8")
         return f"fork_{word}"
 
     return make_fork

@@ -15,6 +15,7 @@ from runs import (
     assert_same_weights,
     free_port,
     metrics,
+    needs_linux,
     run,
     run_ranks,
     saved_weights,
@@ -141,6 +142,7 @@ def test_an_error_on_one_rank_ends_all(flags, tmp_path):
     assert "Out of memory" in job.output(1) and "Another rank ended" in job.output(0)
 
 
+@needs_linux
 def test_accelerate_launch_runs_two_ranks(flags, tmp_path):
     launcher = [
         sys.executable,
