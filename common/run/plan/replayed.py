@@ -6,6 +6,7 @@ from typing import Any
 
 from common.data import Splits
 from common.data.batches import step_targets
+from common.data.text.template import usable_template
 from common.model.replay import HELD_OUT, PREDICTED_AT_ONCE, pool_size, rows_per_step, written_tokens
 from common.model.samples import LONGEST_ROW, QUESTION_TOKENS, WRITTEN_TOKENS, Writer
 
@@ -33,15 +34,18 @@ class Replayed:
         if args.eval_only or not (args.replay_weight or args.compare_with_base):
             return cls()
         length, written = 1 + WRITTEN_TOKENS, WRITTEN_TOKENS
-        writer = Writer(model, args) if splits else None
-        if are_chats := bool(writer and writer.template):
+        are_chats = False
+        if splits:
+            writer = Writer(model, args)
+            writer.template = usable_template(writer.tokenizer)  # a model without weights may not know its stop tokens
+            are_chats = bool(writer.template)
+        if are_chats:
             written += 2 * QUESTION_TOKENS  # shorter questions wait for the longest
-            length = min(LONGEST_ROW, len(writer.prompt("")) + QUESTION_TOKENS + WRITTEN_TOKENS)  # type: ignore[union-attr]
+            length = min(LONGEST_ROW, len(writer.prompt("")) + QUESTION_TOKENS + WRITTEN_TOKENS)
         targets = step_targets(splits.train, args, ranks) if splits else ranks * tokens
         rows = rows_per_step(targets, are_chats) if args.replay_weight else 0
         sampled = 0 if args.resumed else HELD_OUT + pool_size(rows * (steps or _USUAL_STEPS))
         length = LONGEST_ROW if args.replay_dataset else length
         shorter = WRITTEN_TOKENS - written_tokens(targets, rows) if rows and not args.replay_dataset else 0
-        return cls(
-            math.ceil(rows / ranks), length - shorter, length, written, math.ceil(sampled / (1 if args.fsdp else ranks))
-        )
+        writers = 1 if args.fsdp else ranks
+        return cls(math.ceil(rows / ranks), length - shorter, length, written, math.ceil(sampled / writers))
