@@ -133,12 +133,16 @@ def _fused_attention(
     if not (has_many_scores and lacks_kernel(query, key, value, mask, dropout)):
         return sdpa_attention_forward(module, query, key, value, mask, dropout, scaling, **options)
     # As for bf16 on a T4. Each of NVIDIA's cards has a kernel for fp32 heads whose size is a multiple of 8.
-    padded = [torch.nn.functional.pad(states.float(), (0, -states.shape[-1] % 8)) for states in (query, key, value)]
+    padded = _in_padded_fp32(query), _in_padded_fp32(key), _in_padded_fp32(value)
     mask = mask.float() if mask is not None and mask.is_floating_point() else mask
     with torch.autocast(query.device.type, enabled=False):
         attend = _attend_in_stretches if lacks_kernel(*padded, mask, dropout) else sdpa_attention_forward
         output, _ = attend(module, *padded, mask, dropout=dropout, scaling=scaling or key.shape[-1] ** -0.5, **options)
     return output[..., : value.shape[-1]].to(value.dtype).contiguous(), None
+
+
+def _in_padded_fp32(states: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.pad(states.float(), (0, -states.shape[-1] % 8))
 
 
 def _attend_in_stretches(

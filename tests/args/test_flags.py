@@ -157,7 +157,8 @@ def test_no_flag_can_change_once_the_run_is_planned(flags, tmp_path, monkeypatch
         run("train_lisa", **flags, output_dir=tmp_path)
 
 
-def test_an_ascii_log_does_not_end_a_run(flags, tmp_path):
+def test_an_ascii_log_does_not_end_a_run(flags, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")  # or on Windows it would become UTF-8
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)) as log:
         run("train_lisa", **flags | {"max_steps": 1}, output_dir=tmp_path)
     assert rb"\u27e6" in log.buffer.getvalue()

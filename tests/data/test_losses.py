@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 import re
 import shutil
 
@@ -190,7 +191,7 @@ def test_a_folder_skips_no_data_file(tmp_path, name):
         write_jsonl(tmp_path / other, [])
     assert len(pairs(tmp_path)) == 2
     write_jsonl(tmp_path / name, [])
-    with pytest.raises(UsageError, match=f"would skip {name}") as refusal:
+    with pytest.raises(UsageError, match=re.escape(f"would skip {os.path.normpath(name)}")) as refusal:
         pairs(tmp_path)
     assert len(pairs(split_command(str(refusal.value).rpartition("--dataset")[2])[0])) == 2
 

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import os
 import time
 import tracemalloc
 
@@ -170,7 +171,7 @@ SAVED_OTHERWISE = {
     "packed.jsonl": gzip.compress(lines(ROWS).encode()),
     "unpacked.jsonl.gz": lines(ROWS),
     "no extension": lines(ROWS),
-    "Données [v2] *?#%&::.JSONL": lines(ROWS),
+    "Données [v2] #%&.JSONL" if os.name == "nt" else "Données [v2] *?#%&::.JSONL": lines(ROWS),
 }
 
 

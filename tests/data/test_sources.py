@@ -1,6 +1,8 @@
 """What --dataset may name, and which of its rows train and evaluate."""
 
 import json
+import os
+import re
 from dataclasses import replace
 
 import datasets
@@ -71,7 +73,9 @@ def test_a_doubtful_name_is_refused_unless_it_is_alone(tmp_path, doubtful, other
     write_jsonl(tmp_path / doubtful, rows(1))
     assert split(tmp_path)[0] == ["1"]
     write_jsonl(tmp_path / other, rows(1))
-    with pytest.raises(UsageError, match=f"unclear from its name whether {doubtful} is held out"):
+    with pytest.raises(
+        UsageError, match=re.escape(f"unclear from its name whether {os.path.normpath(doubtful)} is held out")
+    ):
         split(tmp_path)
     assert len(pairs(tmp_path / "**/*.jsonl")) == 2
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -81,6 +82,12 @@ def _longest_part(cells: dict[str, Any], name: str) -> tuple[str, Any]:
     return max(_texts(_variable(name), cells[name]), key=lambda part: sum(map(len, texts_in(part[1]))))
 
 
+def _quoted_template(template: str) -> str:
+    """Windows PowerShell drops double quotes inside a word, and Jinja takes single ones too."""
+    swaps = sys.platform == "win32" and not any(mark in template for mark in ("'", '\\"'))
+    return quoted(template.replace('"', "'") if swaps else template)
+
+
 def _first_words(cells: dict[str, Any], name: str) -> tuple[str, Any]:
     """The first part of a cell that is more than a number, such as an offset, if there is one."""
     return min(_texts(_variable(name), cells[name]), key=lambda part: not isinstance(_first(part[1]), str))
@@ -109,7 +116,7 @@ def _prompt_flag(texts: list[tuple[str, Any]]) -> str:
     if len(texts) == 1 and texts[0][0].isidentifier() and not is_nested(texts[0][1]):
         return f"--prompt_column {quoted(texts[0][0])}"
     joined = (f'{one} | join("\\n")' if _is_list_of_values(cell) else one for one, cell in texts)
-    return "--prompt_template " + quoted("\\n".join(f"{{{{ {one} }}}}" for one in joined))
+    return "--prompt_template " + _quoted_template("\\n".join(f"{{{{ {one} }}}}" for one in joined))
 
 
 def _response_flag(expression: str, cell: Any, thought: str | None) -> str:
@@ -117,7 +124,7 @@ def _response_flag(expression: str, cell: Any, thought: str | None) -> str:
         return f"--response_column {quoted(expression)}"
     takes_first = _is_list_of_values(cell) and not expression.endswith(("tags", "labels"))  # of several valid answers
     opening = f"<think>{{{{ {_variable(thought)} }}}}</think>" if thought else ""
-    return "--response_template " + quoted(f"{opening}{{{{ {expression}{'[0]' * takes_first} }}}}")
+    return "--response_template " + _quoted_template(f"{opening}{{{{ {expression}{'[0]' * takes_first} }}}}")
 
 
 def _is_list_of_values(cell: Any) -> bool:
