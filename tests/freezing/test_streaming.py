@@ -45,14 +45,14 @@ from common.optim.adafactor import Adafactor
 
 LISA, LINEAR = "train_lisa", "train_random_linear"
 # Within four steps every layer gets a turn, and some a second one.
-RECIPE = {"config": ROOT / "configs/recommended.yaml", "max_instant_params": "40%linear"}
+RECIPE = {"config": ROOT / "configs/recommended.yaml", "max_instant_params": "40%linear", "compare_with_base": False}
 PASSES = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 4, "save_steps": 3}
 PASSES |= {"log_layer_norms": False}  # two of the cases take them
 RECOMPUTE = {"gradient_checkpointing": True}
 CASES = {
     "recipe": (LINEAR, "llama", RECIPE | RECOMPUTE | {"ema_decay": 0.5, "eval_steps": 2, "log_layer_norms": True}),
     "tied, with dropout": (LINEAR, "wide", RECIPE | {"eval_generate": True, "max_new_tokens": 2}),
-    "bf16": (LINEAR, "llama", RECIPE | {"bf16": True, "weight_decay": 0.1}),
+    "bf16": (LINEAR, "llama", RECIPE | {"bf16": True, "weight_decay": 0.1, "replay_weight": 0}),
     "nf4": (LINEAR, "gpt2", RECIPE | {"frozen_dtype": "nf4", "ema_decay": 0.5}),
     "lisa": (LISA, "soft_capped", RECOMPUTE | {"lisa_step_interval": 2, "max_steps": 5}),
     "mixture": (LISA, "mixture", {"lisa_step_interval": 1, "optim": "adafactor"}),

@@ -21,6 +21,7 @@ from common.optim import RotatingOptimizer, Spectral, adafactor, decay_groups, o
 
 SCRIPT = "train_random_linear"
 RECIPE = {"config": ROOT / "configs/recommended.yaml", "optim": "adafactor"}
+RECIPE |= {"replay_weight": 0, "compare_with_base": False}  # test_replay.py has their references
 
 
 def stock_adafactor(parameters, **options):

@@ -57,7 +57,9 @@ def test_released_checkpoints_resume_to_the_same_result(key, stored):
     released, flags = stored(key)
     out = (run_ranks if key.endswith("sharded") else run)(SCRIPTS[key], **flags)
     # Another CPU rounds differently, and in 16 bits a weight can then land on the neighbouring value.
-    assert_ends_as_released(released, out, tolerance=4e-3 if key.endswith("packed") else 2e-5)
+    # At the rate of `mixed`, that release's own code ends 4e-5 away once it uses the model's rotary embedding.
+    tolerance = {"ce89a4c/packed": 4e-3, "028660e/mixed": 1e-4}.get(key, 2e-5)
+    assert_ends_as_released(released, out, tolerance)
 
 
 @pytest.mark.parametrize("key", OTHER_RULES)

@@ -39,6 +39,7 @@ def test_the_recipe_gives_the_cpus_weights_without_what_apples_gpus_lack(flags, 
 
 
 def test_the_plan_knows_of_missing_attention_kernels(tmp_path):
-    case = GPU_CASES["recipe_resident"]
+    recipe = GPU_CASES["recipe_resident"]  # without sampling, which would set a tiny model's peak
+    case = recipe._replace(flags=recipe.flags | {"replay_weight": 0, "compare_with_base": False})
     planned, measured = on_emulator(planned_and_measured, case, width=64, steps=2, folder=tmp_path, card="AMD")
     assert measured <= planned < 1.15 * measured
