@@ -57,8 +57,8 @@ def test_released_checkpoints_resume_to_the_same_result(key, stored):
     released, flags = stored(key)
     out = (run_ranks if key.endswith("sharded") else run)(SCRIPTS[key], **flags)
     # Another CPU rounds differently, and in 16 bits a weight can then land on the neighbouring value.
-    # At the rate of `mixed`, that release's own code ends 4e-5 away once it uses the model's rotary embedding.
-    tolerance = {"ce89a4c/packed": 4e-3, "028660e/mixed": 1e-4}.get(key, 2e-5)
+    # At the rate of `mixed`, that release's own last loss moves by 4e-4 once it uses the stock rotary embedding.
+    tolerance = {"ce89a4c/packed": 4e-3, "028660e/mixed": 5e-4}.get(key, 2e-5)
     assert_ends_as_released(released, out, tolerance)
 
 
