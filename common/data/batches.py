@@ -70,10 +70,15 @@ def count_steps(args: TrainingArguments, rows: int, ranks: int) -> int:
     return args.max_steps or max(steps_per_epoch, args.min_steps)
 
 
+def typical_rows(rows: Rows) -> range:
+    """A few from all over the data, by which to judge a mean step."""
+    return range(0, len(rows), math.ceil(len(rows) / _SAMPLED_ROWS))
+
+
 def step_targets(rows: Rows, args: TrainingArguments, ranks: int | None = None) -> float:
     """The targets in a mean step, on all ranks, judged by some of the rows. One whose weight is 0 does not count."""
     counts = []
-    for index in range(0, len(rows), math.ceil(len(rows) / _SAMPLED_ROWS)):
+    for index in typical_rows(rows):
         inputs = rows.batch([index])
         counts.append(int(((inputs["labels"] != -100) & (inputs.get("weights", 1) != 0))[:, 1:].sum()))
     return min(global_batch(args, ranks or PartialState().num_processes), len(rows)) * sum(counts) / len(counts)

@@ -7,8 +7,8 @@ from common.base import UsageError
 from common.freezing import Weights
 
 from .auto_rate import MOST_GROWTH, Probe, first_rate, sample_probe, usual_rate
+from .schedule import MEASURED_STEPS
 
-_MEASURED_STEPS = 10
 _LOWEST_FACTOR = 0.1  # earlier in a long warm-up, a step moves the predictions less than rounding does
 
 
@@ -35,7 +35,7 @@ class SampledRate:
                 )
             return
         # Not earlier, since a resumed run may load its weights after its optimizer.
-        if self._probe is None and self._state["steps"] < _MEASURED_STEPS:
+        if self._probe is None and self._state["steps"] < MEASURED_STEPS:
             self._probe = sample_probe(self._weights, self._state["probe"])
 
     def after_update(self, learning_rate: float) -> None:
@@ -46,7 +46,7 @@ class SampledRate:
         if state["probe"]["squared_rates"] > squared_rates:  # the step moved the predictions
             state["rate"] = min(usual_rate(self._probe, self._total_steps), MOST_GROWTH * state["rate"])
             state["steps"] += 1
-        if state["steps"] == _MEASURED_STEPS:
+        if state["steps"] == MEASURED_STEPS:
             self._probe = None
 
     def state_dict(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from transformers import SchedulerType, get_scheduler
 from common.base import UsageError
 
 _SCHEDULES = [kind.value for kind in SchedulerType if kind.value not in ("reduce_lr_on_plateau", "greedy")]
-_MEASURED_STEPS = 10
+MEASURED_STEPS = 10
 
 
 @dataclass
@@ -41,7 +41,7 @@ def lr_schedule(args: Any, total_steps: int) -> Schedule:
     if args.learning_rate == "auto":
         for name in sorted(options.keys() & {"min_lr", "lr_end"}):
             raise UsageError(f"{name} is a rate, and --learning_rate auto has none yet. Use min_lr_rate, or a number.")
-        return Schedule(None, _factor(args, 1.0, 0, total_steps), total_steps, warmup or _MEASURED_STEPS)
+        return Schedule(None, _factor(args, 1.0, 0, total_steps), total_steps, warmup or MEASURED_STEPS)
     return Schedule(args.learning_rate, _factor(args, args.learning_rate, warmup, total_steps), total_steps)
 
 

@@ -14,7 +14,7 @@ import torch
 from common.args import VisionArguments
 from common.base import UsageError
 from common.data import Splits, count_steps
-from common.data.batches import Batch, global_batch
+from common.data.batches import Batch, global_batch, typical_rows
 from common.data.lengths import block_length
 from common.data.vision.processors import side_in_pixels
 from common.freezing.layers import embedding_names, parameter_aliases
@@ -34,7 +34,6 @@ QUICK_FLAGS: tuple[str, ...] = (
 )
 QUICK_FLAGS += ("max_chunk_tokens", "offload_activations", "checkpointed_blocks", "offload_active", "gradient_device")
 _FLEXIBLE_SIDE = 448  # pixels, for towers whose config states no size
-_SAMPLED_ROWS = 32  # for the mean length
 
 
 @dataclass
@@ -158,7 +157,7 @@ class Workload:
         if not self.splits:
             return self.step_rows * self.row_tokens
         rows = self.splits.train
-        sample = range(0, len(rows), math.ceil(len(rows) / _SAMPLED_ROWS))
+        sample = typical_rows(rows)
         tokens = sum(Batch(rows.batch([index]), [index]).tokens for index in sample)
         return round(min(self.step_rows, len(rows) / self.ranks) * tokens / len(sample))
 
