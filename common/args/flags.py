@@ -216,6 +216,7 @@ class TrainingArguments:
     export_worse_model: bool = _output(False, "export the model even if its loss is clearly higher than at the start")
     overwrite_output_dir: bool = _output(False, "replace the run that the folder holds; your own files are kept")
     resume_from_checkpoint: str | None = _output(None, "a checkpoint folder, or `auto`: the newest, if there is one")
+    verbose: bool = _output(False, "also print internals: the search for a fit, the kernels, and each short cut")
     logging_steps: int = _output(10, "steps between log lines", at_least=1)
     eval_steps: int = _output(0, "steps between evaluations; 0: before and after, or five to find the best", at_least=0)
     load_best_model_at_end: bool = _output(False, "export the model with the lowest held-out loss", may_change=False)

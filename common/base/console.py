@@ -10,6 +10,7 @@ from typing import TextIO
 from tqdm import tqdm
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")  # a terminal would act on these
+verbose = False  # --verbose, on rank 0
 
 
 def say(text: str, stream: TextIO | None = None, end: str = "\n") -> None:
@@ -28,6 +29,12 @@ def say(text: str, stream: TextIO | None = None, end: str = "\n") -> None:
         # Otherwise the next print would fail too, and Python's last flush would change the exit code.
         with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def detail(text: str) -> None:
+    """Print what only a bug report or a fork's author needs."""
+    if verbose:
+        say(text)
 
 
 def quoted(*words: object) -> str:

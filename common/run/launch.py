@@ -26,6 +26,7 @@ from accelerate.tracking import get_available_trackers
 from accelerate.utils import ProjectConfiguration, parse_flag_from_env
 
 from common.args import TrainingArguments
+from common.base import console
 from common.base.console import quoted, say
 from common.base.devices import (
     configure_allocator,
@@ -88,6 +89,7 @@ def launch_options(args: TrainingArguments) -> dict[str, Any]:
 def launched(accelerator: Accelerator, args: TrainingArguments) -> Iterator[None]:
     """Check that the ranks form one group, and set the process up; afterwards, let this process run `main` again."""
     try:
+        console.verbose = args.verbose and accelerator.is_main_process
         is_on_cpu = accelerator.device.type == "cpu"
         if is_on_cpu and accelerator.is_main_process and not args.dry_run and (notice := unused_gpu_notice()):
             say(notice)
@@ -121,6 +123,7 @@ def launched(accelerator: Accelerator, args: TrainingArguments) -> Iterator[None
         with private_memory_watched() if maps_weights and sys.platform == "linux" else contextlib.nullcontext():
             yield
     finally:
+        console.verbose = False
         for tracker in accelerator.trackers:
             with contextlib.suppress(OSError):  # on a full disk, this must not hide the first error
                 tracker.finish()

@@ -216,6 +216,7 @@ class Monitor:
             *self._data.report,
             *self._report,
             *describe_steps(args, self._accelerator, self._total, len(self._data.train)),
+            *self._outline.fit,
             *precision_hints(args.mixed_precision, self._accelerator.device),
             *([f"Resuming from {resumed}, after step {done}"] if resumed else []),
         ]

@@ -46,6 +46,7 @@ class Outline:
     trained_rows: dict[str, list[int]] = field(default_factory=dict)  # see `Weights`
     load_data: Callable[[], Splits] | None = None  # for a script that reads its data in a way of its own
     sequences_per_row: int = 1  # 2 if a row is a pair of answers
+    fit: list[str] = field(default_factory=list)  # for the start-up summary: where the run fits, and how long it takes
     traces: dict[Any, Any] = field(default_factory=dict, repr=False)  # the planner's, which take long to make
 
     def plan(self, args: TrainingArguments, accelerator: Accelerator, report: list[str], steps: int | None) -> None:

@@ -45,7 +45,7 @@ _LOCK = ".lock"
 _MODEL_PARTS = ["config.json", "tokenizer*", *model_files.WEIGHTS]
 _SHARE_THE_FOLDER = ["--dataset", "--eval_dataset", "--image_folder", "--replay_dataset"]  # they skip a run's files
 # Flags that do not make it another run.
-_SAME_RUN = ["output_dir", "skip_bad_rows", "push_to_hub", "hub_model_id", "hub_private_repo"]
+_SAME_RUN = ["output_dir", "verbose", "skip_bad_rows", "push_to_hub", "hub_model_id", "hub_private_repo"]
 _LOGS = ["summary.json", "metrics.jsonl", "layer_norms.jsonl", "param_groups.json"]
 _LOGS += ["generations/step-*[0-9].jsonl", "generations/ema_step-*[0-9].jsonl"]
 _OUTPUTS = [RUN_CONFIG, *_LOGS, *model_files.PATTERNS, "checkpoint-[0-9]*", "ema", "adapter", "generations"]
