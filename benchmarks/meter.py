@@ -10,7 +10,7 @@ import psutil
 import torch
 from transformers import TrainerCallback
 
-from common.base.devices import peak_memory
+from common.base.memory import peak_memory
 
 from .rows import write_jsonl
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 import transformers
 
-from common.base.devices import flush_allocator, keep_heap
+from common.base.devices import flush_allocator
+from common.base.memory import keep_heap
 
 from .meter import Meter, peer_parser, trainer_settings
 from .rows import read_jsonl, tokenize

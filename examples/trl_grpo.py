@@ -17,7 +17,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
-from common.base.devices import peak_memory
+from common.base.memory import peak_memory
 from common.optim import LeanOptimizer
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal, cast
 
 from common.base import UsageError
-from common.base.devices import best_precision
 from common.base.files import MODEL_SETTING, checkpoint_folders, saved_flags, saved_manifest
+from common.base.gpu import best_precision
 from common.base.hub import Source
 
 from .parsing import as_values, flag, refuse_unused

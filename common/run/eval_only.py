@@ -12,9 +12,9 @@ from transformers import PreTrainedModel
 from common.args import TrainingArguments, UsageError
 from common.args.parsing import changed_flags
 from common.base.console import say
-from common.base.devices import keep_heap
 from common.base.distributed import on_main
 from common.base.files import matching, read_record, remove_path, set_aside, write_atomically
+from common.base.memory import keep_heap
 from common.data.splits import Splits
 from common.model.loading import settle_generation
 

@@ -28,18 +28,11 @@ from accelerate.utils import ProjectConfiguration, parse_flag_from_env
 from common.args import TrainingArguments
 from common.base import console
 from common.base.console import quoted, say
-from common.base.devices import (
-    configure_allocator,
-    gpu_module,
-    install_torch_command,
-    limit_allocator,
-    named_device,
-    private_memory_watched,
-    unused_gpu_notice,
-    use_precision,
-)
+from common.base.devices import named_device
 from common.base.errors import RunError, UsageError, is_out_of_memory
 from common.base.files import RUN_CONFIG
+from common.base.gpu import gpu_module, install_torch_command, limit_allocator, unused_gpu_notice, use_precision
+from common.base.memory import configure_allocator, private_memory_watched
 
 from .threads import use_cores
 

@@ -20,9 +20,10 @@ from tqdm import tqdm
 
 from common.args import RotationArguments, UsageError
 from common.base.console import say
-from common.base.devices import memory_in_use, peak_memory, precision_hints
 from common.base.distributed import on_main
 from common.base.files import write_atomically
+from common.base.gpu import precision_hints
+from common.base.memory import memory_in_use, peak_memory
 from common.base.progress import progress_bar
 from common.data import Splits, Step
 from common.data.batches import global_batch

@@ -16,8 +16,8 @@ from accelerate import Accelerator
 from transformers import PreTrainedModel
 
 from common.args import TrainingArguments, UsageError, VisionArguments
-from common.base.devices import gpu_module, use_precision
 from common.base.distributed import on_main
+from common.base.gpu import gpu_module, use_precision
 from common.data import Splits, count_steps, load_processor, load_text_data, load_vision_data
 from common.data.prepare import check_local_rows
 from common.freezing import Rotation

@@ -12,9 +12,9 @@ from runs import ROOT, run
 from tiny_models import CONFIGS
 
 from common.args import TrainingArguments
-from common.base import devices
+from common.base import gpu as gpus
 from common.base.console import quoted
-from common.base.devices import precision_hints
+from common.base.gpu import precision_hints
 from common.run import threads
 
 
@@ -45,7 +45,7 @@ def test_an_amd_gpu_gets_bf16_only_if_it_has_it(monkeypatch, chip, precision):
     with_gpu(monkeypatch, "AMD")
     monkeypatch.setattr(torch.version, "hip", "7.1")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(gcnArchName=chip))
-    assert devices.best_precision() == precision
+    assert gpus.best_precision() == precision
 
 
 def test_an_intel_gpu_is_found(monkeypatch):
@@ -53,7 +53,7 @@ def test_an_intel_gpu_is_found(monkeypatch):
     answers = {"is_available": True, "mem_get_info": (7, 12), "memory_reserved": 2, "is_bf16_supported": True}
     for name, answer in answers.items():
         monkeypatch.setattr(torch.xpu, name, lambda answer=answer, **_: answer)
-    assert (devices.gpu_device().type, devices.gpu_memory(), devices.best_precision()) == ("xpu", (9, 12), "bf16")
+    assert (gpus.gpu_device().type, gpus.gpu_memory(), gpus.best_precision()) == ("xpu", (9, 12), "bf16")
 
 
 @pytest.mark.parametrize(("free_ram", "usable"), [(20, 12), (5, 6)])
@@ -61,24 +61,24 @@ def test_a_macs_gpu_has_no_more_than_its_ram(monkeypatch, free_ram, usable):
     with_gpu(monkeypatch, None)
     for name, answer in {"is_available": True, "recommended_max_memory": 12, "driver_allocated_memory": 1}.items():
         monkeypatch.setattr(torch.mps, name, lambda answer=answer: answer)
-    monkeypatch.setattr(devices.psutil, "virtual_memory", lambda: SimpleNamespace(available=free_ram))
+    monkeypatch.setattr(gpus.psutil, "virtual_memory", lambda: SimpleNamespace(available=free_ram))
     monkeypatch.setattr(torch.mps, "set_per_process_memory_fraction", (shares := []).append)
-    devices.limit_allocator(3)
-    assert (devices.gpu_memory(), shares, devices.best_precision()) == ((usable, 12), [0.25], "bf16")
-    assert devices.gpu_shares_ram()
+    gpus.limit_allocator(3)
+    assert (gpus.gpu_memory(), shares, gpus.best_precision()) == ((usable, 12), [0.25], "bf16")
+    assert gpus.gpu_shares_ram()
 
 
 def test_a_run_on_the_cpu_beside_a_gpu_says_so_first(flags, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(devices, "gpu_module", lambda: None)
+    monkeypatch.setattr(gpus, "gpu_module", lambda: None)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(devices, "shutil", SimpleNamespace(which=lambda tool: tool == "nvidia-smi"))
+    monkeypatch.setattr(gpus, "shutil", SimpleNamespace(which=lambda tool: tool == "nvidia-smi"))
     run("train_lisa", **flags | {"max_steps": 1}, output_dir=tmp_path)
     notice, command, *_ = capsys.readouterr().out.splitlines()
     assert "is on the CPU" in notice and "NVIDIA" in notice and "--torch-backend auto torch==2." in command
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert devices.unused_gpu_notice() is None
-    monkeypatch.setattr(devices, "gpu_module", lambda: torch.cuda)
-    assert "ACCELERATE_USE_CPU" in devices.unused_gpu_notice()
+    assert gpus.unused_gpu_notice() is None
+    monkeypatch.setattr(gpus, "gpu_module", lambda: torch.cuda)
+    assert "ACCELERATE_USE_CPU" in gpus.unused_gpu_notice()
 
 
 def test_quoted_words_come_through_this_systems_shell():

@@ -15,7 +15,7 @@ from runs import ROOT, assert_same_weights, metrics, run
 from tiny_models import SIZES, write_rows
 from tiny_tokenizers import tiny_tokenizer
 
-from common.base.devices import configure_allocator
+from common.base.memory import configure_allocator
 from common.freezing import Weights
 from common.freezing.copies import Copier
 from common.freezing.host import HostAllocator

@@ -16,7 +16,6 @@ from common.args import TrainingArguments
 from common.args.parsing import changed_flags
 from common.base import RunError
 from common.base.console import say
-from common.base.devices import keep_heap
 from common.base.distributed import on_main
 from common.base.files import (
     REMOVED_PREFIX,
@@ -28,6 +27,7 @@ from common.base.files import (
     staging,
     sync_path,
 )
+from common.base.memory import keep_heap
 from common.data import Splits, Step
 from common.ema import Ema
 from common.freezing import Weights

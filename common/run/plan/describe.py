@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from common.base.devices import gpu_module, gpu_name
+from common.base.gpu import gpu_module, gpu_name
 
 from .hardware import free_gpu_bytes, needed_bytes
 from .trace import TRACED

@@ -17,9 +17,9 @@ from accelerate.utils import convert_file_size_to_int
 
 from common.args import TrainingArguments, UsageError
 from common.base.console import say
-from common.base.devices import gpu_module, gpu_shares_ram
 from common.base.distributed import on_main
 from common.base.files import checkpoint_folders
+from common.base.gpu import gpu_module, gpu_shares_ram
 from common.data import Splits
 from common.freezing.policy import FLOAT_DTYPES
 from common.model.recompute import recomputable_parts

@@ -10,7 +10,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from common.base.devices import gpu_device, gpu_memory, gpu_module, gpu_name, has_expandable_segments, limit_allocator
+from common.base.gpu import gpu_device, gpu_memory, gpu_module, gpu_name, limit_allocator
+from common.base.memory import has_expandable_segments
 from common.model.attention import lacks_kernel
 
 # What a plan does not count: a fixed part, and the share of the rest that an allocator loses between its blocks.
