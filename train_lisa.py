@@ -1,10 +1,12 @@
 """LISA: fine-tune a language model by training a few randomly drawn blocks at a time.
 
-Pan et al., "LISA: Layerwise Importance Sampling for Memory-Efficient Large Language Model Fine-Tuning",
-arXiv 2403.17919. Gradients, fp32 masters and Adam state exist only for what is active.
-
-    accelerate launch train_lisa.py --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct \\
+    accelerate launch -q train_lisa.py --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct \\
         --dataset demo --output_dir outputs/lisa
+
+For the best model with no tuning, use the recipe: train_random_linear.py --config configs/recommended.yaml.
+
+Pan et al., "LISA: Layerwise Importance Sampling for Memory-Efficient Large Language Model Fine-Tuning",
+arXiv 2403.17919. Gradients, fp32 masters and Adam state exist only for what is trainable at the time.
 """
 
 import math

@@ -1,10 +1,12 @@
 """Random linear layers: train a whole language model within a budget of trainable parameters.
 
-After QRotaryTraining. Linear layers take turns at training, and are stored in between in 16, 8 or 4 bits.
-configs/recommended.yaml is the recipe to start from.
+Start from the recipe, which measures its learning rate and fits itself to the GPU:
 
-    accelerate launch train_random_linear.py --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct \\
-        --dataset demo --output_dir outputs/random_linear --max_instant_params 10% --frozen_dtype nf4
+    accelerate launch -q train_random_linear.py --config configs/recommended.yaml \\
+        --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --dataset demo --output_dir outputs/mine
+
+The method is QRotaryTraining's. A few linear layers are trainable at a time, and the frozen ones are stored in 16, 8
+or 4 bits, as with --max_instant_params 10% --frozen_dtype nf4.
 """
 
 import itertools
@@ -37,7 +39,8 @@ class Arguments(RotationArguments):
 
     max_instant_params: str = flag(
         "10%",
-        "most that trains at once: millions, a share of the model, or as in 15%linear of its linear layers; 0: all",
+        "how many parameters train at once: 500 (million), 10% (of the model), 15%linear (of the linear layers), "
+        "or 0 (all)",
     )
     reshuffle_steps: int = flag(10, "steps between draws", interval=True)
     churn_percent: float = flag(
@@ -67,7 +70,7 @@ def endless_draws(sizes: dict[str, int], budget: int, args: Arguments) -> Iterat
         shuffled = random.Random(f"{args.seed}/{period}").sample(list(sizes), len(sizes))
         if args.sampler == "uniform":  # a new queue each time, behind a layer that was too large to enter
             queue = fill_budget(active, queue + shuffled, sizes, budget)
-        else:  # one queue, which grows only once all of it fits, so that no layer gets a second turn early
+        else:  # one queue, which grows only once all of it fits, so that no layer is drawn twice early
             if sum(sizes[name] for name in active + queue) <= budget:
                 queue += shuffled
             fill_budget(active, queue, sizes, budget)

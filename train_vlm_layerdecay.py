@@ -1,11 +1,13 @@
 """Fine-tune a vision-language model with layer-wise learning-rate decay, model-supplied groups and EMA.
 
-The rates are InternVL's (Chen et al., arXiv 2312.14238); the groups hook and the EMA are after Libra.
-Chat models train on assistant turns, and dual encoders on image-text retrieval. To save memory, the towers' linear
-layers can take turns (--max_instant_params), and a large batch can be contrasted in parts (--grad_cache).
+For a chat model, start from the recipe, which measures its learning rate and fits itself to the GPU:
 
-    accelerate launch train_vlm_layerdecay.py --model_name_or_path HuggingFaceTB/SmolVLM-256M-Instruct \\
-        --dataset demo --image_size 128 --output_dir outputs/vlm --vision_layer_decay 0.9 --ema_decay 0.99
+    accelerate launch -q train_vlm_layerdecay.py --config configs/vlm_recommended.yaml --image_size 128 \\
+        --model_name_or_path HuggingFaceTB/SmolVLM-256M-Instruct --dataset demo --output_dir outputs/vlm
+
+The rates are InternVL's (Chen et al., arXiv 2312.14238); the groups hook and the EMA are after Libra.
+Chat models train on assistant turns, and dual encoders on image-text retrieval. To save memory, a few linear layers
+can train at a time (--max_instant_params), and a large batch can be contrasted in parts (--grad_cache).
 """
 
 import math
@@ -59,7 +61,9 @@ class Arguments(VisionArguments, RotationArguments):
         None, "name rules that place irregular parameters; see docs/images.md"
     )
     max_instant_params: str = flag(
-        "0", "most that trains at once, projector included: millions, or a share as in 10% or 15%linear; 0: all"
+        "0",
+        "how many parameters train at once, projector included: 500 (million), 10% (of the model), "
+        "15%linear (of the linear layers), or 0 (all)",
     )
     reshuffle_steps: int = flag(10, "steps between draws", interval=True)
     churn_percent: float = flag(
@@ -86,12 +90,12 @@ class Arguments(VisionArguments, RotationArguments):
 
     def describe_method(self) -> str:
         rates = f"{self.vision_layer_decay} in vision and {self.language_layer_decay} in language"
-        turns = f"; linear layers take turns within {self.max_instant_params}" if self.rotates else ""
-        return f"layer-wise rate decay of {rates}{turns}"
+        drawn = f"; random linear layers within {self.max_instant_params}" if self.rotates else ""
+        return f"layer-wise rate decay of {rates}{drawn}"
 
 
 def lr_scale(place: towers.Place, args: Arguments) -> float:
-    """InternVL's arithmetic, exactly. Depth is 0 before the blocks, i + 1 in block i, and blocks + 1 after them."""
+    """InternVL's formula, exactly. Depth is 0 before the blocks, i + 1 in block i, and blocks + 1 after them."""
     if place.tower is None:
         return args.projector_lr_scale
     rate = args.vision_layer_decay if place.tower == "vision" else args.language_layer_decay
@@ -144,7 +148,7 @@ def tower_layers(model: PreTrainedModel, args: Arguments) -> dict[str, list[str]
 def rotate_layers(
     model: PreTrainedModel, layers: dict[str, list[str]], trainable: list[str], args: Arguments
 ) -> tuple[Rotation, list[dict[str, str]]]:
-    """The `layers` that can train take turns, and the projector trains throughout. Also gives smaller budgets."""
+    """Trainable `layers` are drawn at random, and the projector trains throughout. Also gives smaller budgets."""
     places, sizes = (
         towers.locate_parameters(model, args.layer_rules),
         {n: p.numel() for n, p in model.named_parameters()},

@@ -2,7 +2,7 @@
 
 The reference model is needed only for one number a pair. These are computed once, before the first step, and are saved
 with each checkpoint. With --max_instant_params, which the recipe sets, what trains is what train_random_linear.py would
-train. Without it, whole blocks take turns as in LISA, and the embeddings stay frozen.
+train. Without it, whole blocks are drawn as in LISA, and the embeddings stay frozen.
 
     accelerate launch -m examples.train_dpo --config configs/recommended.yaml --learning_rate 2e-5 \\
         --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --dataset pairs.jsonl --output_dir outputs/dpo
@@ -39,7 +39,7 @@ class Arguments(train_random_linear.Arguments):
 
     beta: float = flag(0.1, "the higher, the closer the model stays to its start", above=0)
     max_instant_params: str | None = flag(  # type: ignore[assignment]
-        None, "let linear layers take turns within this budget, such as 15%linear (default: whole blocks take turns)"
+        None, "train random linear layers within this budget, such as 15%linear (default: whole blocks)"
     )
     lisa_n_layers: int = flag(2, "blocks that train at once", at_least=1)
     lisa_step_interval: int = flag(20, "steps between draws of blocks", at_least=1)

@@ -23,7 +23,7 @@ _replay = partial(flag, group="Replay")
 _ema = partial(flag, group="EMA")
 _output = partial(flag, group="Output", may_change=True)
 
-# Refused when nothing is evaluated. The batch size is not: recipes set it to fit a card, whatever the data.
+# Refused when nothing is evaluated. The batch size is not: recipes set it to fit a GPU, whatever the data.
 EVALUATION_FLAGS = ["eval_steps", "eval_generate", "max_eval_samples", "eval_only"]
 _NO_INPUTS = ["output_dir", "cache_dir", "resume_from_checkpoint", "hub_model_id", "add_tokens"]
 
@@ -121,7 +121,7 @@ class TrainingArguments:
     )
     max_steps: int | None = _length(None, "optimizer updates; replaces --num_train_epochs", at_least=1)
     min_steps: int = _length(1, "if neither of those two is given, repeat a small data set to this length", at_least=1)
-    per_device_train_batch_size: int = _length(8, "rows in one micro-batch of one rank", at_least=1)
+    per_device_train_batch_size: int = _length(8, "rows in one micro-batch of one GPU", at_least=1)
     per_device_eval_batch_size: int = _length(8, "the same, in evaluation", at_least=1)
     gradient_accumulation_steps: int = _length(1, "micro-batches in one step", at_least=1)
     max_batch_tokens: int | None = _length(
@@ -169,17 +169,17 @@ class TrainingArguments:
     )
     max_memory: str | None = _memory(
         None,
-        "the GPU's memory, or on a CPU the process's, as in 8GB; chooses the memory flags that you leave unset "
-        "(default: the GPU's free memory, and then only flags that leave the result as it is)",
+        "how much GPU memory to use, as in 8GB, or RAM in a CPU run. The run chooses the other memory flags to fit, "
+        "and may then train fewer layers at a time or quantise (default: the GPU's free memory, and neither of those)",
     )
-    max_host_memory: str | None = _memory(None, "the same for the host's memory, beside a GPU (default: what is free)")
+    max_host_memory: str | None = _memory(None, "the same for the RAM beside a GPU (default: what is free)")
     gradient_checkpointing: bool = _memory(
         False, "recompute activations instead of keeping them", aliases=["activation_checkpointing"]
     )
     checkpointed_blocks: int | None = _memory(None, "recompute only the first N blocks (default: all)", at_least=1)
-    offload_activations: bool = _memory(False, "keep checkpointed activations on the host; on a CPU, on the disk")
+    offload_activations: bool = _memory(False, "keep checkpointed activations in RAM, or in a CPU run on the disk")
     max_chunk_tokens: int | None = _memory(
-        None, "each block runs a micro-batch in chunks of this many tokens, and the rest is on the host", at_least=1
+        None, "each block runs a micro-batch in chunks of this many tokens, while the rest waits in RAM", at_least=1
     )
     frozen_dtype: Literal["fp32", "bf16", "fp16", "int8", "nf4"] | None = _memory(
         None,
@@ -216,7 +216,7 @@ class TrainingArguments:
     export_worse_model: bool = _output(False, "export the model even if its loss is clearly higher than at the start")
     overwrite_output_dir: bool = _output(False, "replace the run that the folder holds; your own files are kept")
     resume_from_checkpoint: str | None = _output(None, "a checkpoint folder, or `auto`: the newest, if there is one")
-    verbose: bool = _output(False, "also print internals: the search for a fit, the kernels, and each short cut")
+    verbose: bool = _output(False, "also print internals, such as the search for a fit and the short cuts in use")
     logging_steps: int = _output(10, "steps between log lines", at_least=1)
     eval_steps: int = _output(0, "steps between evaluations; 0: before and after, or five to find the best", at_least=0)
     load_best_model_at_end: bool = _output(False, "export the model with the lowest held-out loss", may_change=False)
@@ -421,10 +421,10 @@ class RotationArguments(TrainingArguments):
     """Flags of the scripts that train a changing part of the model."""
 
     sampler: Literal["uniform", "shuffle"] = flag(
-        "uniform", "uniform: independent draws; shuffle: everything gets a turn before anything gets a second"
+        "uniform", "uniform: independent draws; shuffle: every layer is drawn once before any is drawn again"
     )
     optimizer_state: Literal["reset", "keep", "offload"] = flag(
-        "reset", "optimizer state of what freezes: freed, kept on its device, or kept on the host"
+        "reset", "optimizer state of what freezes: freed, kept on its device, or offloaded to RAM"
     )
     log_layer_norms: bool = _output(True, "at each evaluation, log every layer's norm and distance from its start")
 

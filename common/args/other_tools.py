@@ -95,7 +95,7 @@ _TABLE: dict[str, str | dict[str, str]] = {
     "tf32 pad_to_sequence_len gradient_checkpointing_kwargs use_liger_kernel eval_accumulation_steps": "",
     "flash_attn_cross_entropy flash_attn_rms_norm flash_attn_fuse_qkv flash_attn_fuse_mlp": "",
     # No exact counterpart.
-    "deepspeed fsdp_config": "use --fsdp to shard, or --max_memory to fit a card",
+    "deepspeed fsdp_config": "use --fsdp to shard, or --max_memory to fit a GPU",
     "packing sample_packing eval_sample_packing group_by_length": "--max_batch_tokens joins rows without padding",
     "conversation_template": "the tokenizer's chat template is used; --chat_template takes another, as Jinja",
     "source_max_len target_max_len": "--max_length limits prompt and answer together",

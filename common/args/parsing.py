@@ -21,6 +21,9 @@ from .values import BOOLEANS, convert, is_repeatable, without_none
 
 _T = TypeVar("_T")
 _Fields = dict[str, dataclasses.Field]
+# With --config, the flags that --help lists first.
+_MAIN_FLAGS = ["model_name_or_path", "dataset", "output_dir", "dry_run", "max_memory", "max_length", "num_train_epochs"]
+_MAIN_FLAGS += ["per_device_train_batch_size", "resume_from_checkpoint"]
 
 
 def flag(
@@ -52,7 +55,7 @@ def flag(
     """
     aliases, shorthands = tuple(aliases), shorthands or {}
     if interval:
-        help, at_least = f"{help}; unless given, fewer in a run too short for every layer to get a turn", 1
+        help, at_least = f"{help}; unless given, fewer in a run too short to train every layer", 1
     return dataclasses.field(default=default, metadata=dict(locals()))  # each argument, by its name
 
 
@@ -194,21 +197,26 @@ def _read_command(cls: type, flags: _Fields, words: list[str]) -> tuple[str | No
 def _build_parser(cls: type) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         usage="%(prog)s --model_name_or_path MODEL --dataset DATA --output_dir DIR [flags]",
-        description=cls.__doc__,
-        epilog="--flag-name equals --flag_name. A switch takes --x, --x true or --x false. "
+        description=getattr(sys.modules.get(cls.__module__), "__doc__", None),  # the script's, which has its command
+        epilog="--flag-name equals --flag_name. A switch takes --x, --x true or --x false.\n"
         "`none` unsets an optional value of --config.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        add_help=False,
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
     group_named = functools.cache(parser.add_argument_group)
-    group_named("Config").add_argument(
+    main_group = group_named("The flags that most runs need")
+    main_group.add_argument(
         "--config", action="append", metavar="FILE", help="YAML or JSON file of flags; the command line wins"
     )
     group_named("Method")  # the script's own flags come next
-    for field in dataclasses.fields(cls):
+    group_named("Config").add_argument("-h", "--help", action="help", help="show this text")
+    order = {name: place for place, name in enumerate(_MAIN_FLAGS)}
+    for field in sorted(dataclasses.fields(cls), key=lambda field: order.get(field.name, len(order))):
         name, kind = field.name, without_none(field.type)
         text = field.metadata.get("help", "") + ("" if field.default in (None, "") else f" (default: {field.default})")
-        group = group_named(field.metadata.get("group", "Method"))
+        group = main_group if name in order else group_named(field.metadata.get("group", "Method"))
         spellings = [f"--{spelling}" for spelling in (name, *field.metadata.get("aliases", ()))]
         switch: dict[str, Any] = {"nargs": "?", "const": True, "metavar": "BOOL", "action": "append"}
         metavar = {int: "N", float: "X", str: "TEXT"}.get(kind, "JSON")

@@ -13,11 +13,17 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 verbose = False  # --verbose, on rank 0
 
 
+class Detail(str):
+    """A line that only a bug report or a fork's author needs. `say` prints it under --verbose alone."""
+
+
 def say(text: str, stream: TextIO | None = None, end: str = "\n") -> None:
     """Print one message above any progress bar. A failure never ends the run.
 
     Control characters are spelt out and further lines are indented, so a row or a file's name cannot pose as a message.
     """
+    if isinstance(text, Detail) and not verbose:
+        return
     stream = stream or sys.stdout
     shown = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], re.sub(r"\n(?=[^\n ])", "\n  ", text))
     try:
@@ -32,9 +38,7 @@ def say(text: str, stream: TextIO | None = None, end: str = "\n") -> None:
 
 
 def detail(text: str) -> None:
-    """Print what only a bug report or a fork's author needs."""
-    if verbose:
-        say(text)
+    say(Detail(text))
 
 
 def quoted(*words: object) -> str:

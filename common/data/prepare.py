@@ -39,7 +39,7 @@ def prepare_splits(
         nonlocal scored_on
         seen = np.isin(found, np.concatenate([found[:0], *trained]))
         if seen.any() and is_named and seen.all():
-            report.append(f"Warning: {seen.sum():,} evaluation row(s) of {name} also train, so scores are too good.")
+            report.append(f"warning: {seen.sum():,} evaluation row(s) of {name} also train, so scores are too good.")
             scored_on = "training rows"
             return np.ones_like(seen)
         if seen.any():

@@ -60,7 +60,7 @@ def checked_splits(
     report = [line for part in train + scored for line in part.records.info["report"]] + notes
     for token in args.add_tokens or ():
         if train and all(token in part.records.info["absent_tokens"] for part in train):
-            report.append(f"Warning: no training row holds {token!r}. --add_tokens takes tokens with spaces between.")
+            report.append(f"warning: no training row holds {token!r}. --add_tokens takes tokens with spaces between.")
     train_rows, eval_rows = MixedRows(train, encoder, args.dataset_weights), MixedRows(parts[len(train) :], encoder)
     if not eval_rows:
         flags = [*EVALUATION_FLAGS, *(["eval_dataset_size"] if args.eval_dataset_size else [])]

@@ -69,11 +69,10 @@ def describe_tokens(model: Any, always: Collection[str], args: TrainingArguments
     added, lines = added_tokens(args), []
     if added:
         known = sum(pieces == [id_] for id_, pieces in added.items())
-        lines.append(f"Added tokens: {len(added) - known} new, and {known} that the tokenizer had")
+        lines.append(f"Added tokens: {len(added) - known} new and {known} known, whose embeddings will train")
     if token_tables(model).keys() & always and (stops := new_stops(args)):
-        lines.append(f"End token: the base does not stop at {', '.join(stops.values())} yet")
-    remark = "These tokens' embeddings train even if the others are frozen. The parameter counts include all of them"
-    return [*lines, remark] if lines else []
+        lines.append(f"End token: {', '.join(stops.values())} is new to the model, so its embedding will train")
+    return lines
 
 
 def token_tables(model: Any) -> dict[str, torch.Tensor]:

@@ -13,6 +13,8 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
+from common.base.console import Detail
+
 _FUSED_NORM_DEVICES = ("cuda",)  # on a CPU, torch's norm keeps two to four times as much for backward as ours
 
 
@@ -34,9 +36,8 @@ def describe_lean_ops(model: nn.Module, device: torch.device) -> list[str]:
     }
     counts = Counter(getattr(module.forward, "__func__", None) for module in model.modules())
     changed = [f"{counts[function]} {name}" for function, name in names.items() if counts[function]]
-    return [
-        f"Blocks: {', '.join(changed)}; otherwise the model's own code" if changed else "Blocks: the model's own code"
-    ]
+    ours = f"{', '.join(changed)}; otherwise " if changed else ""
+    return [Detail(f"Blocks: {ours}the model's own code")]
 
 
 def _rms_norm(self: Any, hidden: torch.Tensor) -> torch.Tensor:

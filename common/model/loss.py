@@ -13,6 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from common.args import TrainingArguments, VisionArguments
+from common.base.console import Detail
 from common.base.devices import upload
 from common.base.errors import UsageError
 from common.data.batches import Batch, merged, probe_batches, step_targets
@@ -84,12 +85,11 @@ class TargetLoss:
         if args.fsdp and not join_rows:
             # Under a frozen language model only images lead back through the blocks, and a rank may have none.
             model.get_input_embeddings().register_forward_hook(_require_gradient)
-        self.report = ["Head: applied at targets only, in chunks"]
-        if why_whole:
-            self.report = [f"Head: falling back to the model's own, at every position: {why_whole}"]
+        own_head = f"falling back to the model's own, at every position: {why_whole}"
+        self.report: list[str] = [Detail(f"Head: {own_head if why_whole else 'applied at targets only, in chunks'}")]
         if join_rows:
             rows = f"falling back to padding: {why_padded}" if why_padded else "joined, without padding"
-            self.report.append(f"Rows: {rows}")
+            self.report.append(Detail(f"Rows: {rows}"))
         self.report += describe_lean_ops(model, accelerator.device)
 
     def __call__(self, batch: Batch, token_loss: TokenLoss = cross_entropy) -> torch.Tensor:

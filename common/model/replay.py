@@ -81,8 +81,8 @@ class Replay:
         own = 0 if self._given else pool_size(self._replayed)
         given = min(len(self._given), self._replayed, _MOST_GIVEN) if self._given else 0
         if self._per_step and self._accelerator.is_main_process:
-            source = f"{given:,} rows of --replay_dataset" if given else f"{own:,} that the base model now writes"
-            say(f"Replay: each step adds {self._per_step} row(s) of {source}")
+            source = f"{given:,} rows of --replay_dataset" if given else f"{own:,} samples that the model now writes"
+            say(f"Replay: against forgetting, each step adds {self._per_step} of {source}…")
         with self._weights.evaluating():
             samples = self.writer.samples([f"held out/{n}" for n in range(HELD_OUT)])
             if self._given:

@@ -41,8 +41,6 @@ def score_only(
     ]
     if idle := [name for name in changed_flags(args, about_training + _TRAINING_OUTPUT) if name not in _STILL_USED]:
         accelerator.print(f"warning: with --eval_only nothing trains, so these have no effect: --{', --'.join(idle)}")
-    for line in data.report if accelerator.is_main_process else ():
-        say(line)
     settle_generation(model, processor)
     if accelerator.device.type == "cpu":
         keep_heap()

@@ -33,6 +33,7 @@ from common.base.errors import RunError, UsageError, is_out_of_memory
 from common.base.files import RUN_CONFIG
 from common.base.gpu import gpu_module, install_torch_command, limit_allocator, unused_gpu_notice, use_precision
 from common.base.memory import configure_allocator, private_memory_watched
+from common.base.progress import terminal
 
 from .threads import use_cores
 
@@ -44,7 +45,7 @@ _REFUSED = {
     "FSDP_OFFLOAD_PARAMS": "fsdp_offload_params is not supported. Use --secondary_device cpu.",
 }
 _OUT_OF_MEMORY = (
-    "Out of memory. Pass --max_memory with the device's size, as in 12GB, or a little less if you already did. "
+    "Out of memory. Pass --max_memory with the GPU's size, as in 12GB, or a little less if you already did. "
     "It may change on resume. --dry_run shows what takes the memory."
 )
 
@@ -110,7 +111,7 @@ def launched(accelerator: Accelerator, args: TrainingArguments) -> Iterator[None
         torch.backends.cuda.enable_cudnn_sdp(False)
         if not accelerator.is_main_process:
             transformers.logging.set_verbosity_error()
-        if not (accelerator.is_main_process and sys.stderr.isatty()):
+        if not (accelerator.is_main_process and terminal()):
             transformers.logging.disable_progress_bar()
         maps_weights = is_on_cpu and (args.frozen_device or args.max_memory)
         with private_memory_watched() if maps_weights and sys.platform == "linux" else contextlib.nullcontext():
@@ -135,7 +136,7 @@ def _leave_group() -> None:
 def resume_command(args: TrainingArguments, accelerator: Accelerator) -> str:
     ranks = accelerator.num_processes
     local = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-    launcher = "accelerate launch --num_processes 1" if ranks == 1 else f"torchrun --nproc_per_node {local}"
+    launcher = "accelerate launch -q --num_processes 1" if ranks == 1 else f"torchrun --nproc_per_node {local}"
     if ranks > local:
         launcher += f" --nnodes {ranks // local} --node_rank $NODE_RANK"
         launcher += f" --master_addr {quoted(os.environ['MASTER_ADDR'])} --master_port {os.environ['MASTER_PORT']}"
@@ -184,10 +185,10 @@ def _exit_with(error: Exception) -> NoReturn:
     cause, code = _explain(error), 2 if isinstance(error, UsageError) else 1
     if cause is not None and os.environ.get("RANK", "0") != "0":
         time.sleep(3)  # if rank 0 has the same to say, the launcher ends this one meanwhile
-    if cause is not None or torch.distributed.is_initialized():
-        say(traceback.format_exc() if cause is None else f"error: {cause}", sys.stderr)
     if hasattr(error, "last_checkpoint"):
         say(error.last_checkpoint, sys.stderr)
+    if cause is not None or torch.distributed.is_initialized():
+        say(traceback.format_exc() if cause is None else f"error: {cause}", sys.stderr)
     if torch.distributed.is_initialized():
         say("", end="")
         os._exit(code)  # an orderly shutdown would wait for ranks that are waiting for this one

@@ -112,8 +112,11 @@ class Monitor:
         self._turns.end_step(step.number, active)
         self._bar.set_postfix_str(f"loss {loss:.4f}, {self._speed_text()}", refresh=False)
         self._bar.update()
+        own = {name: float(value) for name, value in own.items()}
         if step.is_due(self._args.logging_steps):
-            self._log_step(loss, learning_rate, grad_norm, active, {name: float(one) for name, one in own.items()})
+            self._log_step(loss, learning_rate, grad_norm, active, own)
+        elif step.number == self._first_step:
+            self._say_progress(loss, learning_rate, grad_norm, own)
         history["evaluation_is_due"] = self.best.evaluates_after(step)
 
     @property
@@ -198,7 +201,7 @@ class Monitor:
 
     def open(self, done: int, resumed: Path | None, processor: Any, fingerprint: str) -> None:
         args, optimizer = self._args, self._outline.optimizer
-        self.step, self._fingerprint = done, fingerprint
+        self.step, self._first_step, self._fingerprint = done, done + 1, fingerprint
         if done == self._total:  # also if the run was meant to be longer when the checkpoint was saved
             self._history["evaluation_is_due"] |= not self.best.has_scored(done)
         if resumed and (resumed / _SKETCHES).exists():
@@ -214,7 +217,6 @@ class Monitor:
             write_atomically(self._folder / "param_groups.json", json.dumps(groups, indent=2) + "\n")
         self._trackers = Trackers(self._accelerator, self._script, run_config(args), done)
         lines = [
-            *self._data.report,
             *self._report,
             *describe_steps(args, self._accelerator, self._total, len(self._data.train)),
             *self._outline.fit,
@@ -269,11 +271,15 @@ class Monitor:
         rates = {f"rates/{group_title(group)}": group["lr"] for group in optimizer.param_groups}
         with self._optional("--report_to"):
             self._accelerator.log(curves | rates, step)
+        self._say_progress(values["mean_loss"], learning_rate, grad_norm, own)
+
+    def _say_progress(self, loss: float, learning_rate: float, grad_norm: torch.Tensor, own: dict[str, float]) -> None:
+        step, epoch = self.step, self.step / self._steps_per_epoch
         left = tqdm.format_interval(self._history["seconds"] / step * (self._total - step))
         further = "".join(f"{name} {value:.4g}, " for name, value in own.items())
         self.say(
-            f"step {step}/{self._total}: loss {values['mean_loss']:.4f}, {further}lr {learning_rate:.3g}, "
-            f"grad norm {float(grad_norm):.3g}, epoch {values['epoch']:.2f}, {self._speed_text()}, {left} left"
+            f"step {step}/{self._total}: loss {loss:.4f}, {further}lr {learning_rate:.3g}, "
+            f"grad norm {float(grad_norm):.3g}, epoch {epoch:.2f}, {self._speed_text()}, {left} left"
         )
 
     def _log_scores(self, scores: dict[str, float], answers: dict[str, Any], norms: LayerNorms | None) -> None:

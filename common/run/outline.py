@@ -91,7 +91,7 @@ def _fitted(outline_run: Callable[[_Args], Outline], args: _Args, accelerator: A
         if policy.offloaded(outline.model, outline.linear_layers) <= set(active):
             accelerator.print(
                 "warning: --frozen_device offloads no weight, since all train at once. "
-                "Add --optim spectral, or let layers take turns"
+                "Add --optim spectral, or train fewer layers at a time"
             )
     if has_limit(args, accelerator) or args.frozen_device == "disk":
         from .plan.fit import fitted

@@ -220,7 +220,7 @@ def test_an_added_token_that_no_row_holds_is_named(tmp_path):
     tokens, tokenizer = ["<plan>,</plan>", "<go>"], tiny_tokenizer()
     tokenizer.add_tokens(tokens)
     data = load(pair_file(tmp_path / "a.jsonl", ("q", "<go><plan>a</plan>")), tokenizer=tokenizer, add_tokens=tokens)
-    (warning,) = [line for line in data.report if line.startswith("Warning")]
+    (warning,) = [line for line in data.report if line.startswith("warning")]
     assert "no training row holds '<plan>,</plan>'" in warning
 
 

@@ -51,7 +51,7 @@ def targets(data, tokenizer, index=0):
 
 
 def warnings(data):
-    return "\n".join(line for line in data.report if line.startswith("Warning"))
+    return "\n".join(line for line in data.report if line.startswith("warning"))
 
 
 @st.composite

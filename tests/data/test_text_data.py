@@ -218,7 +218,7 @@ def test_the_demo_holds_out_questions_whose_answers_it_teaches_and_prints_nothin
     data = load("demo", max_length=256)
     assert (len(data.train), len(data.eval), data.dropped_rows) == (152, 8, 0)
     assert set(targets(data.eval)) <= set(targets(data.train))
-    assert not any(line.startswith("Warning") for line in data.report)
+    assert not any(line.startswith("warning") for line in data.report)
     assert capfd.readouterr() == ("", "")
 
 

@@ -269,7 +269,7 @@ def test_rows_are_held_out_with_their_copies(folder):
     splits = load(folder, [ONE | {"answer": str(number)} for number in range(6)], eval_dataset_size=2)
     answers = splits.train.prompts([0, 1, 2, 3])[1] + splits.eval.prompts([0, 1])[1]
     assert sorted(answers) == list("012345")
-    assert not any("Warning" in line for line in splits.report)
+    assert not any("warning" in line for line in splits.report)
     repeated = load(folder, [ONE | {"answer": str(number % 3)} for number in range(6)], eval_dataset_size=1)
     assert len(repeated.train) == 4 and repeated.eval.prompts([0])[1][0] not in repeated.train.prompts(range(4))[1]
 

@@ -107,7 +107,7 @@ def test_a_sliding_window_keeps_no_more_for_backward_than_full_attention(build):
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_the_norms_that_the_summary_names_run_in_a_real_step(fused, flags, tmp_path, monkeypatch, capsys):
-    flags, ran = flags | {"max_steps": 2, "eval_steps": 1, "method": "full"}, []
+    flags, ran = flags | {"max_steps": 2, "eval_steps": 1, "method": "full", "verbose": True}, []
     expected = run("train_lisa", **flags, stock_forward=True, output_dir=tmp_path / "stock")
     assert "Blocks: the model's own code" in capsys.readouterr().out
 

@@ -149,7 +149,7 @@ def test_needs_only_a_config_and_adds_only_its_plan(tmp_path, capsys):
     planned = json.loads((tmp_path / "plan.json").read_text())
     assert (planned["total_params"], planned["active_params"]) == (TOTAL, TOTAL - 2 * BLOCK)
     output = capsys.readouterr().out
-    assert "Coverage: 2 of 4" in output and "Planned, not measured" in output
+    assert "2 of 4 layers will never train" in output and "Planned, not measured" in output
 
 
 def test_state_goes_to_devices_that_need_not_exist():

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 
 import pytest
 from runs import assert_same_run, metrics, run, summary
@@ -19,8 +20,9 @@ SHORT = {"lisa_n_layers": 1, "max_steps": 2, "lisa_step_interval": 20}
 def test_untrained_blocks_are_counted_and_warned_of(flags, tmp_path, capsys, more):
     run("train_lisa", **flags | SHORT | more, output_dir=tmp_path)
     output = capsys.readouterr().out
-    assert "Never trains: 27.8k parameters" in output and "Coverage: 1 of 4" in output
-    assert "warning: 3 of 4 modules will never train. Use --sampler shuffle" in output
+    trained, total = map(float, re.search(r"Trains: ([\d.]+)k of ([\d.]+)k parameters\n", output).groups())
+    assert total - trained == pytest.approx(27.8, abs=0.11)  # three blocks
+    assert "warning: 3 of 4 layers will never train. Use --sampler shuffle" in output
 
 
 @pytest.mark.parametrize(("steps", "covered"), [(1100, 1100), (1200, 1200), (10**9, 1200)])
@@ -29,13 +31,13 @@ def test_coverage_is_true_past_a_thousand_periods(steps, covered):
     rotation = Rotation({str(number): [] for number in range(1200)}, [], 1, lambda period: [str(period % 1200)])
     args = RotationArguments(model_name_or_path="m", dry_run=True, sampler="shuffle")
     text = "\n".join(describe_run(model, rotation, steps, args))
-    assert f"Coverage: {covered} of 1200" in text and f"in {steps:,} period" in text
-    assert text.endswith("will never train. Train more at once, or take at least 1,200 steps.") == (covered < 1200)
+    warning = f"{1200 - covered} of 1200 layers will never train. Train more at once, or take at least 1,200 steps."
+    assert text.endswith(warning) if covered < 1200 else "never train" not in text
 
 
 def test_the_share_of_the_rows_that_a_short_run_sees_is_said(flags, tmp_path, capsys):
     run("train_lisa", **flags | SHORT, output_dir=tmp_path)
-    assert "the run sees 38.1% of the 21 rows, since --max_steps" in capsys.readouterr().out  # 2 steps of 4 rows
+    assert "2 steps of 4 rows, or 38.1% of the 21 rows, since --max_steps" in capsys.readouterr().out
 
 
 def test_a_plan_without_a_length_says_how_long_a_run_must_be(flags, tmp_path, capsys):
@@ -47,7 +49,7 @@ def test_a_plan_without_a_length_says_how_long_a_run_must_be(flags, tmp_path, ca
         output_dir=tmp_path,
     )
     output = capsys.readouterr().out
-    assert "every module has had a turn by step 21" in output and "warning" not in output
+    assert "Every layer has trained by step 21" in output and "warning" not in output
 
 
 def test_a_second_run_with_the_same_seed_is_warned_of(flags, tmp_path, capsys):
@@ -64,7 +66,7 @@ def test_a_fork_that_leaves_the_end_token_frozen_is_warned(flags, tmp_path, caps
     assert "never learn to stop" not in capsys.readouterr().out
     monkeypatch.setattr("train_lisa.added_rows", lambda *_: {})
     run("train_lisa", **flags, output_dir=tmp_path / "fork")
-    assert "Warning: answers end with <|im_end|>" in capsys.readouterr().out
+    assert "warning: answers end with <|im_end|>" in capsys.readouterr().out
 
 
 def test_draws_are_made_only_when_needed():

@@ -1,7 +1,9 @@
 import json
 import os
 import pickle
+import re
 import shutil
+import time
 
 import pytest
 from runs import TRAIN_ROWS, assert_same_run, metrics, run
@@ -93,13 +95,25 @@ def test_what_changed_is_named(again, model_folder, refusal, tmp_path):
     changes = {
         "--lisa_n_layers: was 2, is now 3": {"lisa_n_layers": 3},
         "--learning_rate": {"learning_rate": 0.5},
-        "the training rows": {"dataset": write_rows(tmp_path / "other.jsonl", TRAIN_ROWS[::-1])},
-        "the model": {"model_name_or_path": model_folder("windowed")},
+        "--chat_template): --dataset was ": {"dataset": write_rows(tmp_path / "other.jsonl", TRAIN_ROWS[::-1])},
+        f"(--model_name_or_path): was {again['model_name_or_path']}": {"model_name_or_path": model_folder("windowed")},
         "rows a step": {"gradient_accumulation_steps": 2},
         "past the run's 4 steps": {"max_steps": 4},
     }
     for message, change in changes.items():
         assert message in refusal("train_lisa", **again | change)
+
+
+def test_a_file_that_was_edited_in_place_is_named_and_no_checksum_is(flags, refusal, tmp_path):
+    rows, model = write_rows(tmp_path / "rows.jsonl", TRAIN_ROWS), tmp_path / "model"
+    shutil.copytree(flags["model_name_or_path"], model)
+    job = flags | {"dataset": rows, "model_name_or_path": model, "max_steps": 1, "output_dir": tmp_path / "out"}
+    run("train_lisa", **job)
+    os.utime(write_rows(rows, TRAIN_ROWS[::-1]), (time.time() + 60,) * 2)
+    (model / "config.json").write_text((model / "config.json").read_text() + " ")
+    message = refusal("train_lisa", **job, resume_from_checkpoint="auto")
+    assert f"{rows} is newer than" in message and f"the files in {model} have changed" in message
+    assert not re.search("[0-9a-f]{12}", message.replace(str(tmp_path), ""))
 
 
 def test_moved_files_are_no_change(again, finished_run, tmp_path):

@@ -167,7 +167,7 @@ def test_generated_answers_are_scored_after_the_marker(flags, tmp_path, capsys):
     assert board.Scalars("train/coverage")[-1].value == summary(out)["coverage"]
     assert board.Tags()["images"] == ["train/which_layers_trained_when"]
     printed = capsys.readouterr()
-    assert "Coverage:" in printed.out and "\r" not in printed.out + printed.err
+    assert "Trains:" in printed.out and "\r" not in printed.out + printed.err
     assert "eval_exact_match | 0.666" in (out / "README.md").read_text("utf-8")
 
 

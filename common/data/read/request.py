@@ -30,4 +30,4 @@ class Request:
         """Stop, as data would be lost that no flag gives up. A run that has begun so must be able to end."""
         if not self.resumes:
             raise UsageError(loss)
-        self.losses.append(f"Warning: the run goes on, but a new one would stop here. {loss}")
+        self.losses.append(f"warning: the run goes on, but a new one would stop here. {loss}")

@@ -90,7 +90,7 @@ class Selection:
     def warn(self, place: str, warnings: Iterable[str]) -> None:
         """Count a row for each of the warnings, which complete "3 training row(s) …"."""
         for warning in warnings:
-            self._count("Warning: {} {} row(s) " + warning, place)
+            self._count("warning: {} {} row(s) " + warning, place)
 
     def summary(self) -> dict[str, Any]:
         """What became of the rows, as JSON to cache with them."""

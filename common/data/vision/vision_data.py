@@ -37,7 +37,7 @@ def load_vision_data(args: VisionArguments, processor: Any, model: Any = None) -
     if not encoder.names_files:
         refuse_unused(args, ["image_folder"], "on data that names no image file")
     if not splits.image_bytes:
-        splits.report.append("Warning: no row has an image, so this run is on text alone. --image_column names images.")
+        splits.report.append("warning: no row has an image, so this run is on text alone. --image_column names images.")
     return splits
 
 

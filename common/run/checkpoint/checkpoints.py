@@ -113,12 +113,14 @@ class Checkpoints:
             on_main(lambda: say(f"{self._folder} holds this run, finished. There is nothing to {verb}."))
             self._upload()
             raise SystemExit(0)
+        for line in data.report if self._accelerator.is_main_process else ():
+            say(line)  # now, since the weights may take minutes to load
         found, saved = on_main(lambda: resume.find_checkpoint(args))
         if found is None:
             return None
         self._latest = found
         self._manifest = on_main(lambda: resume.with_todays_rows(found, saved, self._settings, args, data))
-        resume.require_resumable(self._latest, self._manifest, self._settings, args, total_steps, self._shards)
+        resume.require_resumable(self._latest, self._manifest, self._settings, args, data, total_steps, self._shards)
         # Sharded weights are restored later, and adapters need the base that they were not yet merged into.
         return self._latest if self._manifest["shards"] == 1 and self._manifest["adapter_scale"] is None else None
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -62,14 +63,19 @@ def verified_manifest(folder: Path) -> dict[str, Any]:
 
 
 def changed_settings(saved: dict[str, Any], current: dict[str, Any], args: TrainingArguments) -> dict[str, str]:
-    """A line for each difference, by name. A flag that is newer than the checkpoint was at its default."""
+    """Each difference in words, by name. A flag that is newer than the checkpoint was at its default."""
     defaults = {f"--{field.name}": field.default for field in dataclasses.fields(args)}
     saved = {name: default for name, default in defaults.items() if name in current} | saved
     return {
-        name: f"  {name}: was {saved[name]}, is now {current.get(name, 'not a setting of this script')}"
+        name: _difference(saved[name], current.get(name, "not a setting of this script"))
         for name in saved
         if name not in current or saved[name] != current[name]
     }
+
+
+def _difference(then: Any, now: Any) -> str:
+    is_checksum = re.search(r"\b(?=\d*[a-f])[0-9a-f]{12,}\b", f"{then} {now}")
+    return "the content differs" if is_checksum else f"was {then}, is now {now}"
 
 
 def content_checksum(content: dict[str, Any]) -> str:

@@ -4,32 +4,19 @@ Such a run goes on from its own weights, state, step and flags, under today's ru
 """
 
 import copy
-import os
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from common.args import TrainingArguments
-from common.args.parsing import as_values
 from common.base.files import (
-    MANIFEST,
-    RUN_CONFIG,
     RUN_FLAGS,
     file_checksum,
     matching,
     read_record,
-    saved_flags,
     saved_manifest,
 )
-from common.data import Splits
 from common.run import model_files, output_dir
-
-_CHOOSE_ROWS = ["dataset_config", "dataset_split", "dataset_weights", "eval_dataset_split", "eval_dataset_size"]
-_CHOOSE_ROWS += ["max_train_samples", "split_special_tokens"]
-_NAME_FILES = ["dataset", "eval_dataset", "tokenizer", "chat_template", "image_folder"]
-_NAME_COLUMNS = ["prompt_column", "response_column", "text_column", "prompt_template", "response_template"]
-_COPY_SECONDS = 1  # files that were copied together differ this much in age
 
 
 def migrated(manifest: dict[str, Any]) -> dict[str, Any]:
@@ -56,38 +43,6 @@ def only_rows(state: torch.Tensor, rows: list[int]) -> torch.Tensor:
 def is_in_8_bits(name: str, keys: set[str]) -> bool:
     """Such state shares its scales between rows, so the moments of the rows that train start again."""
     return f"optimizer/{name}/qmap1" in keys
-
-
-def changed_data(checkpoint: Path, args: TrainingArguments, data: Splits) -> str | None:
-    """What shows that the user has changed the data since `checkpoint`, if anything does.
-
-    A checkpoint knows its rows by their tokens, and today's rules may make others of the same data. So the evidence
-    is the run's flags, and the age of its files.
-    """
-    stored = saved_flags(checkpoint.absolute().parent)
-    for name, then in stored.items():
-        now = getattr(args, name, then)
-        if name in _NAME_FILES:
-            is_same = len(as_values(then)) == len(as_values(now))
-            is_same &= all(map(_is_same_file, as_values(then), as_values(now)))
-        else:  # today's rules may ask for a column that was guessed before
-            is_same = then == now or not (name in _CHOOSE_ROWS or (name in _NAME_COLUMNS and then))
-        if not is_same:
-            return f"--{name} was {then}, and is now {now}."
-    records = [checkpoint / MANIFEST, *matching(checkpoint.absolute().parent, [RUN_FLAGS, RUN_CONFIG])]
-    oldest = min(records, key=os.path.getmtime)
-    tokenizer = matching(Path(args.tokenizer_source().name), ["*token*", "*chat_template*"])
-    for path in [*data.files, *tokenizer, *filter(os.path.isfile, as_values(args.chat_template))]:
-        if os.path.getmtime(path) > os.path.getmtime(oldest) + _COPY_SECONDS:
-            return f"{path} is newer than {oldest}. If it was only copied, give it that file's time with `touch -r`."
-    return None
-
-
-def _is_same_file(then: str, now: str) -> bool:
-    """One that is no longer there may have moved."""
-    if os.path.exists(then):
-        return os.path.exists(now) and os.path.samefile(then, now)
-    return then == now or (os.path.exists(now) and os.path.basename(then) == os.path.basename(now))
 
 
 def was_lengthened(folder: Path, steps: int) -> bool:

@@ -17,6 +17,7 @@ from common.model.loading import model_fingerprint
 from common.run import output_dir
 
 from . import manifest, migration
+from .changes import changed_data, changed_model
 
 _ROWS = "the training rows (--dataset, its flags, --tokenizer, --chat_template)"
 
@@ -86,8 +87,9 @@ def with_todays_rows(
     competes = args.load_best_model_at_end and saved["history"].get("held_out", held_out) != held_out
     if saved["run_version"] == args.run_version or changes.keys() - remade or not (remade or competes):
         return saved
-    if evidence := migration.changed_data(checkpoint, args, data):
-        say(f"The data has changed: {evidence}", sys.stderr)
+    if evidence := changed_data(checkpoint, args, data):
+        hint = " If it was only copied, give it that file's time with `touch -r`." * (" is newer than " in evidence)
+        say(f"The data has changed: {evidence}{hint}", sys.stderr)
         return saved
     say(
         f"warning: an earlier release wrote {checkpoint}, and this one makes other tokens of the same data. "
@@ -98,11 +100,22 @@ def with_todays_rows(
 
 
 def require_resumable(
-    checkpoint: Path, saved: dict[str, Any], settings: dict[str, Any], args: TrainingArguments, steps: int, shards: int
+    checkpoint: Path,
+    saved: dict[str, Any],
+    settings: dict[str, Any],
+    args: TrainingArguments,
+    data: Splits,
+    steps: int,
+    shards: int,
 ) -> None:
     """`saved` is the checkpoint's manifest; the rest describes the run that would resume from it."""
     if changes := manifest.changed_settings(saved["settings"], settings, args):
-        lines = [f"The checkpoint {checkpoint} comes from a run with other settings:", *changes.values()]
+        if _ROWS in changes:
+            changes[_ROWS] = changed_data(checkpoint, args, data) or changes[_ROWS]
+        if MODEL_SETTING in changes:
+            changes[MODEL_SETTING] = changed_model(checkpoint, args) or changes[MODEL_SETTING]
+        lines = [f"The checkpoint {checkpoint} comes from a run with other settings:"]
+        lines += [f"  {name}: {difference}" for name, difference in changes.items()]
         path = quoted(checkpoint)
         if (config := checkpoint.parent / RUN_CONFIG).exists():
             own = ["--config", config, "--output_dir", args.output_dir, "--resume_from_checkpoint", checkpoint]

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from common.args import RotationArguments, TrainingArguments
 from common.args.parsing import changed_flags
-from common.base.console import say
+from common.base.console import Detail, say
 from common.base.files import saved_flags
 from common.data import count_steps
 from common.freezing import Rotation
@@ -39,19 +39,22 @@ def describe_run(model: nn.Module, rotation: Rotation, steps: int | None, args: 
         return sum(sizes[name] for name in set(rotation.parameters_of(modules)))
 
     total, most = sum(sizes.values()), max(map(size, draws))
-    never, counts = total - size(covered), sorted({min(map(len, draws)), max(map(len, draws))})
+    trained = size(covered if rotation.foreseeable else list(rotation.modules))
+    counts = sorted({min(map(len, draws)), max(map(len, draws))})
+    part = "all" if trained == total else f"{short_count(trained)} of"
+    at_once = f", at most {short_count(most)} ({most / total:.0%}) at a time" if most < trained else ""
     lines = [
-        f"Trains: at most {short_count(most)} of {short_count(total)} parameters at once ({most / total:.1%}): "
-        f"{' to '.join(map(str, counts))} of {len(rotation.modules)} modules, "
-        f"and {short_count(size([]))} outside them throughout",
-        f"Never trains: {short_count(never)} parameters ({never / total:.1%})"
-        + ("" if is_known else ", and any module that the run ends too soon to draw"),
+        f"Trains: {'up to ' * (not rotation.foreseeable)}{part} {short_count(total)} parameters{at_once}",
+        Detail(
+            f"Trainable in a step: {' to '.join(map(str, counts))} of {len(rotation.modules)} layers, drawn every "
+            f"{rotation.interval} step(s), and {short_count(size([]))} parameters outside them"
+        ),
     ]
     needed = max(first_steps.values()) if len(first_steps) == len(rotation.modules) else None
     if steps and is_known:
-        lines += _describe_coverage(rotation, len(covered), steps, needed, args)
-    elif needed:
-        lines.append(f"Coverage: every module has had a turn by step {needed:,}. --max_steps shows a shorter run's")
+        lines += _warn_of_untrained(rotation, len(covered), needed, args)
+    elif needed and needed > 1:
+        lines[0] += f". Every layer has trained by step {needed:,}"
     if args.factored and args.optimizer_state == "reset" and len(draws[0]) < len(rotation.modules):
         lines.append("Adafactor's state is freed at each switch. It is small enough for --optimizer_state keep")
     width = getattr(model.config.get_text_config(), "hidden_size", 0)  # type: ignore[operator,union-attr]
@@ -64,13 +67,10 @@ def describe_run(model: nn.Module, rotation: Rotation, steps: int | None, args: 
     return lines + describe_tokens(model, rotation.always, args) + describe_adapters(model, rotation.modules)
 
 
-def _describe_coverage(
-    rotation: Rotation, covered: int, steps: int, needed: int | None, args: RotationArguments
-) -> list[str]:
-    modules, periods = len(rotation.modules), math.ceil(steps / rotation.interval)
-    lines = [f"Coverage: {covered} of {modules} modules ({covered / modules:.0%}) get a turn in {periods:,} period(s)"]
+def _warn_of_untrained(rotation: Rotation, covered: int, needed: int | None, args: RotationArguments) -> list[str]:
+    modules = len(rotation.modules)
     if covered == modules:
-        return lines
+        return []
     remedies = {
         "use --sampler shuffle": args.sampler == "uniform",
         "draw more often": rotation.interval > 1,
@@ -79,10 +79,10 @@ def _describe_coverage(
     }
     remedy = ", or ".join(text for text, helps in remedies.items() if helps).capitalize()
     level = "warning: " if covered < 0.9 * modules else ""
-    lines.append(f"{level}{modules - covered} of {modules} modules will never train. {remedy}.")
+    lines = [f"{level}{modules - covered} of {modules} layers will never train. {remedy}."]
     if _earlier_seed(args) == args.seed:
         lines.append(
-            f"warning: {args.model_name_or_path} was itself trained with --seed {args.seed}, so the same modules "
+            f"warning: {args.model_name_or_path} was itself trained with --seed {args.seed}, so the same layers "
             "are drawn again and the others stay untrained. Give another --seed."
         )
     return lines
@@ -104,7 +104,7 @@ def end_token_warning(
     if head_trains or end_id in (known if isinstance(known, list) else [known]):
         return []
     return [
-        f"Warning: answers end with {end_token}, which the model was not trained to stop at, and its embeddings are "
+        f"warning: answers end with {end_token}, which the model was not trained to stop at, and its embeddings are "
         f"frozen, so it may never learn to stop. {remedy}, or pass --chat_template default, which ends with EOS."
     ]
 
@@ -133,4 +133,4 @@ def warn_if_nothing_freezes(rotation: Rotation, args: RotationArguments, own_fla
         idle.append("frozen_dtype")
     for name in idle:
         if name not in (args.chosen or {}) and PartialState().is_main_process:
-            say(f"warning: --{name} has no effect, since all modules train at once")
+            say(f"warning: --{name} has no effect, since all layers train at once")

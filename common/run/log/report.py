@@ -8,28 +8,28 @@ from accelerate import Accelerator
 from torch import nn
 
 from common.args import TrainingArguments
+from common.base.console import Detail
 from common.data.batches import global_batch
 
 
 def describe_steps(args: TrainingArguments, accelerator: Accelerator, steps: int, rows: int) -> list[str]:
+    """How long the run is, and where it runs."""
     ranks = accelerator.num_processes
     rows_a_step = global_batch(args, ranks)
     epochs = steps / math.ceil(rows / rows_a_step)
-    lines = [
-        f"Run: {steps} steps of {args.per_device_train_batch_size} rows × {args.gradient_accumulation_steps} "
-        f"micro-batch(es) × {ranks} {'sharded ' * args.fsdp}rank(s) on {accelerator.device.type}, "
-        f"mixed precision {args.mixed_precision}",
-        f"Length: {epochs:.3g} epoch(s) of {rows:,} rows",
-    ]
-    if epochs < 1:
-        lines[-1] = f"Length: the run sees {100 * steps * rows_a_step / rows:.3g}% of the {rows:,} rows"
+    seen = f"{epochs:.3g} epoch(s) of" if epochs >= 1 else f"{100 * steps * rows_a_step / rows:.3g}% of the"
+    length = f"Length: {steps:,} steps of {rows_a_step:,} rows, or {seen} {rows:,} rows"
     if args.max_steps and (epochs < 1 or args.num_train_epochs):
-        lines[-1] += ", since --max_steps sets the length in place of --num_train_epochs"
+        length += ", since --max_steps sets the length in place of --num_train_epochs"
     elif epochs > 1 and not (args.max_steps or args.num_train_epochs):
-        lines[-1] += f", to reach --min_steps {args.min_steps}"
+        length += f", to reach --min_steps {args.min_steps}"
+    micro_batches = f"{args.gradient_accumulation_steps} of {args.per_device_train_batch_size} rows in each process"
     if args.max_batch_tokens:
-        lines.append(f"Micro-batches: filled up to {args.max_batch_tokens:,} tokens, or one longer row")
-    return lines
+        micro_batches = f"filled up to {args.max_batch_tokens:,} tokens, or one longer row"
+    device = "CPU" if accelerator.device.type == "cpu" else f"GPU ({accelerator.device.type})"
+    processes = f", in {ranks} {'sharded ' * args.fsdp}processes" if ranks > 1 else ""
+    precision = "fp32" if args.mixed_precision == "no" else args.mixed_precision
+    return [length, Detail(f"Micro-batches: {micro_batches}"), f"Runs on: {device}{processes}, in {precision}"]
 
 
 def describe_groups(model: nn.Module, groups: list[dict[str, Any]]) -> list[str]:
@@ -48,7 +48,7 @@ def describe_groups(model: nn.Module, groups: list[dict[str, Any]]) -> list[str]
         trained += sum(counts)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-    return [f"Trains: {short_count(trained)} of {short_count(sum(sizes.values()))} parameters", *lines]
+    return [f"Trainable: {short_count(trained)} of {short_count(sum(sizes.values()))} parameters", *lines]
 
 
 def group_title(group: dict[str, Any]) -> str:
