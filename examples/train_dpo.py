@@ -42,7 +42,7 @@ class Arguments(train_random_linear.Arguments):
         None, "train random linear layers within this budget, such as 15%linear (default: whole blocks)"
     )
     lisa_n_layers: int = flag(2, "blocks that train at once", at_least=1)
-    lisa_step_interval: int = flag(20, "steps between draws of blocks", at_least=1)
+    lisa_step_interval: int = flag(20, "steps between draws of blocks", interval=True)
 
     def __post_init__(self) -> None:
         RotationArguments.__post_init__(self)

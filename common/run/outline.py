@@ -103,11 +103,12 @@ def _fitted(outline_run: Callable[[_Args], Outline], args: _Args, accelerator: A
 def _settle_interval(outline: Outline, args: TrainingArguments, ranks: int) -> None:
     """Shorten a default interval between draws until every module gets a turn. A resumed run keeps its own."""
     rotation = outline.rotation
-    if args.eval_only or len(rotation.drawn_at(1)) == len(rotation.modules):
+    flags = [flag for flag in dataclasses.fields(args) if flag.metadata.get("interval")]
+    is_given = any(flag.name in args.given for flag in flags)
+    if is_given or args.eval_only or len(rotation.drawn_at(1)) == len(rotation.modules):
         return
-    for flag in dataclasses.fields(args):
-        is_default = flag.name not in args.given and getattr(args, flag.name) == flag.default == rotation.interval
-        if not (flag.metadata.get("interval") and is_default):
+    for flag in flags:
+        if not getattr(args, flag.name) == flag.default == rotation.interval:
             continue
         steps = args.max_steps
         with contextlib.suppress(UsageError):  # a fork may read data of its own, and otherwise the script reports it

@@ -210,3 +210,10 @@ def test_the_plan_counts_both_rows_and_the_scripts_point_here(pairs, tmp_path, r
     rows = run("train_lisa", **flags | twice, dry_run=True, output_dir=tmp_path / "rows")
     assert ours["phases"] == json.loads((rows / "plan.json").read_text())["phases"]
     assert "examples/train_dpo.py" in refusal("train_lisa", **flags, output_dir=tmp_path / "refused")
+
+
+@pytest.mark.parametrize(("interval", "draws"), [(None, 4), (10, 1)])
+def test_only_an_interval_that_is_not_given_is_shortened(pairs, tmp_path, interval, draws):
+    job = pairs | {"lisa_step_interval": interval, "lisa_n_layers": 1, "sampler": "shuffle"}
+    out = run(SCRIPT, **job, output_dir=tmp_path)
+    assert len({tuple(line["active"]) for line in metrics(out)}) == draws
