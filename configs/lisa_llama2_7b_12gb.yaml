@@ -1,4 +1,4 @@
-# LISA for LLaMA-2-7B on one 12 GB card. Add --dry_run to see the planned device and host memory.
+# LISA for LLaMA-2-7B on one 12 GB GPU. Add --dry_run to see the planned GPU memory and RAM.
 #   accelerate launch train_lisa.py --config configs/lisa_llama2_7b_12gb.yaml --output_dir outputs/lisa_llama2_7b_12gb
 
 # Published (Pan et al., arXiv 2403.17919). The Hub copies of the model and the data are our choice.

@@ -1,5 +1,5 @@
 # Trains every weight of any language model, with little more memory than the weights take, and no rate to choose.
-#   accelerate launch train_random_linear.py --config configs/recommended.yaml \
+#   accelerate launch -q train_random_linear.py --config configs/recommended.yaml \
 #       --model_name_or_path MODEL --dataset DATA --output_dir outputs/mine
 # Ours: every value. See "The recommended recipe" in docs/methods.md.
 optim: spectral

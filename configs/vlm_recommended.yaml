@@ -1,5 +1,5 @@
-# Trains every weight of a vision-language chat model, with the linear layers of both towers in turns.
-#   accelerate launch train_vlm_layerdecay.py --config configs/vlm_recommended.yaml \
+# Trains every weight of a vision-language chat model, a few linear layers of both towers at a time.
+#   accelerate launch -q train_vlm_layerdecay.py --config configs/vlm_recommended.yaml \
 #       --model_name_or_path MODEL --dataset DATA --output_dir outputs/mine
 # Ours: every value. See "The recommended recipe" in docs/methods.md. For retrieval, give --learning_rate.
 optim: spectral

@@ -1,4 +1,4 @@
-# InternVL's retrieval recipe with all of its 1,024 rows contrasted on one 24 GB card.
+# InternVL's retrieval recipe with all of its 1,024 rows contrasted on one 24 GB GPU.
 #   accelerate launch train_vlm_layerdecay.py --config configs/vlm_retrieval_flickr30k_24gb.yaml \
 #       --output_dir outputs/vlm_retrieval_flickr30k_24gb
 

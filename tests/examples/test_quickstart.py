@@ -44,6 +44,6 @@ def test_the_notebook_plans_trains_and_chats(tmp_path, monkeypatch, capsys):
 
     out = tmp_path / names["OUTPUT"]
     first, *_, last = metrics(out, "eval_loss")
-    assert last["step"] == 6 and last["eval_loss"] < first["eval_loss"]
+    assert last["step"] == 40 and last["eval_loss"] < first["eval_loss"]
     reply = names["answer"][0]["generated_text"][-1]
     assert reply["role"] == "assistant" and reply["content"] and reply["content"] in capsys.readouterr().out
