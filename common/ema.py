@@ -65,7 +65,7 @@ class Ema:
         """Let the model compute with the averaged weights, and then restore its own, bit for bit."""
         self._require_updated("ema.applied")
         weights, originals = self._weights, {}
-        weights.reshard()
+        weights.drop_copies()
         weights.host.barrier()
         try:
             self._is_applied = self.enabled
@@ -76,7 +76,7 @@ class Ema:
             yield
         finally:
             self._is_applied = False
-            weights.reshard()
+            weights.drop_copies()
             for name, original in originals.items():
                 weights.store(name, original, seed="")
 

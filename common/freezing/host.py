@@ -5,17 +5,13 @@ import mmap
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
-from torch.overrides import TorchFunctionMode
 
 from common.base.devices import prefer_huge_pages
-
-from .storage import PIECE
 
 
 class HostAllocator:
@@ -26,25 +22,25 @@ class HostAllocator:
     """
 
     def __init__(self, place: str | None, folder: str) -> None:
-        self._on_disk, self._folder, self._state = place == "disk", folder, PartialState()
+        self.on_disk, self._folder, self._state = place == "disk", folder, PartialState()
         self.shares = place is not None and self._state.num_processes > 1
         self.writes = self._state.is_local_main_process or not self.shares
         self._pool: list[torch.Tensor] = []
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, shared: bool = False) -> torch.Tensor:
         elements = torch.Size(shape).numel()
-        if shared and elements and not (self.shares or self._on_disk):
+        if shared and elements and not (self.shares or self.on_disk):
             # Shared with the data loader's workers. Each would otherwise keep the pages as they were when it forked.
             return torch.frombuffer(mmap.mmap(-1, elements * dtype.itemsize), dtype=dtype).view(shape)
         shared = shared and self.shares
-        if not (self._on_disk or shared) or not elements:
+        if not (self.on_disk or shared) or not elements:
             return torch.empty(shape, dtype=dtype)
         with contextlib.ExitStack() as held:
             path = self._new_file(elements * dtype.itemsize, held) if self.writes or not shared else ""
             if shared:
                 path = gather_object([path])[self._state.process_index - self._state.local_process_index]
             tensor = _mapped(path, elements, dtype)
-            if self._on_disk:  # each time the system saves a page to the disk, the next write to it faults
+            if self.on_disk:  # each time the system saves a page to the disk, the next write to it faults
                 prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
             if shared:
                 self.barrier()  # until all have opened the file
@@ -65,7 +61,7 @@ class HostAllocator:
 
     def zeros(self, shape: Sequence[int]) -> torch.Tensor:
         tensor = self.empty(shape, torch.float32)
-        return tensor if self._on_disk else tensor.zero_()  # a new file reads as zeros
+        return tensor if self.on_disk else tensor.zero_()  # a new file reads as zeros
 
     def copy(self, tensor: torch.Tensor, dtype: torch.dtype | None = None, shared: bool = False) -> torch.Tensor:
         copy = self.empty(tensor.shape, dtype or tensor.dtype, shared)
@@ -74,10 +70,6 @@ class HostAllocator:
         if shared:
             self.barrier()
         return copy
-
-    def taking_conversions(self) -> contextlib.AbstractContextManager:
-        """For transformers' loading and saving, which fuse and split all of a mixture's experts in private memory."""
-        return _MoveConversions(self.copy) if self._on_disk else contextlib.nullcontext()
 
     def barrier(self) -> None:
         """Call before and after a write to a shared tensor, so that no rank reads it meanwhile."""
@@ -93,7 +85,7 @@ class HostAllocator:
         """Mapping a file gives it its size. Linux can do without a name, and for memory, without the disk."""
         if sys.platform != "linux":
             return held.enter_context(tempfile.NamedTemporaryFile(prefix=".working-", dir=self._folder)).name
-        if self._on_disk:
+        if self.on_disk:
             number = held.enter_context(tempfile.TemporaryFile(dir=self._folder)).fileno()  # noqa: SIM115
             os.posix_fallocate(number, 0, size)  # a full disk is an error here, and a crash later
         else:
@@ -114,18 +106,3 @@ def _is_unused(buffer: torch.Tensor) -> bool:
     """Whether only the buffer, and the handle that is made here, refer to its storage."""
     handle = buffer.untyped_storage()
     return torch._C._storage_Use_Count(handle._cdata) == 2  # noqa: SLF001
-
-
-class _MoveConversions(TorchFunctionMode):
-    """Passes each large tensor that is joined or rearranged through `move`, as soon as it is built."""
-
-    def __init__(self, move: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        super().__init__()
-        self._move = move
-
-    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        is_built = function in (torch.cat, torch.stack) or (
-            function is torch.Tensor.contiguous and result is not args[0]
-        )
-        return self._move(result) if is_built and result.is_cpu and result.numel() >= PIECE else result

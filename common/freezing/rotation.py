@@ -1,12 +1,9 @@
 """Which modules train at which step."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from .weights import Weights
-
-_FORECAST_PERIODS = 1000  # enough for the start-up summary and the memory plan, however long the run
 
 
 @dataclass
@@ -45,11 +42,6 @@ class Rotation:
     def parameters_of(self, drawn: list[str] | dict[str, list[str]]) -> list[str]:
         """All that trains along with the modules `drawn`."""
         return self.always + [name for module in drawn for name in self.modules[module]]
-
-    def forecast(self, steps: int | None) -> list[list[str]]:
-        """The draws of a run of `steps` steps, or the first ones of a run that is very long or of unknown length."""
-        periods = min(math.ceil(steps / self.interval), _FORECAST_PERIODS) if steps else _FORECAST_PERIODS
-        return [self.draw(period) for period in range(periods)]
 
     def active(self, weights: Weights, step: int) -> list[str]:
         """The modules that really train now, in the order in which they were drawn if that is known."""

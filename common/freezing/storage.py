@@ -16,7 +16,6 @@ from .copies import Copier
 
 PIECE = 1 << 22  # elements of a large tensor that are worked on at once, which bounds the temporaries
 INT8_ROW = 128  # elements that share one fp32 scale
-PACKED_BYTES = {"bf16": 2, "fp16": 2, "int8": 1 + 4 / INT8_ROW, "nf4": 1 / 2 + 4 / 64}  # codes and their scales
 _ALIGNMENT = 64  # as torch's own, since a product's rounding can depend on it
 
 

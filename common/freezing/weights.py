@@ -206,7 +206,7 @@ class Weights:
         finally:
             for module, training in modes.items():
                 module.training = training
-            self.reshard()
+            self.drop_copies()
 
     @contextlib.contextmanager
     def unquantised(self) -> Iterator[None]:
@@ -250,12 +250,11 @@ class Weights:
         return parameter.detach().full_tensor() if isinstance(parameter, DTensor) else self.stored(name)  # type: ignore[attr-defined]
 
     def drop_copies(self) -> None:
-        """Free the streamed blocks and FSDP's gathered weights. Call it before the weights change."""
-        self._streamer.drop()
-        self.reshard()
+        """Free the streamed blocks, and the weights that FSDP leaves gathered after a forward pass alone.
 
-    def reshard(self) -> None:
-        """Under --fsdp, drop the gathered copy that a forward pass without a backward pass leaves behind."""
+        Call it before the weights change.
+        """
+        self._streamer.drop()
         for module in self.model.modules() if self.policy.sharded else ():
             if hasattr(module, "reshard"):
                 module.reshard()  # type: ignore[operator]

@@ -41,6 +41,7 @@ from common.freezing.storage import lazy_weight, require_finite
 
 from . import weight_files
 from .added_tokens import added_tokens, grow_tables, read_tokenizer, start_embeddings, token_tables
+from .conversions import taking_conversions
 
 _UNPACKED = ("mxfp4", "fp8")  # some models are published in these formats alone
 
@@ -221,7 +222,7 @@ def read_model(empty: PreTrainedModel, args: TrainingArguments, checkpoint: Path
     if packing := source.json("config.json").get("quantization_config"):
         config.quantization_config = packing | {"dequantize": True}
     try:
-        with _mapping_files(empty, args), HostAllocator(args.frozen_device, args.output_dir).taking_conversions():
+        with _mapping_files(empty, args), taking_conversions(HostAllocator(args.frozen_device, args.output_dir)):
             model, outcome = model_class.from_pretrained(
                 source.name,
                 config=config,

@@ -148,16 +148,6 @@ class Spectral(Adafactor):
     _spectral = True
 
 
-def state_elements(shape: torch.Size) -> int:
-    """Of the second moments of a weight."""
-    return shape[:-2].numel() * sum(shape[-2:])
-
-
-def is_replicated(key: str, value: torch.Tensor) -> bool:
-    """Whether every shard of a parameter has this same optimizer state, and not just a part of it."""
-    return value.ndim == 0 or (value.ndim == 1 and key.endswith("exp_avg_sq_col"))
-
-
 def _average(state: dict[str, Any], key: str, squares: torch.Tensor) -> torch.Tensor:
     """A running mean that forgets more slowly as the steps add up."""
     squares = squares + _EPSILON

@@ -1,8 +1,5 @@
 """Torch optimizers whose parameters come and go."""
 
-import collections
-import copy
-import functools
 import math
 from typing import Any
 
@@ -16,11 +13,10 @@ from common.freezing import Weights
 from common.freezing.call_order import misuse
 from common.freezing.layers import embedding_names
 
-from .adafactor import Adafactor, Spectral, state_elements
+from .adafactor import Adafactor, Spectral
 from .placement import MasterPlacement
 
 _State = dict[str, Any]
-_TRIAL_SIDES = (257, 263, 269)  # unlike each other, so that a state's shape shows which sides it follows
 
 
 class RotatingOptimizer(Optimizer):
@@ -35,14 +31,14 @@ class RotatingOptimizer(Optimizer):
         self.optimizers = [one for one in optimizers if any(group["param_names"] for group in one.param_groups)]
         super().__init__([group for optimizer in self.optimizers for group in optimizer.param_groups], defaults={})
         self.parked_state: dict[str, _State] = {}  # of frozen parameters
-        self._owners: dict[str, Optimizer] = {}  # of each parameter
+        self.owners: dict[str, Optimizer] = {}  # of each parameter
         self._weights: Weights | None = None
         for optimizer in self.optimizers:
             optimizer.state = self.state
             for group in optimizer.param_groups:
                 group["members"], group["active"] = group["param_names"], []
                 group["lr"] *= group.get("lr_scale", 1)
-                self._owners |= dict.fromkeys(group["members"], optimizer)
+                self.owners |= dict.fromkeys(group["members"], optimizer)
 
     def step(self) -> None:  # type: ignore[override]
         weights, followed = self._weights, {id(master) for group in self.param_groups for master in group["params"]}
@@ -63,8 +59,8 @@ class RotatingOptimizer(Optimizer):
             self._weights.guard_model_gradients(False)
 
     def follow(self, weights: Weights, frozen_state: str = "reset") -> None:
-        """Point the groups at the present masters. The state of what froze is freed, kept, or moved to the host."""
-        if strays := weights.masters.keys() - self._owners.keys():
+        """Point the groups at the present masters. The state of what froze is freed, kept, or moved to RAM."""
+        if strays := weights.masters.keys() - self.owners.keys():
             raise ValueError(f"{min(strays)} is active, but in no optimizer group")
         for group in self.param_groups:
             for name, master in zip(group["active"], group["params"], strict=True):
@@ -84,7 +80,7 @@ class RotatingOptimizer(Optimizer):
                 raise UsageError(f"This --optim leaves no masters for the script's {kind}. Use --optim adamw.")
             if hasattr(optimizer, "mng"):
                 embeddings = {*embedding_names(weights.model), *weights.trained_rows} & weights.masters.keys()
-                _use_32_bits(optimizer, [weights.masters[name] for name in embeddings])
+                use_32_bits(optimizer, [weights.masters[name] for name in embeddings])
 
     def named_states(self) -> dict[str, _State]:
         """The state of active and frozen parameters, by name."""
@@ -92,10 +88,10 @@ class RotatingOptimizer(Optimizer):
         return {name: self.state[master] for name, master in pairs if self.state.get(master)} | self.parked_state
 
     def load_named_states(self, states: dict[str, _State], weights: Weights) -> None:
-        """Take `states` from the host, in place of all present state."""
+        """Take `states` from RAM, in place of all present state."""
         place = weights.master_device if weights.policy.frozen_state == "keep" else "cpu"
         self.state.clear()
-        self.parked_state = {name: self._moved(name, states[name], place) for name in self._owners if name in states}
+        self.parked_state = {name: self._moved(name, states[name], place) for name in self.owners if name in states}
         self.follow(weights)
 
     def state_bytes(self, device: torch.device | None = None) -> int:
@@ -103,33 +99,8 @@ class RotatingOptimizer(Optimizer):
         values = [value for state in self.named_states().values() for key, value in state.items() if "qmap" not in key]
         return sum(value.nbytes for value in values if torch.is_tensor(value) and device in (None, value.device))
 
-    def planned_state_bytes(self, model: torch.nn.Module) -> dict[str, int]:
-        """For each parameter that can train. Any optimizer shows it by a step on a small tensor."""
-        shapes, embeddings = {name: p.shape for name, p in model.named_parameters()}, embedding_names(model)
-        size = functools.cache(_state_bytes_for)
-        return {name: size(owner, shapes[name], name in embeddings) for name, owner in self._owners.items()}
-
-    def require_shardable(self) -> None:
-        """Under --fsdp each process updates some rows of a matrix, which must give what the whole would."""
-        gradient = torch.linspace(-1, 2, 32).pow(3).view(8, 4)
-        for one in self.optimizers:
-            if isinstance(one, Adafactor):
-                continue  # it sums over the shards itself
-            if not torch.allclose(_trial_step(one, gradient)[0][:4], _trial_step(one, gradient[:4])[0], atol=1e-5):
-                raise UsageError(f"{type(one).__name__} needs whole matrices, and --fsdp cuts them up. Remove --fsdp.")
-
-    def require_countable(self, parameters: dict[str, torch.Tensor], shards: int) -> None:
-        """bitsandbytes' kernels count a tensor's elements in 32 bits."""
-        for name in (name for name, owner in self._owners.items() if hasattr(owner, "mng")):
-            rows = len(parameters[name]) if parameters[name].ndim else 1
-            if math.ceil(rows / shards) * parameters[name].shape[1:].numel() >= 2**31:
-                raise UsageError(
-                    f"{name} has {parameters[name].numel():,} elements, and 8-bit Adam takes fewer than 2^31 in a "
-                    "tensor. Use --optim spectral or adamw, or keep it frozen."
-                )
-
     def _moved(self, name: str, state: _State, device: torch.device | str) -> _State:
-        is_fused = self._owners[name].defaults.get("fused")
+        is_fused = self.owners[name].defaults.get("fused")
         stays = () if is_fused else ("step", "mu_product")  # only fused kernels count on the device
         moving = {key for key, value in state.items() if torch.is_tensor(value) and key not in stays}
         return state | {key: state[key].to(device) for key in moving}
@@ -152,32 +123,7 @@ def optimizer_from_flags(groups: list[dict[str, Any]], args: Any) -> Optimizer:
     return bitsandbytes().optim.AdamW8bit(groups, **options)
 
 
-def _use_32_bits(optimizer: Any, embeddings: list[torch.Tensor]) -> None:
+def use_32_bits(optimizer: Any, embeddings: list[torch.Tensor]) -> None:
     """In bitsandbytes' optimizers. Rare tokens make an embedding's gradients too uneven for 8-bit state."""
     optimizer.mng.initialize()  # it keys its overrides by id(), which a later tensor can inherit
     optimizer.mng.override_config(embeddings, "optim_bits", 32)
-
-
-def _state_bytes_for(optimizer: Optimizer, shape: torch.Size, is_embedding: bool) -> int:
-    if isinstance(optimizer, Adafactor):
-        return 4 * state_elements(shape)
-    small = torch.Size(map(min, shape, _TRIAL_SIDES)) if len(shape) in (2, 3) and shape.numel() > 1 << 16 else shape
-    real_sides, total = dict(zip(small, shape, strict=True)), 0.0
-    for key, value in _trial_step(optimizer, torch.ones(small), is_embedding)[1].items():
-        if torch.is_tensor(value) and value.ndim and "qmap" not in key:
-            # A side that is none of the parameter's, as in 8-bit Adam's scales, grows with its size.
-            sides = [real_sides.get(side, side * shape.numel() / small.numel()) for side in value.shape if side > 1]
-            total += value.itemsize * math.prod(sides)
-    return round(total)
-
-
-def _trial_step(optimizer: Optimizer, gradient: torch.Tensor, is_embedding: bool = False) -> tuple[torch.Tensor, dict]:
-    """The weight and the state after one step of a copy of `optimizer`."""
-    weight, trial = torch.ones_like(gradient), copy.copy(optimizer)
-    weight.grad = gradient.clone()
-    vars(trial).update(vars(optimizer), param_groups=[optimizer.param_groups[0] | {"params": [weight], "lr": 0.1}])
-    trial.state = collections.defaultdict(dict)
-    if hasattr(trial, "mng"):
-        _use_32_bits(trial, [weight] if is_embedding else [])
-    trial.step()
-    return weight, trial.state[weight]

@@ -46,14 +46,6 @@ def flatten_spectrum(update: torch.Tensor, rows: int, seed: str, summed: _Sum) -
         _flatten(matrices, rows, sketch, summed)
 
 
-def temporary_bytes(shape: torch.Size) -> int:
-    """The most that `flatten_spectrum` holds for a weight."""
-    if len(shape) not in (2, 3):
-        return 0
-    matrices, (rows, columns) = min(shape[:-2].numel(), MATRICES_AT_ONCE), shape[-2:]
-    return 4 * matrices * min(DIRECTIONS, rows, columns) * max(2 * (rows + columns), 7 * columns)
-
-
 def _flatten(matrices: torch.Tensor, rows: int, sketch: torch.Tensor, summed: _Sum) -> None:
     columns = matrices.shape[-1]
     basis = _solved(_orthonormal, summed(matrices.mT @ (matrices @ sketch)))[0]

@@ -25,6 +25,7 @@ from common.freezing.layers import head_names
 from common.freezing.policy import FLOAT_DTYPES
 from common.freezing.storage import is_finite, round_into
 from common.model.base_files import config_files, licence_files, processor_files, with_dtype
+from common.model.conversions import taking_conversions
 from common.model.loading import own_class, settle_generation
 from common.model.lora import expert_factors
 
@@ -100,7 +101,7 @@ def _export(weights: Weights, folder: Path, dtype: torch.dtype, args: TrainingAr
 
     def write() -> None:
         with staging(folder, "the-model") as scratch:
-            with weights.host.taking_conversions():
+            with taking_conversions(weights.host):
                 save_model(weights.model, state, scratch)
             if adapter:
                 _save_adapter(weights.model, adapter, scratch / "adapter", args)
@@ -142,7 +143,7 @@ def exported_weights(weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
     is_main = PartialState().is_main_process
     if not (is_main or weights.policy.sharded):
         return
-    weights.reshard()
+    weights.drop_copies()
     scale = adapter_scale(weights.model)
     for name in (name for name in weights.parameters if ".lora_" not in name):
         merged = merge_adapter(name, weights.whole, weights.model, scale, weights.policy.dtype)

@@ -28,6 +28,7 @@ from common.model.loss import cross_entropy
 from common.model.precision import why_imprecise
 from common.optim import RotatingOptimizer
 
+_FORECAST_PERIODS = 1000  # enough for the start-up summary and the memory plan, however long the run
 _Args = TypeVar("_Args", bound=TrainingArguments)
 
 
@@ -87,7 +88,7 @@ def _fitted(outline_run: Callable[[_Args], Outline], args: _Args, accelerator: A
     _settle_interval(outline, args, accelerator.num_processes)
     policy = StoragePolicy(args)
     if args.frozen_device and not (policy.offloads_active or args.eval_only):
-        active = outline.rotation.parameters_of(outline.rotation.forecast(1)[0])
+        active = outline.rotation.parameters_of(outline.rotation.drawn_at(1))
         if policy.offloaded(outline.model, outline.linear_layers) <= set(active):
             accelerator.print(
                 "warning: --frozen_device offloads no weight, since all train at once. "
@@ -118,6 +119,12 @@ def _settle_interval(outline: Outline, args: TrainingArguments, ranks: int) -> N
         suitable = min(rotation.interval, max(1, steps // periods)) if steps else rotation.interval
         rotation.interval = args.resumed.get("settings", {}).get(f"--{flag.name}", suitable)
         setattr(args, flag.name, rotation.interval)
+
+
+def forecast(rotation: Rotation, steps: int | None) -> list[list[str]]:
+    """The draws of a run of `steps` steps, or the first ones of a run that is very long or of unknown length."""
+    periods = min(math.ceil(steps / rotation.interval), _FORECAST_PERIODS) if steps else _FORECAST_PERIODS
+    return [rotation.draw(period) for period in range(periods)]
 
 
 def first_turns(rotation: Rotation) -> dict[str, int]:

@@ -334,7 +334,7 @@ def test_the_plan_gives_the_size_of_the_files(flags, in_bf16, tmp_path, script, 
 
 
 def test_a_mixtures_experts_are_fused_and_split_in_working_files(flags, in_bf16, tmp_path, monkeypatch):
-    monkeypatch.setattr("common.freezing.host.PIECE", 1)
+    monkeypatch.setattr("common.model.conversions.PIECE", 1)
     seen = {"loaded": [], "saved": []}
 
     def watch(owner, name, kind, tensors_of):

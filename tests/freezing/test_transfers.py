@@ -63,7 +63,7 @@ def _last_step(**flags):
 
     def counted_empty(self, *arguments):
         tensor = empty(self, *arguments)
-        host["new on the disk" if self._on_disk else "new in memory"] += tensor.nbytes
+        host["new on the disk" if self.on_disk else "new in memory"] += tensor.nbytes
         return tensor
 
     with (

@@ -72,7 +72,7 @@ def test_retrieval_scores_are_those_of_the_whole_matrix_which_is_never_built(bia
         scores = evaluation.score_retrieval(
             lambda batch: (images, texts, image_ids, caption_ids),
             lambda *rows: train_vlm_layerdecay.contrastive_loss(model, *rows),
-            SimpleNamespace(model=model, reshard=lambda: None, unquantised=nullcontext),
+            SimpleNamespace(model=model, drop_copies=lambda: None, unquantised=nullcontext),
             *([], None, None),
         )
     assert largest.elements <= 256 * 1100

@@ -18,6 +18,7 @@ from common.data import Batch
 from common.freezing import Weights, reduce_gradients
 from common.model import TargetLoss
 from common.optim import RotatingOptimizer, Spectral, adafactor, decay_groups, optimizer_from_flags
+from common.run.optimizer_checks import _state_bytes_for
 
 SCRIPT = "train_random_linear"
 RECIPE = {"config": ROOT / "configs/recommended.yaml", "optim": "adafactor"}
@@ -75,7 +76,8 @@ def test_it_equals_transformers_own_in_pieces_of_any_size(shape, monkeypatch):
             optimizer.step()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)
     moments = [value for key, value in own_optimizer.state[ours].items() if key != "step"]
-    assert adafactor.state_elements(ours.shape) == sum(moment.numel() for moment in moments if moment.ndim)
+    planned = _state_bytes_for(adafactor.Adafactor([ours], lr=0), ours.shape, is_embedding=False)
+    assert planned == sum(moment.nbytes for moment in moments if moment.ndim)
 
 
 class NewTensors(TorchDispatchMode):

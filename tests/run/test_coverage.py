@@ -12,6 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from common.args import RotationArguments
 from common.freezing import Rotation
 from common.run.log import describe_run
+from common.run.outline import forecast
 
 SHORT = {"lisa_n_layers": 1, "max_steps": 2, "lisa_step_interval": 20}
 
@@ -78,7 +79,7 @@ def test_draws_are_made_only_when_needed():
             yield [f"layer {period % 3}"]
 
     rotation = Rotation.from_sequence({}, [], 1, draws)
-    assert len(rotation.forecast(10_000_000)) == len(made) == 1000
+    assert len(forecast(rotation, 10_000_000)) == len(made) == 1000
     assert [rotation.drawn_at(step) for step in (5, 1)] == [["layer 1"], ["layer 0"]]
 
 

@@ -171,7 +171,7 @@ def test_recall_counts_distinct_images_and_captions():
     image_ids, caption_ids = torch.tensor([0, 1, 2, 2]), torch.tensor([0, 0, 1, 2])
     images = torch.tensor([[1.0, 0, 0], [0.1, 0.9, 0], [0, 0.5, 0.8]])
     columns = images[image_ids], torch.eye(3)[caption_ids], image_ids, caption_ids
-    weights = SimpleNamespace(model=torch.nn.Identity(), reshard=lambda: None, unquantised=nullcontext)
+    weights = SimpleNamespace(model=torch.nn.Identity(), drop_copies=lambda: None, unquantised=nullcontext)
     args, accelerator = arguments(per_device_eval_batch_size=3), Accelerator(cpu=True)
     scores = score_retrieval(
         lambda batch: [c[batch.indices] for c in columns], lambda *_: 8, weights, Rows(), args, accelerator

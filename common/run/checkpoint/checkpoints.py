@@ -31,6 +31,7 @@ from common.base.memory import keep_heap
 from common.data import Splits, Step
 from common.ema import Ema
 from common.freezing import Weights
+from common.model.conversions import taking_conversions
 from common.model.loading import own_class, require_trained
 from common.optim import RotatingOptimizer
 from common.run import output_dir
@@ -46,6 +47,7 @@ from common.run.export import (
 from common.run.launch import resume_command
 from common.run.log import end_token_warning
 from common.run.monitor import Monitor
+from common.run.optimizer_checks import require_countable, require_shardable
 from common.run.outline import require_fitted
 from common.run.signals import StopSignal
 from common.run.upload import open_repository, upload_model
@@ -129,8 +131,8 @@ class Checkpoints:
         self._weights, self._ema, self._log, self._processor = weights, ema, log, processor
         accelerator, resumed, done = self._accelerator, self._latest, self._manifest.get("step", 0)
         if self._args.fsdp:
-            optimizer.require_shardable()
-        optimizer.require_countable(weights.parameters, self._shards)
+            require_shardable(optimizer)
+        require_countable(optimizer, weights.parameters, self._shards)
         members = [name for group in optimizer.param_groups for name in group["members"]]
         # For a fork that leaves out `added_rows`.
         for line in end_token_warning(weights.model, processor, self._end_token, members, "Train the embeddings"):
@@ -265,7 +267,7 @@ class Checkpoints:
         if state is None:
             save_configs(model, scratch, model.dtype)
         else:
-            with self._weights.host.taking_conversions():
+            with taking_conversions(self._weights.host):
                 save_model(model, state, scratch)
         self._log.save_to(scratch)
         content = {

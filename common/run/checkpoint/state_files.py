@@ -17,7 +17,6 @@ from common.ema import Ema
 from common.freezing import Weights
 from common.freezing.sharding import own_part
 from common.optim import RotatingOptimizer
-from common.optim.adafactor import is_replicated
 from common.run.export import refuse_non_finite, saved_buffers
 
 from . import migration
@@ -61,7 +60,7 @@ class StateFiles:
 
     def whole(self, key: str) -> torch.Tensor:
         parts = [file.get_tensor(key) for file, keys in zip(self.files, self.keys, strict=True) if key in keys]
-        return parts[0].clone() if is_replicated(key, parts[0]) else torch.cat(parts)
+        return parts[0].clone() if _is_replicated(key, parts[0]) else torch.cat(parts)
 
 
 def load_training_state(folder: Path, weights: Weights, optimizer: RotatingOptimizer, ema: Ema, counts: dict) -> None:
@@ -74,17 +73,17 @@ def load_training_state(folder: Path, weights: Weights, optimizer: RotatingOptim
         if name in weights.trained_rows and not key.startswith("weight/"):
             rows, parameter, whole = weights.trained_rows[name], weights.parameters[name], files.whole(key)
             is_own = torch.isin(torch.tensor(rows), own_part(torch.arange(len(parameter)), parameter))
-            return whole if is_replicated(key, whole) else migration.only_rows(whole, rows)[is_own]
+            return whole if _is_replicated(key, whole) else migration.only_rows(whole, rows)[is_own]
         if same_layout:
             return files.files[own].get_tensor(key)
         whole = files.whole(key)
-        return whole if is_replicated(key, whole) else own_part(whole, weights.parameters[name]).clone()
+        return whole if _is_replicated(key, whole) else own_part(whole, weights.parameters[name]).clone()
 
     def parameters(kind: str) -> list[str]:
         """A frozen weight that is now a buffer, or under an adapter, is as the base has it."""
         return [name for name in files.names(kind) if name in weights.parameters]
 
-    weights.reshard()
+    weights.drop_copies()
     for name in parameters("weight"):
         weights.store(name, read(f"weight/{name}", name), seed="")
     for name in files.names("buffer"):
@@ -106,3 +105,8 @@ def load_training_state(folder: Path, weights: Weights, optimizer: RotatingOptim
             value = read(f"optimizer/{entry}", name).clone()
             states.setdefault(name, {})[key] = value.item() if value.itemsize == 8 and not value.ndim else value
     optimizer.load_named_states(states, weights)
+
+
+def _is_replicated(key: str, value: torch.Tensor) -> bool:
+    """Whether every shard of a parameter has this same optimizer state, and not just a part of it."""
+    return value.ndim == 0 or (value.ndim == 1 and key.endswith("exp_avg_sq_col"))

@@ -18,7 +18,7 @@ from common.data import count_steps
 from common.freezing import Rotation
 from common.model.added_tokens import describe_tokens
 from common.model.lora import describe_adapters
-from common.run.outline import first_turns, read_data
+from common.run.outline import first_turns, forecast, read_data
 
 from .report import short_count
 
@@ -27,7 +27,7 @@ _HIGH_RATE = 1.2  # divided by the model's width
 
 def describe_run(model: nn.Module, rotation: Rotation, steps: int | None, args: RotationArguments) -> list[str]:
     """What trains in a run of `steps` steps. Coverage is left out where it cannot be known beforehand."""
-    draws = rotation.forecast(steps)
+    draws = forecast(rotation, steps)
     first_steps = first_turns(rotation) if rotation.foreseeable else {}
     is_known = bool(steps and rotation.foreseeable)
     last = steps if steps and is_known else math.inf

@@ -11,15 +11,16 @@ import torch
 from common.base import UsageError
 from common.data.batches import PROBE_TARGETS
 from common.freezing.policy import FLOAT_DTYPES
-from common.freezing.storage import PACKED_BYTES, PIECE
+from common.freezing.storage import INT8_ROW, PIECE
 from common.model.added_tokens import token_tables
 from common.model.replay import HELD_OUT
 from common.model.samples import WRITTEN_TOKENS
 from common.optim.auto_rate import SAMPLE_TOKENS, SAMPLES
-from common.optim.spectral import temporary_bytes
+from common.optim.spectral import DIRECTIONS, MATRICES_AT_ONCE
 
 from .workload import Workload
 
+PACKED_BYTES = {"bf16": 2, "fp16": 2, "int8": 1 + 4 / INT8_ROW, "nf4": 1 / 2 + 4 / 64}  # codes and their scales
 Usage = dict[str, Counter[str]]  # bytes by place and part
 
 
@@ -125,7 +126,7 @@ class Footprint:
         temporary["device"] = pieces * 4 * min(largest, PIECE)
         if self._args.optim == "spectral":
             shapes = [work.shapes[name] for name in active if work.block_of[name]]
-            temporary["device"] += max(map(temporary_bytes, shapes), default=0)
+            temporary["device"] += max(map(_spectral_bytes, shapes), default=0)
         if self._args.optim == "adamw_8bit" and self._masters == self._host:
             # On a CPU, bitsandbytes updates a tensor through five fp32 copies, or three if its state is 32-bit.
             own = work.own_trained
@@ -331,3 +332,11 @@ class Footprint:
         if device.type == "cpu":
             return "host" if self._work.on_gpu else "device"
         return "device" if self._work.on_gpu and not device.index else name
+
+
+def _spectral_bytes(shape: torch.Size) -> int:
+    """The most that `flatten_spectrum` holds for a weight."""
+    if len(shape) not in (2, 3):
+        return 0
+    matrices, (rows, columns) = min(shape[:-2].numel(), MATRICES_AT_ONCE), shape[-2:]
+    return 4 * matrices * min(DIRECTIONS, rows, columns) * max(2 * (rows + columns), 7 * columns)

@@ -9,6 +9,7 @@ from common.base.console import say
 from common.base.distributed import on_main
 from common.base.files import set_aside, write_atomically
 from common.optim import lr_schedule
+from common.run.optimizer_checks import require_countable, require_shardable
 from common.run.outline import require_fitted
 
 from .describe import describe_plan
@@ -26,8 +27,8 @@ def report_plan(work: Workload, report: list[str]) -> None:
         raise UsageError("--fsdp needs several processes. Add --dry_run_processes N, or remove it.")
     lr_schedule(args, work.steps or 1000)  # refuses what the run would refuse
     if args.fsdp:
-        optimizer.require_shardable()
-    optimizer.require_countable(dict(work.model.named_parameters()), work.shards)
+        require_shardable(optimizer)
+    require_countable(optimizer, dict(work.model.named_parameters()), work.shards)
     require_fitted(args)
 
     def plan_and_report() -> None:

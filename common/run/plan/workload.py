@@ -20,7 +20,8 @@ from common.data.vision.processors import side_in_pixels
 from common.freezing.layers import embedding_names, parameter_aliases
 from common.freezing.policy import StoragePolicy
 from common.model import load_config
-from common.run.outline import Outline
+from common.run.optimizer_checks import planned_state_bytes
+from common.run.outline import Outline, forecast
 
 from .replayed import Replayed
 
@@ -81,7 +82,7 @@ class Workload:
         rows = {name: len(rows) * self.shapes[name][1:].numel() for name, rows in self.outline.trained_rows.items()}
         self.trained_sizes, self.own_trained = self.sizes | rows, self.own | rows
         self.gradient_sizes = self.own | self.sparse_gradient_sizes | rows
-        whole = self.outline.optimizer.planned_state_bytes(self.model).items()
+        whole = planned_state_bytes(self.outline.optimizer, self.model).items()
         self.state_bytes = Counter({name: size * self.trained_sizes[name] // self.sizes[name] for name, size in whole})
         rotation = self.outline.rotation
         self.trainable = set(rotation.parameters_of(rotation.modules))
@@ -201,7 +202,7 @@ class Workload:
     def _draws(self) -> tuple[list[list[str]], dict[str, float], list[set[str]]]:
         """What trains in each period; the share of the steps in which each parameter does; and the heaviest periods."""
         rotation = self.outline.rotation
-        active_sets = [rotation.parameters_of(drawn) for drawn in rotation.forecast(self.steps)]
+        active_sets = [rotation.parameters_of(drawn) for drawn in forecast(rotation, self.steps)]
         turns = Counter(name for names in active_sets for name in names)
         shares = {name: count / len(active_sets) for name, count in turns.items()}
         return active_sets, shares, [] if self.args.eval_only else self._heaviest_periods(active_sets)
