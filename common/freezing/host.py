@@ -5,8 +5,10 @@ import mmap
 import os
 import sys
 import tempfile
+import weakref
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
@@ -25,7 +27,7 @@ class HostAllocator:
         self.on_disk, self._folder, self._state = place == "disk", folder, PartialState()
         self.shares = place is not None and self._state.num_processes > 1
         self.writes = self._state.is_local_main_process or not self.shares
-        self._pool: list[torch.Tensor] = []
+        self._free: list[np.ndarray] = []  # see `reused`
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, shared: bool = False) -> torch.Tensor:
         elements = torch.Size(shape).numel()
@@ -49,15 +51,18 @@ class HostAllocator:
     def reused(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """As `empty`, but in the memory of an earlier one that nothing refers to any more, which saves page faults."""
         size = torch.Size(shape).numel() * dtype.itemsize
-        for index, buffer in enumerate(self._pool):
-            if size <= len(buffer) <= 1.25 * size and _is_unused(buffer):
-                del self._pool[index]
+        for index, buffer in enumerate(self._free):
+            if size <= len(buffer) <= 1.25 * size:
+                del self._free[index]
                 break
         else:
-            self._release(size)  # so that the pool stays near the most that was ever in use
-            buffer = self.empty([size], torch.uint8).detach()  # a view would count as a user of its storage
-        self._pool.append(buffer)
-        return buffer[:size].view(dtype).view(shape)
+            released = 0
+            while self._free and released < size:  # so that the pool stays near the most that was ever in use
+                released += len(self._free.pop())
+            buffer = self.empty([size], torch.uint8).numpy()
+        lent = buffer[:size]  # torch holds this array for as long as the tensor or any view of it lives
+        weakref.finalize(lent, self._free.append, buffer)
+        return torch.from_numpy(lent).view(dtype).view(shape)
 
     def zeros(self, shape: Sequence[int]) -> torch.Tensor:
         tensor = self.empty(shape, torch.float32)
@@ -75,11 +80,6 @@ class HostAllocator:
         """Call before and after a write to a shared tensor, so that no rank reads it meanwhile."""
         if self.shares:
             self._state.wait_for_everyone()
-
-    def _release(self, size: int) -> None:
-        for index in reversed(range(len(self._pool))):
-            if size > 0 and _is_unused(self._pool[index]):
-                size -= len(self._pool.pop(index))
 
     def _new_file(self, size: int, held: contextlib.ExitStack) -> str:
         """Mapping a file gives it its size. Linux can do without a name, and for memory, without the disk."""
@@ -100,9 +100,3 @@ def _mapped(path: str, elements: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.from_file(path, shared=True, size=elements, dtype=dtype)
     with open(os.open(path, os.O_RDWR | os.O_TEMPORARY), "r+b") as file:
         return torch.frombuffer(mmap.mmap(file.fileno(), elements * dtype.itemsize), dtype=dtype)
-
-
-def _is_unused(buffer: torch.Tensor) -> bool:
-    """Whether only the buffer, and the handle that is made here, refer to its storage."""
-    handle = buffer.untyped_storage()
-    return torch._C._storage_Use_Count(handle._cdata) == 2  # noqa: SLF001

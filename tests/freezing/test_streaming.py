@@ -208,7 +208,9 @@ def test_a_host_buffer_is_reused_only_once_nothing_refers_to_it():
     first = host.reused((8, 8), torch.float32).data_ptr()
     assert first != kept.untyped_storage().data_ptr() and host.reused((30, 4), torch.bfloat16).data_ptr() == first
     host.reused((100,), torch.float32)
-    assert sorted(map(len, host._pool)) == [256, 400]  # the free one made room
+    assert list(map(len, host._free)) == [400]  # the free one made room
+    del kept
+    assert list(map(len, host._free)) == [400, 256]
 
 
 def note_mapped_files():
