@@ -5,7 +5,6 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from accelerate import Accelerator
@@ -25,6 +24,7 @@ from . import attention
 from .head import TokenLoss, chunked_loss, finish_logits
 from .lean_ops import describe_lean_ops
 from .offloading import Chunks, Offloader
+from .overrides import overridden
 from .probes import PositionWatch, fallback_reason, is_close, sees_ahead
 
 _EVALUATED_AT_ONCE = 1 << 14  # tokens, which is enough arithmetic to hide the upload of the weights
@@ -213,7 +213,7 @@ class TargetLoss:
             return first.repeat(1, 1, self.model.get_output_embeddings().out_features)
 
         in_chunks = chunks.applied(self.model) if chunks else contextlib.nullcontext()
-        with patch.object(self.model.get_output_embeddings(), "forward", catch), in_chunks:
+        with overridden(self.model.get_output_embeddings(), forward=catch), in_chunks:
             output = self.model(**inputs, use_cache=False)
         (hidden,) = caught
         return output, hidden
@@ -225,7 +225,7 @@ class TargetLoss:
             return "it is not a plain linear layer"
         # Logits far larger than a model's own show up any cap or scale, in any precision.
         ramp = torch.linspace(-100, 100, head.out_features, device=row.device).expand(*row.shape, -1)
-        with patch.object(head, "forward", lambda hidden: ramp.clone()):
+        with overridden(head, forward=lambda hidden: ramp.clone()):
             own = self.model(input_ids=row, labels=row, use_cache=False)
         _, hidden = self._run_without_head({"input_ids": row})
         expected = finish_logits(ramp, self._config)
@@ -233,7 +233,7 @@ class TargetLoss:
         if not (same_shapes and torch.allclose(own.logits.float(), expected, atol=1e-3)):
             return "the model changes its logits in a way of its own"
         if getattr(own, "aux_loss", None) is not None:
-            with patch.object(head, "forward", lambda hidden: torch.zeros_like(ramp)):
+            with overridden(head, forward=lambda hidden: torch.zeros_like(ramp)):
                 own = self.model(input_ids=row, labels=row, use_cache=False)
             if abs(own.loss - torch.tensor(head.out_features).log() - self._auxiliary(own)) > 1e-4:
                 return "the model weighs its auxiliary loss in a way of its own"

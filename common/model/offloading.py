@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -21,6 +20,8 @@ from common.freezing.host import HostAllocator
 from common.freezing.layers import find_blocks
 from common.freezing.storage import LazyWeight
 from common.freezing.streaming import in_backward
+
+from .overrides import overridden
 
 # Classes that treat each token alone. `TargetLoss` checks that they do.
 _TOKENWISE = re.compile("(MLP|MoeBlock|MoE|Norm)$")
@@ -111,8 +112,9 @@ class Chunks:
         runs = dict.fromkeys([*map(model.get_submodule, names), *norms], self._run)
         with contextlib.ExitStack() as stack:
             for module, run in (runs | {model.get_input_embeddings(): self._embed}).items():
-                stack.enter_context(patch.object(module, "forward", functools.partial(run, module, module.forward)))
-                stack.enter_context(_without_checkpoint(module))  # older transformers puts it around `forward`
+                forward = functools.partial(run, module, module.forward)
+                # Older transformers puts the module's own checkpoint around `forward`.
+                stack.enter_context(overridden(module, forward=forward, gradient_checkpointing=False))
             yield
 
     def parts_of(self, hidden: torch.Tensor) -> list[torch.Tensor]:
@@ -137,7 +139,7 @@ class Chunks:
         def run_chunk(index: int, part: torch.Tensor) -> torch.Tensor:
             own_args, own_options = tree_map_only(torch.Tensor, functools.partial(self._cut, index), (args, options))
             own_options |= {name: value for name, value in self.options[index].items() if name in options}
-            with _without_checkpoint(module), self._in_stretches(module):  # this is its checkpoint
+            with overridden(module, gradient_checkpointing=False), self._in_stretches(module):  # this is its checkpoint
                 return forward(self.offloader.fetch(part), *own_args, **own_options)
 
         outputs = []
@@ -163,7 +165,7 @@ class Chunks:
         with contextlib.ExitStack() as stack:
             for part in block.children():
                 if _TOKENWISE.search(type(part).__name__):
-                    stack.enter_context(patch.object(part, "forward", functools.partial(run, part.forward)))
+                    stack.enter_context(overridden(part, forward=functools.partial(run, part.forward)))
             yield
 
     def _cut(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
@@ -181,10 +183,6 @@ class Chunks:
         whole = _Moved.apply(lazy_cat, lambda gradient: expanded(gradient).split(self.sizes, self.dim), *parts)
         whole.chunks = parts
         return whole
-
-
-def _without_checkpoint(module: nn.Module) -> contextlib.AbstractContextManager:
-    return patch.object(module, "gradient_checkpointing", False, create=True)
 
 
 class _Moved(torch.autograd.Function):
