@@ -31,8 +31,7 @@ class StoragePolicy:
         # Under Adafactor an active weight needs no master, so it can be offloaded too, with its gradient.
         can_offload_active = bool(args.frozen_device) and args.factored and not args.secondary_device
         self.offloads_active = can_offload_active and args.offload_active is not False
-        # An embedding's gradient is then sparse, and the head adds its own straight to the step's sum.
-        self.lean_embeddings = args.factored and not (args.fsdp or args.stock_forward)
+        self.lean_embeddings = args.factored and not (args.fsdp or args.stock_forward)  # sparse gradients; see Weights
 
         # Of the export, and of every parameter that is not packed.
         self.dtype = self.autocast_dtype

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import operator
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -23,7 +22,7 @@ from .layers import head_names, parameter_aliases, replace_parameter
 from .policy import StoragePolicy
 from .settings import Settings
 from .sharding import local_part, own_part, shard_model
-from .storage import PIECE, LazyWeight, QuantisedWeight, lazy_weight, round_into
+from .storage import LazyWeight, QuantisedWeight, lazy_weight, round_into
 from .streaming import Streamer
 
 
@@ -63,11 +62,11 @@ class Weights:
         self.trained_rows = {name: sorted(rows) for name, rows in (trained_rows or {}).items()}
         self.stored_weights: dict[str, torch.Tensor] = {}
         self.codes: dict[str, QuantisedWeight] = {}
-        self._gradient_scale = 1.0  # still to be applied to the masters' gradients
+        self.gradient_scale = 1.0  # still to be applied to the masters' gradients
         self._hooks: dict[str, torch.utils.hooks.RemovableHandle] = {}
         self.host, self._ram = (backend.allocator(place, args.output_dir) for place in (args.frozen_device, "cpu"))
         self._scratch = backend.allocator(self.policy.gradient_device, args.output_dir)
-        self.uploads, self._downloads = backend.copier(self.device), backend.copier(self.device)
+        self.uploads, self.downloads = backend.copier(self.device), backend.copier(self.device)
 
         blocks = list(blocks)
         for parameter in model.parameters():
@@ -125,7 +124,7 @@ class Weights:
             raise misuse("No optimizer.step came before weights.write_back (optimizer.zero_grad skips one on purpose)")
         self.calls.note("weights.write_back")
         self.guard_model_gradients(False)
-        self.step, self._gradient_scale = step, 1.0
+        self.step, self.gradient_scale = step, 1.0
         self.drop_copies()
         for name, master in self.masters.items():
             master.grad = None
@@ -153,33 +152,11 @@ class Weights:
         """Multiply the masters' gradients by `factor`. Offloaded ones change only as the update uploads them."""
         self.calls.note("weights.scale_gradients")
         if self.policy.offloads_active:
-            self._gradient_scale *= float(factor)
+            self.gradient_scale *= float(factor)
             return
         for master in self.masters.values():
             if master.grad is not None:
                 master.grad.mul_(float(factor))
-
-    def gradients_to_apply(self, gradients: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-        """The masters' `gradients`, one at a time, where the update is computed. The next is on its way meanwhile."""
-        self.drop_copies()
-        if self.policy.offloads_active:
-            sources = (getattr(gradient, "source", gradient) for gradient in gradients)
-            uploaded, scale = self.uploads.prefetched(sources, self.transfer_bytes), self._gradient_scale
-            # A generator would hold one gradient on the device while the next arrives.
-            return uploaded if scale == 1 else map(operator.methodcaller("mul_", scale), uploaded)
-        return (gradient.to(self.master_device) for gradient in gradients)
-
-    def pieces_to_update(self, weight: torch.Tensor) -> Iterator[torch.Tensor]:
-        """A master in flat pieces, to change in place. Those of an offloaded one visit the device, and go back."""
-        pieces = weight.view(-1).split(PIECE)
-        if not (self.uploads.enabled and self.policy.offloads_active and weight.is_cpu):
-            yield from pieces
-            return
-        for piece, copy in zip(pieces, self.uploads.prefetched(pieces), strict=True):
-            yield copy
-            self._downloads.download(copy, piece)
-            self._downloads.wait(copy.nbytes)
-        self._downloads.wait()
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """The masters, and the weights that a checkpoint's model does not hold exactly, or under --fsdp at all."""
@@ -300,8 +277,8 @@ class Weights:
             leaves_device = self.uploads.enabled and stored.is_cpu and not weight.is_cpu
             writes = self.host.writes or self._stays_on_device(name)
             if writes and leaves_device and weight.dtype == stored.dtype:
-                self._downloads.download(weight, stored)
-                self._downloads.wait()
+                self.downloads.download(weight, stored)
+                self.downloads.wait()
             elif writes:
                 round_into(stored, weight, seed, self.device)
             self.host.barrier()
@@ -352,7 +329,7 @@ class Weights:
             self.gradients[name] = GradientSum(weight.shape, self.device, rows=self._own_rows(name, self.device))
         elif is_offloaded and self.uploads.enabled:
             sizes = self._block_size, self.transfer_bytes
-            self.gradients[name] = OffloadedGradientSum(weight.shape, self._scratch, self._downloads, *sizes)
+            self.gradients[name] = OffloadedGradientSum(weight.shape, self._scratch, self.downloads, *sizes)
         else:
             on_disk = is_offloaded and self.policy.gradient_device == "disk"
             self.gradients[name] = GradientSum(weight.shape, self.device, self._scratch if on_disk else None)

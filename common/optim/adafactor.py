@@ -50,14 +50,10 @@ class Adafactor(torch.optim.Optimizer):
             for key, value in state_dict["state"].get(number, {}).items():
                 self.state[weight][key] = value.to(weight.device, copy=True) if torch.is_tensor(value) else value
 
+    @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        self._update_all()
-        return loss
-
-    @torch.no_grad()
-    def _update_all(self) -> None:
         updates: list[Any] = [
             (weight, group, role)
             for weight, group, role in self.placement.roles(self.param_groups, self.state)
@@ -69,6 +65,7 @@ class Adafactor(torch.optim.Optimizer):
         gradients = self.placement.gradients_to_apply(values)
         for weight, group, role in updates:
             self._update(weight, role, next(gradients), group["lr"], group["weight_decay"])
+        return loss
 
     def _update(self, weight: Any, role: Role, gradient: torch.Tensor, lr: float, weight_decay: float) -> None:
         """`gradient` has the rows that were seen, if the weight's own is sparse."""

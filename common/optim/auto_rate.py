@@ -4,6 +4,7 @@ Neither a model's width nor the size of its weights tells which rate suits it: t
 KL divergence that one step causes carries over far better. It grows as the square of the rate.
 """
 
+import copy
 import math
 import statistics
 from collections import deque
@@ -15,9 +16,11 @@ import torch.nn.functional as F
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 
+from common.base import UsageError
 from common.freezing import Weights
 
 from .sampling import free_samples
+from .schedule import MEASURED_STEPS
 
 SAMPLES, SAMPLE_TOKENS = 8, 32
 UNSTEADY_TOKENS = 4  # at the start of a row, where predictions move tens of times as far as elsewhere
@@ -29,6 +32,7 @@ DIVERGENCE_SCALE = 4.0
 SMALL_STEP = 128  # targets
 MOST_GROWTH = 6.0  # of the rate in one step
 _FIRST_STEP = 0.03  # the most that it changes a layer's output, as a share of it
+_LOWEST_FACTOR = 0.1  # earlier in a long warm-up, a step moves the predictions less than rounding does
 
 TokenLoss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -168,6 +172,53 @@ class AutoRate:
         if steps == schedule.measured_steps:
             record["settled"], self.is_measuring = True, False
             del self._task, self._samples  # and with them their predictions
+
+
+class SampledRate:
+    """`LeanOptimizer`'s lr="auto". It sees no rows, so it measures its first steps on the model's own samples alone.
+
+    Call `before_update` and `after_update` around each one.
+    """
+
+    def __init__(self, weights: Weights, total_steps: int) -> None:
+        self._weights, self._total_steps = weights, total_steps
+        self._state: dict[str, Any] = {"rate": first_rate(weights), "steps": 0, "probe": {}}
+        self._probe: Probe | None = None
+
+    @property
+    def rate(self) -> float:
+        return self._state["rate"]
+
+    def before_update(self, group: dict[str, Any]) -> None:
+        """`group` is one that the loop schedules. Its "lr" is a factor of the rate."""
+        if not self._state["probe"] and group["lr"] < _LOWEST_FACTOR:
+            peak = group.get("max_lr", group.get("initial_lr", group["lr"]))  # as torch's schedulers note it
+            if 0 < peak < _LOWEST_FACTOR:
+                raise UsageError(
+                    f'With lr="auto", the loop sets a factor of the measured rate, and {peak:g} would hardly train. '
+                    "Use a torch scheduler that peaks at 1, or give LeanOptimizer a number as lr."
+                )
+            return
+        # Not earlier, since a resumed run may load its weights after its optimizer.
+        if self._probe is None and self._state["steps"] < MEASURED_STEPS:
+            self._probe = sample_probe(self._weights, self._state["probe"])
+
+    def after_update(self, learning_rate: float) -> None:
+        if self._probe is None:
+            return
+        state, squared_rates = self._state, self._state["probe"]["squared_rates"]
+        self._probe.observe(learning_rate)
+        if state["probe"]["squared_rates"] > squared_rates:  # the step moved the predictions
+            state["rate"] = min(usual_rate(self._probe, self._total_steps), MOST_GROWTH * state["rate"])
+            state["steps"] += 1
+        if state["steps"] == MEASURED_STEPS:
+            self._probe = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self._state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state, self._probe = copy.deepcopy(state), None
 
 
 def first_rate(weights: Weights) -> float:

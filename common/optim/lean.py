@@ -21,11 +21,11 @@ from common.freezing.layers import blocks_of, find_stacks
 from common.freezing.storage import LazyWeight
 
 from .adafactor import Spectral
+from .auto_rate import SampledRate
 from .gradient_view import GradientViews
 from .groups import decay_groups
 from .optimizer import RotatingOptimizer
 from .refusals import PRECISIONS, refuse_wrappers, require_same_parameters, require_trainable
-from .sampled_rate import SampledRate
 
 
 class LeanOptimizer(torch.optim.Optimizer):

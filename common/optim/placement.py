@@ -1,5 +1,6 @@
 """The little that Adafactor needs to know about where its weights are."""
 
+import operator
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -65,10 +66,27 @@ class MasterPlacement(Placement):
                 yield master, group, Role(seed, weights.parameters[name].shape, name in self._embeddings)
 
     def gradients_to_apply(self, gradients: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-        return self.weights.gradients_to_apply(gradients)
+        """The masters' `gradients`, one at a time, where the update is computed. The next is on its way meanwhile."""
+        weights = self.weights
+        weights.drop_copies()
+        if weights.policy.offloads_active:
+            sources = (getattr(gradient, "source", gradient) for gradient in gradients)
+            uploaded, scale = weights.uploads.prefetched(sources, weights.transfer_bytes), weights.gradient_scale
+            # A generator would hold one gradient on the device while the next arrives.
+            return uploaded if scale == 1 else map(operator.methodcaller("mul_", scale), uploaded)
+        return (gradient.to(weights.master_device) for gradient in gradients)
 
-    def pieces_to_update(self, weight: torch.Tensor) -> Iterator[torch.Tensor]:
-        return self.weights.pieces_to_update(weight)
+    def pieces_to_update(self, master: torch.Tensor) -> Iterator[torch.Tensor]:
+        """A master in flat pieces, to change in place. Those of an offloaded one visit the device, and go back."""
+        weights, pieces = self.weights, master.view(-1).split(PIECE)
+        if not (weights.uploads.enabled and weights.policy.offloads_active and master.is_cpu):
+            yield from pieces
+            return
+        for piece, copy in zip(pieces, weights.uploads.prefetched(pieces), strict=True):
+            yield copy
+            weights.downloads.download(copy, piece)
+            weights.downloads.wait(copy.nbytes)
+        weights.downloads.wait()
 
     def summed_over_shards(self, values: torch.Tensor) -> torch.Tensor:
         if not self.weights.policy.sharded:

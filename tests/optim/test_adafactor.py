@@ -56,7 +56,6 @@ def step_in_place(values, gradient, optim, lr):
 
 def use_pieces_of(size, monkeypatch):
     monkeypatch.setattr(adafactor, "PIECE", size)
-    monkeypatch.setattr("common.freezing.weights.PIECE", size)
     monkeypatch.setattr("common.optim.placement.PIECE", size)
 
 
