@@ -27,7 +27,7 @@ class Ema:
         device = named_device(args.ema_device, "ema_device", weights.device)
         # All at once, so that memory stays flat and a lack of it shows at start.
         self._shadows: dict[str, torch.Tensor] = {}
-        self._writes = device.type != "cpu" or weights.host.writes  # on the host, ranks may share the shadows
+        self._writes = device.type != "cpu" or weights.host.writes  # in RAM, ranks may share the shadows
         for name in names if self.enabled else ():
             if device.type == "cpu":
                 self._shadows[name] = weights.host.copy(weights.trainable_part(name), torch.float32, shared=True)

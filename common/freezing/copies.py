@@ -1,4 +1,4 @@
-"""Copies between the host and the device that neither the device nor the calling thread has to wait for."""
+"""Copies between RAM and the device that neither the device nor the calling thread has to wait for."""
 
 import collections
 import contextlib
@@ -14,13 +14,13 @@ import torch
 
 from common.base.devices import GPU_TYPES
 
-_WITHOUT_STREAMS = ("mps",)  # where the calling thread copies. Its memory is the host's, so that is quick
+_WITHOUT_STREAMS = ("mps",)  # where the calling thread copies. Its memory is RAM, so that is quick
 _STAGING_BYTES = (1 << 24, 1 << 20)  # of each of two buffers. Powers of two, since pinned memory rounds up to them
 _PIECES, _SMALLEST_PIECE = 8, 1 << 19  # of a copy, of which one piece is staged while another is on the bus; in bytes
 
 
 def streams_of(device: torch.device) -> Any:
-    """`torch.cuda` or its like. None where the host computes, and nothing needs to be copied."""
+    """`torch.cuda` or its like. None where the CPU computes, and nothing needs to be copied."""
     return torch.get_device_module(device) if device.type in GPU_TYPES else None
 
 
@@ -77,7 +77,7 @@ class Copier:
             self._reader.submit(source.detach().view(-1).view(torch.uint8)[:: mmap.PAGESIZE].numpy().max)
 
     def download(self, source: torch.Tensor, target: torch.Tensor, add: bool = False) -> None:
-        """Copy or add `source` to `target` on the host. Neither may be used before `wait`, except by this copier."""
+        """Copy or add `source` to `target` in RAM. Neither may be used before `wait`, except by this copier."""
         source = source.detach().contiguous()
         self._downloads.append(Transfer(source, self._start(target, source, "add" if add else "down")))
 
@@ -101,7 +101,7 @@ class Copier:
 
     @torch.inference_mode()  # the caller's mode does not reach this thread, and this one may write to any tensor
     def _copy(self, target: torch.Tensor, source: torch.Tensor, kind: str, queued: Any) -> None:
-        """The host fills or empties one buffer while the other is on the bus."""
+        """The CPU fills or empties one buffer while the other is on the bus."""
         buffers = [buffer.view(source.dtype) for buffer in self._staging]
         size = min(len(buffers[0]), max(math.ceil(source.numel() / _PIECES), _SMALLEST_PIECE // source.itemsize))
         pieces = (tensor.view(-1).split(size) for tensor in (target, source))

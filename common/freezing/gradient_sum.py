@@ -96,7 +96,7 @@ class GradientSum:
 
 
 class OffloadedGradientSum(GradientSum):
-    """A sum on the host, whose terms are downloaded while the device goes on."""
+    """A sum in RAM or on the disk, whose terms are downloaded while the device goes on."""
 
     _host: HostAllocator
 

@@ -1,4 +1,4 @@
-"""Host tensors in memory, or in working files whose pages the system takes back when it needs them."""
+"""CPU tensors in RAM, or in working files whose pages the system takes back when it needs them."""
 
 import contextlib
 import mmap
@@ -17,7 +17,7 @@ from common.base.devices import prefer_huge_pages
 
 
 class HostAllocator:
-    """Makes tensors in `place`: `disk` for files in `folder`, and otherwise memory.
+    """Makes tensors in `place`: `disk` for files in `folder`, and otherwise RAM.
 
     A working file vanishes with its tensor, even if the process is killed. Where there is a `place`, a machine's
     ranks can share a tensor. All must then ask for it, and only one of them `writes` to it.

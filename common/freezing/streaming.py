@@ -12,7 +12,7 @@ def in_backward() -> bool:
 
 
 class Streamer:
-    """Keeps two `units` of weights on the device: the one in use, and the next. `sources` are the weights on the host.
+    """Keeps two `units` of weights on the device: the one in use, and the next. `sources` are the offloaded weights.
 
     The units are the blocks in order, and then the head. Each upload gets a new device tensor, so a weight that
     something still holds is never overwritten. The next unit whose weights are `on_disk` is read further ahead, so

@@ -27,7 +27,7 @@ from .streaming import Streamer
 
 
 class Weights:
-    """Puts a host model on its device, all frozen, and gives fp32 masters to the parameters that are activated.
+    """Moves a model to its device, all frozen, and gives fp32 masters to the parameters that are activated.
 
     The model computes with its stored weights. The optimizer updates `masters`, and `write_back` rounds them
     into the model. An fp32 weight on the compute device is its own master, and so is any matrix under Adafactor.
@@ -143,7 +143,7 @@ class Weights:
             self.parameters[name].grad = MovedGradient(self.parameters[name]) if guarded else None
 
     def set_gradient(self, name: str, gradient: torch.Tensor) -> None:
-        """An offloaded gradient waits on the host for its update, even if its master is on the device."""
+        """An offloaded gradient stays offloaded until its update, even if its master is on the device."""
         master = self.masters[name]
         waits = self.policy.offloads_active and name in self._offloaded and gradient.device != master.device
         master.grad = lazy_weight(gradient, gradient.dtype, master.device) if waits else gradient.to(master.device)

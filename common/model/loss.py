@@ -27,7 +27,7 @@ from .offloading import Chunks, Offloader
 from .overrides import overridden
 from .probes import PositionWatch, fallback_reason, is_close, sees_ahead
 
-_EVALUATED_AT_ONCE = 1 << 14  # tokens, which is enough arithmetic to hide the upload of the weights
+_EVALUATED_AT_ONCE = 1 << 14  # tokens, which take long enough to hide the upload of the weights
 
 
 def cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -97,7 +97,7 @@ class TargetLoss:
 
         `token_loss(logits, targets)` gets fp32 logits with a row for each of some targets, and returns a loss for
         each, or their sum. It may see a target more than once. If it has parameters named `rows` and `positions`, it
-        also gets, on the host, each target's index in the data set and its index in that row's `input_ids`.
+        also gets, as CPU tensors, each target's index in the data set and its index in that row's `input_ids`.
         In training, a mixture's auxiliary loss is added once for each target, as the model's own mean would.
         """
         loss, auxiliary = self._losses(batch, token_loss, self._chunk_tokens, summed=True)
@@ -136,7 +136,7 @@ class TargetLoss:
         inputs = dict(batch.inputs)
         labels, weights = inputs.pop("labels"), inputs.pop("weights", None)
         is_target = nn.functional.pad(labels[:, 1:] != -100, (1, 0))
-        rows, positions = is_target.nonzero().unbind(1)  # on the host, so the device need not wait
+        rows, positions = is_target.nonzero().unbind(1)  # on the CPU, so the device need not wait
         wanted = inspect.signature(token_loss).parameters
         given = {"positions": positions} if "positions" in wanted else {}
         if "rows" in wanted:

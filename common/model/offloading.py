@@ -1,4 +1,4 @@
-"""Offloads activations to the host, and runs a micro-batch in chunks whose hidden states stay there between blocks."""
+"""Offloads activations to RAM, and runs a micro-batch in chunks whose hidden states stay there between blocks."""
 
 import contextlib
 import functools
@@ -33,7 +33,7 @@ def expanded(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Offloader:
-    """Turns tensors into lazy ones whose values are in the host's memory, or on a CPU, in files in `folder`.
+    """Turns tensors into lazy ones whose values are in RAM, or on a CPU, in files in `folder`.
 
     Tensors come back in the order in which they left, except that backward takes those of forward in reverse. So
     each upload also starts the one that should be next. One copier does both, and an upload follows its download.

@@ -21,7 +21,7 @@ class Adafactor(torch.optim.Optimizer):
     """A second moment for each row and column, no momentum, updates clipped to an RMS of 1, and the rate as given.
 
     No temporary grows with a tensor's size: `step` turns each gradient into its update in place. A gradient may be
-    sparse in its rows. A weight may be a shard, be on the host, or be 16-bit, in which case its update is rounded
+    sparse in its rows. A weight may be a shard, be offloaded, or be 16-bit, in which case its update is rounded
     into it without bias.
     """
 

@@ -46,7 +46,7 @@ class Probe:
 
     def __init__(self, weights: Weights, mean_loss: Callable[[TokenLoss], float], record: dict[str, Any]) -> None:
         self._weights, self._mean_loss, self._record = weights, mean_loss, record
-        self._predictions: deque[torch.Tensor] = deque()  # the last, on the host, in the pieces that the loss gets
+        self._predictions: deque[torch.Tensor] = deque()  # the last, in RAM, in the pieces that the loss gets
         loss, _ = self._measure()
         if "losses" not in record:
             record |= {"losses": [loss], "noise": self._rounding_noise(), "divergence": 0.0, "squared_rates": 0.0}
@@ -83,7 +83,7 @@ class Probe:
         return _of_rank_zero((loss, float(torch.cat(divergences).mean())))
 
     def _rounding_noise(self) -> float:
-        """The divergence that 16-bit arithmetic makes of any change, however small. Call it after `_measure`."""
+        """The divergence that 16-bit rounding makes of any change, however small. Call it after `_measure`."""
         dtype = self._weights.policy.autocast_dtype
         if dtype == torch.float32:
             return 0.0

@@ -77,7 +77,7 @@ def _put_on(total: GradientSum, parameter: torch.Tensor) -> None:
 
 
 class GradientView(torch.Tensor):
-    """A dense fp32 tensor on the parameter's device, to look at. The sum may be sparse, or on the host."""
+    """A dense fp32 tensor on the parameter's device, to look at. The sum may be sparse, or offloaded."""
 
     total: GradientSum
     is_unscaled = False  # by a GradScaler

@@ -38,7 +38,7 @@ def flatten_spectrum(update: torch.Tensor, rows: int, seed: str, summed: _Sum) -
     columns = update.shape[-1]
     if min(rows, columns) < _THINNEST:
         return
-    # Drawn on the host, so that every device and rank finds the same directions.
+    # Drawn on the CPU, so that every device and rank finds the same directions.
     generator = torch.Generator().manual_seed(zlib.crc32(seed.encode()))
     sketch = upload(torch.randn(columns, min(DIRECTIONS, rows, columns), generator=generator), update.device)
     _make_room_for_solver(update.device)
@@ -73,7 +73,7 @@ def _orthonormal(vectors: torch.Tensor) -> tuple[torch.Tensor]:
 
 
 def _solved(solver: Callable[[torch.Tensor], Sequence[torch.Tensor]], matrices: torch.Tensor) -> Sequence[torch.Tensor]:
-    """On the host if the device fails: cuSOLVER may not converge at a low rank, and MPS has no eigh and no fp64."""
+    """On the CPU if the device fails: cuSOLVER may not converge at a low rank, and MPS has no eigh and no fp64."""
     try:
         return solver(matrices)
     except (RuntimeError, TypeError):
@@ -82,7 +82,7 @@ def _solved(solver: Callable[[torch.Tensor], Sequence[torch.Tensor]], matrices: 
 
 @functools.cache
 def _make_room_for_solver(device: torch.device) -> None:
-    """cuSOLVER's first call takes memory from outside torch's cache, which may fill the card after a backward pass."""
+    """cuSOLVER's first call takes memory from outside torch's cache, which may fill the GPU after a backward pass."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
 
