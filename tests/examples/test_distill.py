@@ -75,7 +75,7 @@ def test_a_teacher_that_is_larger_than_the_memory_gives_its_top_tokens(distill, 
     change = {"teacher": tmp_path / "padded", "top_k": 5, "max_steps": 1, "per_device_train_batch_size": 22}
     (line,) = metrics(run(SCRIPT, **distill | change, max_memory="5MB", output_dir=tmp_path / "out"))
     student, teacher = capsys.readouterr().out.split("Teacher:")
-    assert "Chosen: --frozen_device disk" in teacher and "Chosen: --frozen_device" not in student
+    assert teacher.count("--frozen_device disk") == 1 and "--frozen_device" not in student
     wanted = probabilities(padded)[:, :288]
     top, ids = (wanted / wanted.sum(dim=1, keepdim=True)).topk(5)
     own = probabilities(tiny_model("llama")).gather(1, ids)

@@ -305,7 +305,7 @@ def test_too_little_disk_is_refused_before_the_weights_load(flags, tmp_path, ref
     usage = shutil.disk_usage(tmp_path)._replace(free=100_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
     monkeypatch.setattr("common.model.loading.read_model", lambda *args: pytest.fail("the weights were loaded"))
-    monkeypatch.setattr("common.run.plan.fit.size_text", str)
+    monkeypatch.setattr("common.run.plan.refusals.size_text", str)
 
     def needed(save_steps):
         message = refusal(LISA, **flags | {"save_steps": save_steps}, output_dir=tmp_path / "refused")

@@ -14,7 +14,7 @@ from tiny_models import CONFIGS
 
 import train_random_linear
 from common.run import Outline
-from common.run.plan import fit, hardware
+from common.run.plan import hardware, trials
 
 SCRIPT = "train_random_linear"
 ROWS = {"max_length": 64, "per_device_train_batch_size": 4, "eval_dataset_size": 0, "max_steps": 1}
@@ -61,7 +61,7 @@ def test_it_names_the_least_that_fits_and_keeps_to_the_users_flags(planned, caps
     with pytest.raises(SystemExit):
         planned(**flags, max_memory="1KB")
     message = capsys.readouterr().err
-    least = planned(**flags, max_memory=re.search(r"The least is --max_memory (\S+),", message)[1])
+    least = planned(**flags, max_memory=re.search(r"It needs at least --max_memory (\S+GB)", message)[1])
     assert not least["chosen"].keys() & flags.keys()
 
 
@@ -72,9 +72,9 @@ def test_a_run_equals_one_with_the_chosen_flags_and_a_resume_keeps_them(flags, t
     size = json.loads((run(SCRIPT, **flags | lean, output_dir=tmp_path) / "plan.json").read_text())["peak_memory_bytes"]
     fitted = run(SCRIPT, **flags, max_memory=f"{size / 1000}KB", output_dir=tmp_path / "fitted")
     chosen = json.loads((fitted / "checkpoint-5/checkpoint.json").read_text())["chosen"]
-    assert (
-        float(chosen["max_instant_params"]) < 0.6 * 0.0556 and "Chosen: --frozen_device disk" in capsys.readouterr().out
-    )
+    assert float(chosen["max_instant_params"]) < 0.6 * 0.0556
+    said = r"\nFits in: .* of RAM.*\nFrozen weights: .*on disk.*\nTime: about .*\nChosen: .*--frozen_device disk.*"
+    assert "--max_instant_params had to change what is learnt" in re.search(said, capsys.readouterr().out)[0]
     assert chosen.items() <= yaml.safe_load((fitted / "run_config.yaml").read_text()).items()
     assert_same_weights(fitted, run(SCRIPT, **flags | chosen, output_dir=tmp_path / "by hand"))
     resume = {"resume_from_checkpoint": fitted / "checkpoint-5", "output_dir": tmp_path / "resumed"}
@@ -134,7 +134,7 @@ def test_the_disk_is_the_last_place_and_is_not_worn_out_unasked(planned, monkeyp
     on_disk = planned(**limits, max_steps=10)
     assert on_disk["chosen"]["frozen_device"] == "disk" and "gradient_device" not in on_disk["chosen"]
     assert 0.5 < on_disk["disk_write_bytes_per_step"] / (2 * on_disk["active_params"]) <= 1
-    monkeypatch.setattr(fit, "_MOST_WRITES", 9.5 * on_disk["disk_write_bytes_per_step"])
+    monkeypatch.setattr(trials, "_MOST_WRITES", 9.5 * on_disk["disk_write_bytes_per_step"])
     with pytest.raises(SystemExit):
         planned(**limits, max_steps=10)
     assert re.search("At most 9 steps.*Pass --frozen_device disk", capsys.readouterr().err)
@@ -142,7 +142,7 @@ def test_the_disk_is_the_last_place_and_is_not_worn_out_unasked(planned, monkeyp
 
 
 def test_weights_fill_the_gpu_and_then_ram_before_the_disk(planned, monkeypatch):
-    monkeypatch.setattr(fit, "find_speeds", lambda *_: [replace(hardware.RTX_4090, bus_bytes_per_second=1e3)])
+    monkeypatch.setattr(trials, "find_speeds", lambda *_: [replace(hardware.RTX_4090, bus_bytes_per_second=1e3)])
     flags = {"max_batch_tokens": 64, "gradient_checkpointing": True, "max_instant_params": "0"}
     wanted = {"frozen_device": "disk", "gpu_blocks": 1, "ram_blocks": 2}
     by_hand = planned(**flags | wanted)

@@ -48,7 +48,7 @@ def test_a_plan_with_data_has_its_rows_and_the_runs_length(flags, tmp_path, caps
     real = json.loads((run("train_lisa", **flags, output_dir=tmp_path / "run") / "summary.json").read_text())
     assert (planned["steps"], planned["rows_per_step"]) == (10, 4) and planned["longest_row"] > 100
     assert planned["tokens_per_step"] == round(real["train_tokens"] / 10)
-    assert "Example, with targets in" in output and "for 10 step(s), bound by the card" in output
+    assert "Example, with targets in" in output and "for 10 steps" in output and "limited by the GPU" in output
 
 
 def test_the_time_follows_the_arithmetic_the_bus_and_the_disk():

@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
-from common.base.gpu import gpu_device, gpu_memory, gpu_module, gpu_name, limit_allocator
+from common.base.gpu import gpu_device, gpu_memory, gpu_module, gpu_name, gpu_shares_ram, limit_allocator
 from common.base.memory import has_expandable_segments
 from common.model.attention import lacks_kernel
 
@@ -49,6 +50,11 @@ def usable_bytes(limit: float, place: str) -> float:
 def needed_bytes(planned: float, place: str) -> float:
     fixed, slack = _RESERVES[place]
     return (planned + fixed) / (1 - slack)
+
+
+def in_ram(plan: dict[str, Any]) -> int:
+    """What a plan for a GPU takes of the RAM, which on some machines is also the GPU's memory."""
+    return plan["host"]["peak_memory_bytes"] + (plan["peak_memory_bytes"] if gpu_shares_ram() else 0)
 
 
 def free_gpu_bytes() -> int:

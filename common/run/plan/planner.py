@@ -36,7 +36,7 @@ def report_plan(work: Workload, report: list[str]) -> None:
             say("Planning…")
         plan = plan_memory(work)
         plan |= plan_time(work, plan["disk_write_bytes_per_step"])
-        for line in [*report, *describe_plan(plan, work)]:
+        for line in describe_plan(plan, work, report):
             say(line)
         if args.output_dir:
             try:
