@@ -1,12 +1,14 @@
 """What replay adds to a run: rows in each step, and the time and memory to sample them first."""
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import Any
 
+from transformers import GenerationConfig
+
 from common.data import Splits
 from common.data.batches import step_targets
-from common.data.text.template import usable_template
 from common.model.replay import HELD_OUT, PREDICTED_AT_ONCE, pool_size, rows_per_step, written_tokens
 from common.model.samples import LONGEST_ROW, QUESTION_TOKENS, WRITTEN_TOKENS, Writer
 
@@ -36,8 +38,7 @@ class Replayed:
         length, written = 1 + WRITTEN_TOKENS, WRITTEN_TOKENS
         are_chats = False
         if splits:
-            writer = Writer(model, args)
-            writer.template = usable_template(writer.tokenizer)  # a model without weights may not know its stop tokens
+            writer = Writer(_with_stop_tokens(model, args), args)
             are_chats = bool(writer.template)
         if are_chats:
             written += 2 * QUESTION_TOKENS  # shorter questions wait for the longest
@@ -49,3 +50,11 @@ class Replayed:
         shorter = WRITTEN_TOKENS - written_tokens(targets, rows) if rows and not args.replay_dataset else 0
         writers = 1 if args.fsdp else ranks
         return cls(math.ceil(rows / ranks), length - shorter, length, written, math.ceil(sampled / writers))
+
+
+def _with_stop_tokens(model: Any, args: Any) -> Any:
+    """They tell a chat model from a base model with a template, and are read only along with the weights."""
+    model = copy.copy(model)
+    if saved := args.source().json("generation_config.json"):
+        model.generation_config = GenerationConfig(eos_token_id=saved.get("eos_token_id"))
+    return model
