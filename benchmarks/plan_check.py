@@ -67,6 +67,7 @@ CASES = {
     "linear_int8_8bit": Case(_LINEAR, "llama", _RECOMPUTE | _ADAM8 | {"frozen_dtype": "int8"}),
     "linear_nf4": Case(_LINEAR, "llama", {"frozen_dtype": "nf4"}),
     "recipe": Case(_LINEAR, "llama", _RECIPE),
+    "recipe_linear_attention": Case(_LINEAR, "qwen3_5", _RECIPE | {"learning_rate": 1e-3, "max_length": 192}),
     "recipe_bf16_passes": Case(_LINEAR, "llama", _RECIPE | _BF16 | {"max_batch_tokens": 128}),
     "recipe_streamed": Case(_LINEAR, "llama", _RECIPE | _STREAMED),
     "recipe_gradients_on_disk": Case(_LINEAR, "llama", _RECIPE | _STREAMED | {"gradient_device": "disk"}),

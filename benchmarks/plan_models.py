@@ -33,6 +33,11 @@ def _config(kind: str, width: int) -> hf.PreTrainedConfig:
         return hf.GPT2Config(**_IDS, vocab_size=64 * width, n_embd=width, n_layer=6, n_head=4)
     if kind == "mixtral":
         return hf.MixtralConfig(**decoder, num_local_experts=4, num_experts_per_tok=2)
+    if kind == "qwen3_5":
+        heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": width // 4}
+        return hf.Qwen3_5TextConfig(
+            **decoder, **heads, linear_key_head_dim=width // 4, linear_value_head_dim=width // 4
+        )
     return hf.LlamaConfig(**decoder)
 
 
@@ -44,7 +49,7 @@ def word_tokenizer(more_words: Sequence[str] = ()) -> hf.PreTrainedTokenizerFast
 
 
 def save_model(kind: str, width: int, folder: Path, more_words: Sequence[str] = ()) -> None:
-    """`kind` is llama, gpt2, mixtral, llava or clip."""
+    """`kind` is llama, gpt2, mixtral, qwen3_5, llava or clip."""
     processor = word_tokenizer(more_words)
     auto_class = {"llava": hf.AutoModelForImageTextToText, "clip": hf.AutoModel}.get(kind, hf.AutoModelForCausalLM)
     if kind in ("llava", "clip"):

@@ -3,19 +3,21 @@
 import importlib
 import json
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
 from emulator import on_emulator
 from runs import TRAIN_ROWS, run
-from tiny_models import CONFIGS, tiny_model, write_rows
+from tiny_models import CONFIGS, SIZES, tiny_model, write_rows
+from tiny_tokenizers import CHATML, tiny_tokenizer
 from tiny_vlms import TINY_VLMS
-from transformers import LlamaConfig
+from transformers import GenerationConfig, LlamaConfig, Qwen3_5TextConfig
 from transformers.models.llama import modeling_llama
 
 from benchmarks.paper_memory import ARCHITECTURES, plan
 from benchmarks.plan_check import CASES, GPU_CASES, planned_and_measured
-from common.run.plan import hardware, timing, trace
+from common.run.plan import hardware, loops, planner, timing, trace
 
 SMALL = {"max_length": 32, "per_device_train_batch_size": 2, "eval_dataset_size": 0, "mixed_precision": "no"}
 FULL = SMALL | {"method": "full"}
@@ -26,7 +28,9 @@ TOTAL = 2 * EMBEDDINGS + 32 + 4 * BLOCK
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="cuBLAS's workspace is larger than these models")
-@pytest.mark.parametrize("name", ["lisa", "lisa_24gb_recipe", "linear_int8_8bit", "retrieval"])
+@pytest.mark.parametrize(
+    "name", ["lisa", "lisa_24gb_recipe", "linear_int8_8bit", "retrieval", "recipe_linear_attention"]
+)
 def test_plan_is_within_a_tenth_of_a_real_run(name, tmp_path):
     # Its import may log an exception, which pytest would keep with the frames and weights of the run.
     importlib.import_module("bitsandbytes")
@@ -90,6 +94,44 @@ def test_a_trace_with_stand_ins_gives_the_plan_of_a_whole_one(name, more, monkey
     assert any(left_out) and short["busy_seconds"] == pytest.approx(whole["busy_seconds"], rel=0.05)
     assert 1 <= short["peak_memory_bytes"] / whole["peak_memory_bytes"] < 1.1
     assert short["host"] == whole["host"]
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize("name", ["linear_attention", "windowed"])
+def test_a_loop_that_runs_once_gives_the_plan_of_a_whole_trace(name, recomputes, monkeypatch):
+    linear = Qwen3_5TextConfig(**SIZES, head_dim=8, linear_key_head_dim=16, linear_value_head_dim=16)
+    config, runs = linear if name == "linear_attention" else CONFIGS[name](), []
+    flags = FULL | {"max_length": 128, "gradient_checkpointing": recomputes, "eval_dataset_size": 2}
+    measure = loops._measure
+    monkeypatch.setattr(loops, "_measure", lambda *args: runs.append(None) or measure(*args))
+    short = plan(config, flags)
+    monkeypatch.setattr(loops, "_LOOPS", ())
+    whole = plan(config, flags)
+    assert runs and short["activations_from"] == "fake tensors"
+    assert short["phases"] == pytest.approx(whole["phases"], rel=0.02)
+    assert short["busy_seconds"] == pytest.approx(whole["busy_seconds"], rel=0.02)
+
+
+def test_replayed_rows_that_cannot_be_joined_upload_the_weights_again():
+    flags = SMALL | {"frozen_device": "cpu", "optim": "spectral", "max_steps": 4}
+    for name, is_joined in {"llama": True, "convolutional": False}.items():
+        plain, replayed = (plan(CONFIGS[name](), flags | more) for more in ({}, {"replay_weight": 1}))
+        assert (replayed["busy_seconds"]["bus"] / plain["busy_seconds"]["bus"] < 1.1) == is_joined
+
+
+@pytest.mark.parametrize("was_taught", [False, True])
+def test_a_template_makes_a_chat_model_only_if_the_model_stops_at_its_end(was_taught, flags, tmp_path):
+    tokenizer, flags = tiny_tokenizer(CHATML), flags | {"model_name_or_path": tmp_path, "replay_weight": 1}
+    stops = [1, tokenizer.convert_tokens_to_ids("<|im_end|>")][: 1 + was_taught]
+    for part in (tiny_model("llama"), tokenizer, GenerationConfig(eos_token_id=stops)):
+        part.save_pretrained(tmp_path)
+    flags |= {"max_steps": 1, "per_device_train_batch_size": 21}
+    real = json.loads((run("train_lisa", **flags, output_dir=tmp_path / "run") / "summary.json").read_text())["replay"]
+    planned = []
+    with patch.object(planner, "report_plan", lambda work, _: planned.append(work.replayed)):
+        run("train_lisa", **flags, dry_run=True, output_dir=tmp_path / "plan")
+    assert planned[0].rows == real["rows_per_step"]
+    assert (planned[0].longest > 41) == (real["tokens"] > 41 * real["rows"]) == was_taught
 
 
 def test_replay_is_planned():

@@ -53,6 +53,19 @@ class LiveBytes(TorchDispatchMode):
         self.most_offloaded = 0  # of activations
         self.work = Counter[tuple[bool, str]]()  # by whether it is backward's, and by kind
 
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """What runs within it leaves no mark on the peak or the work."""
+        before, self.times = (self.peak, self.work.copy(), self.times), 1
+        try:
+            yield
+        finally:
+            self.peak, self.work, self.times = before
+
+    def held(self) -> int:
+        """The device's bytes now."""
+        return self._device.total()
+
     def fake(self, shape: Any, dtype: torch.dtype, part: str) -> torch.Tensor:
         with _disable_current_modes():
             tensor = self._as_fake(torch.empty(shape, dtype=dtype, device="meta"))
@@ -134,29 +147,29 @@ class LiveBytes(TorchDispatchMode):
         if _is_view(op):
             with in_kernel_invocation_manager(self._fakes):
                 result = op(*args, **kwargs)
-            return _map_tensors(self._as_fake, result)
+            return map_tensors(self._as_fake, result)
         key = op, _layout(args), _layout(tuple(kwargs.values()))
         if key not in _results:
             result = op(*args, **kwargs)
             if key[1:] == (_layout(args), _layout(tuple(kwargs.values()))):  # unless it reshapes an argument
-                _results[key] = _map_tensors(_on_meta, result)
+                _results[key] = map_tensors(on_meta, result)
             return result
         if op._schema.is_mutable:
             return kwargs.get("out", args[0])
-        return _map_tensors(lambda known: self._as_fake(_on_meta(known)), _results[key])
+        return map_tensors(lambda known: self._as_fake(on_meta(known)), _results[key])
 
-    def _as_fake(self, on_meta: torch.Tensor) -> torch.Tensor:
-        return on_meta if isinstance(on_meta, FakeTensor) else FakeTensor(self._fakes, on_meta, torch.device("cpu"))
+    def _as_fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if isinstance(tensor, FakeTensor) else FakeTensor(self._fakes, tensor, torch.device("cpu"))
 
 
-def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], result: Any) -> Any:
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], result: Any) -> Any:
     """An operation's result is flat, and torch's `tree_map` would take a tenth of a trace's time."""
     if isinstance(result, list | tuple):
-        return [_map_tensors(function, one) for one in result]
+        return [map_tensors(function, one) for one in result]
     return function(result) if isinstance(result, torch.Tensor) else result
 
 
-def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+def on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 

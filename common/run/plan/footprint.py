@@ -22,6 +22,7 @@ from .workload import Workload
 
 PACKED_BYTES = {"bf16": 2, "fp16": 2, "int8": 1 + 4 / INT8_ROW, "nf4": 1 / 2 + 4 / 64}  # codes and their scales
 Usage = dict[str, Counter[str]]  # bytes by place and part
+_STATES_IN_USE = 10  # the fp32 temporaries of one block's linear attention on a short prompt, in sizes of its state
 
 
 class Footprint:
@@ -95,13 +96,15 @@ class Footprint:
         return usage
 
     def _generation_bytes(self, tokens: int) -> int:
-        """For one row: keys and values, and some fp32 copies of one token's logits."""
+        """For one row: keys and values, linear attention's states, and some fp32 copies of one token's logits."""
         text = self._work.model.config.get_text_config()
         head_size = getattr(text, "head_dim", None) or text.hidden_size // getattr(text, "num_attention_heads", 1)
         heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 1)
         heads = text.num_hidden_layers * heads + getattr(text, "num_attention_heads", 1)  # one block's are repeated
         each_token = 2 * heads * head_size * self._policy.compute_dtype.itemsize
-        return tokens * each_token + 3 * 4 * text.vocab_size
+        sides = [getattr(text, f"linear_{side}", 0) for side in ("num_value_heads", "key_head_dim", "value_head_dim")]
+        states = (getattr(text, "layer_types", None) or []).count("linear_attention") + _STATES_IN_USE
+        return tokens * each_token + 4 * states * math.prod(sides) + 3 * 4 * text.vocab_size
 
     def probing(self, active: set[str], peak: Counter[str]) -> Usage:
         """--learning_rate auto runs a few rows after an update, and keeps the log-probabilities of their targets."""

@@ -32,7 +32,8 @@ def use_stand_ins(model: nn.Module, work: Workload, active: set[str], memory: Li
     groups = defaultdict[Any, list[str]](list)
     for name in work.blocks:
         is_recomputed = getattr(model.get_submodule(name), "gradient_checkpointing", False)
-        runs = name == work.blocks[0] or excess[name] > 0 or (active and not is_recomputed)
+        # The first and the last block meet other weights: the head arrives while the last one runs.
+        runs = name in (work.blocks[0], work.blocks[-1]) or excess[name] > 0 or (active and not is_recomputed)
         groups[name if runs else (work.block_kinds[name], name in has_backward)].append(name)
     for first, *others in (map(model.get_submodule, group) for group in groups.values()):
         _wrap(first, functools.partial(_counted, memory, 1 + len(others)))

@@ -48,7 +48,7 @@ def estimate_step(work: Workload, disk_writes: int, speeds: Speeds) -> dict[str,
 def _pass(work: Workload, speeds: Speeds, backward: bool) -> _Phase:
     """A step's forward or backward passes."""
     args, trace = work.args, find_trace(work, work.heaviest_periods[0], work.micro_batch_rows)
-    tokens, micro_batches = work.step_tokens + work.replayed.rows * work.replayed.length, work.micro_batches
+    tokens, micro_batches = work.step_tokens + work.replayed.rows * work.replayed.length, work.passes
     scale = tokens / (trace.rows * work.row_tokens)
     if getattr(args, "grad_cache", False):
         scale *= 4 / 3  # forward runs twice

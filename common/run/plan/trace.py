@@ -37,6 +37,7 @@ from common.model.loss import TargetLoss
 
 from .fake_tensors import LiveBytes, gpu_kernels
 from .hardware import attention_kernels
+from .loops import measured_loops
 from .stand_ins import repeating, use_stand_ins
 from .workload import PLACEMENT_FLAGS, Workload
 
@@ -66,7 +67,7 @@ def find_trace(work: Workload, active: set[str], rows: float) -> Trace:
     flags = {flag.name: getattr(work.args, flag.name) for flag in fields(work.args) if flag.name not in ignored}
     if work.on_gpu:  # to which RAM and the disk are the same
         flags |= {"frozen_device": bool(work.args.frozen_device), "gradient_device": None}
-    key = repr(flags), frozenset(active), rows, bool(active) and work.data_rows < work.step_rows
+    key = repr(flags), frozenset(active), rows, bool(active) and work.sums_gradients
     if key not in work.outline.traces:
         work.outline.traces[key] = _new_trace(work.changed(dict.fromkeys(PLACEMENT_FLAGS)), active, rows)
     return work.outline.traces[key]
@@ -87,7 +88,7 @@ def least_trace(work: Workload, active: set[str], rows: float) -> Trace:
 
 
 def _new_trace(work: Workload, active: set[str], rows: float) -> Trace:
-    ways = [(False, False)] if work.image_side else [(True, True), (True, False), (False, False)]
+    ways = [(False, True), (False, False)] if work.image_side else [(True, True), (True, False), (False, False)]
     for join, shortened in ways:
         logging.disable(logging.ERROR)  # fake tensors log each failure at length
         try:
@@ -111,8 +112,8 @@ def _new_trace(work: Workload, active: set[str], rows: float) -> Trace:
 class _UncheckedLoss(TargetLoss):
     """Takes the short cuts whose checks need values. Full rows take about as much memory joined as padded."""
 
-    def __init__(self, known: dict[Any, Any], *arguments: Any) -> None:
-        self._known = known
+    def __init__(self, work: Workload, *arguments: Any) -> None:
+        self._known, self._may_join = work.outline.traces, work.joins_rows
         super().__init__(*arguments)
 
     def _check_head(self, row: torch.Tensor) -> str:
@@ -121,7 +122,7 @@ class _UncheckedLoss(TargetLoss):
         return self._known["head"]
 
     def _check_joining(self, row: torch.Tensor, max_length: float) -> str:
-        return "" if self._own_attention in JOINED_ATTENTION else "no joined rows"
+        return "" if self._may_join and self._own_attention in JOINED_ATTENTION else "no joined rows"
 
     def _check_chunks(self, row: torch.Tensor) -> str:
         return "it has an auxiliary loss" if getattr(self._config, "output_router_logits", False) else ""
@@ -172,7 +173,7 @@ class _FakeCopier(Copier):
 
 
 class MemoryTrace:
-    """One rank's model without contents. Its methods work within `running()`. For `shortened`, see stand_ins.py."""
+    """One rank's model without contents. Its methods work within `running()`. `shortened`: stand_ins.py, loops.py."""
 
     def __init__(self, work: Workload, join: bool, shortened: bool = False) -> None:
         self._work, self._join, self._shortened, self.memory = work, join, shortened, LiveBytes()
@@ -199,6 +200,7 @@ class MemoryTrace:
                 patch.multiple(offloading, HostAllocator=host, Copier=self._copier),
                 *([patch.object(nn.functional, "embedding", _embed)] if is_sparse else []),
                 patch.object(head, "piecewise_losses", losses),
+                *(measured_loops(self._model, memory, work.outline.traces) if self._shortened else ()),
                 *(self._as_on_gpu() if work.on_gpu else ()),
                 memory,
             ):
@@ -217,7 +219,7 @@ class MemoryTrace:
         for name in active:
             self._watch_gradient(name)
         earlier = []  # the sums that the step's earlier micro-batches leave
-        for name in active if work.data_rows < work.step_rows else ():
+        for name in active if work.sums_gradients else ():
             if name not in work.sparse_gradient_sizes:
                 self.weights.gradients[name].add(
                     memory.fake(self.weights.masters[name].shape, torch.float32, "gradients")
@@ -227,7 +229,7 @@ class MemoryTrace:
                 earlier.append(memory.fake(work.gradient_sizes[name], torch.float32, "gradients"))
         memory.work.clear()
         self.loss(batch).backward()
-        if work.data_rows >= work.step_rows:  # otherwise their sums are among the earlier micro-batches'
+        if not work.sums_gradients:  # otherwise their sums are among the earlier micro-batches'
             memory.peak["gradients"] += 4 * work.own_elements(
                 left_out - work.offloaded if work.policy.offloads_active else left_out
             )
@@ -243,7 +245,8 @@ class MemoryTrace:
         """
         work = self._work
         first_of_kind = {work.block_kinds[block]: block for block in reversed(work.blocks)}
-        whole = {*work.blocks[:3], *first_of_kind.values()}
+        towers = itertools.groupby(work.blocks, key=lambda block: block.rpartition(".")[0])
+        whole = {*first_of_kind.values(), *(block for _, tower in towers for block in itertools.islice(tower, 3))}
         matrices = {name for name in active if name in work.offloaded and work.block_of[name]}
         training = [block for block in work.blocks if block in map(work.block_of.get, matrices)]
         recomputed = {b for b in training[:-1] if getattr(self._model.get_submodule(b), "gradient_checkpointing", 0)}
@@ -266,7 +269,7 @@ class MemoryTrace:
         if work.args.max_chunk_tokens:
             traced_rows = min(rows, _TRACED_CHUNKS * math.ceil(work.args.max_chunk_tokens / work.row_tokens))
         batch = self._batch(traced_rows)
-        whole = (1, batch.tokens) if self._join else batch.inputs["input_ids"].shape
+        whole = (1, batch.tokens) if self._join and work.joins_rows else batch.inputs["input_ids"].shape
         self.memory.whole_batch = whole, rows / traced_rows
         return batch, traced_rows
 
@@ -325,9 +328,7 @@ class MemoryTrace:
         rows = None if work.args.fsdp else work.outline.trained_rows  # FSDP reduces whole gradients
         self.weights = Weights(model, args, accelerator, work.blocks, work.outline.linear_layers, rows, backend)
         contrasts = getattr(args, "task", None) == "retrieval"
-        self._target_loss = (
-            None if contrasts else _UncheckedLoss(work.outline.traces, model, args, accelerator, self._join)
-        )
+        self._target_loss = None if contrasts else _UncheckedLoss(work, model, args, accelerator, self._join)
 
     def _batch(self, rows: float) -> Batch:
         with self._autocast():

@@ -57,6 +57,9 @@ class Workload:
             self.length = min(self.splits.longest_row or self.length, args.max_length or self.splits.longest_row)
             self.evaluates = self.splits.eval is not None
         self.row_tokens = self.length * self.outline.sequences_per_row
+        # A run checks this on values. Linear attention convolves over the tokens, so joined rows would leak.
+        in_blocks = (module for block in self.blocks for module in self.model.get_submodule(block).modules())
+        self.joins_rows = not (args.stock_forward or any(isinstance(one, torch.nn.Conv1d) for one in in_blocks))
 
         # What takes long to work out, and is the same under all flags that leave the result as it is.
         method = repr([getattr(args, flag.name) for flag in fields(args) if not flag.metadata.get("may_change")])
@@ -110,8 +113,9 @@ class Workload:
         shapes = defaultdict[str, list](list)
         for name, block in self.block_of.items():
             shapes[block].append((name.removeprefix(block), self.shapes[name]))
-        attention = dict(enumerate(getattr(self.model.config.get_text_config(), "layer_types", None) or []))
-        return {block: (*shapes[block], attention.get(number)) for number, block in enumerate(self.blocks)}
+        layer_types = getattr(self.model.config.get_text_config(), "layer_types", None) or []
+        attention = {str(number): kind for number, kind in enumerate(layer_types)}  # by the number in a block's name
+        return {block: (*shapes[block], attention.get(block.rpartition(".")[2])) for block in self.blocks}
 
     def elements(self, names: Iterable[str]) -> int:
         return sum(self.sizes[name] for name in names)
@@ -127,8 +131,13 @@ class Workload:
     @property
     def micro_batch_rows(self) -> float:
         """The most tokens in a micro-batch, in longest rows. Replayed rows come on top of --max_batch_tokens."""
-        replayed = math.ceil(self.replayed.rows / self.micro_batches) * self.replayed.length
-        return self.data_rows + replayed / self.row_tokens
+        replayed = math.ceil(self.replayed.rows / self.micro_batches) * self.replayed.length / self.row_tokens
+        return self.data_rows + replayed if self.joins_rows else max(self.data_rows, replayed)
+
+    @property
+    def passes(self) -> int:
+        """Over the weights, in a mean step. Replayed rows that cannot be joined run in micro-batches of their own."""
+        return self.micro_batches + (0 if self.joins_rows else min(self.replayed.rows, self.micro_batches))
 
     @property
     def micro_batches(self) -> int:
@@ -136,6 +145,11 @@ class Workload:
         if not self.args.max_batch_tokens:
             return self.args.gradient_accumulation_steps
         return min(math.ceil(self.step_tokens / self.args.max_batch_tokens), self.step_rows)
+
+    @property
+    def sums_gradients(self) -> bool:
+        """Whether a micro-batch can find the gradients of an earlier one."""
+        return self.data_rows < self.step_rows or self.passes > self.micro_batches
 
     @property
     def data_rows(self) -> float:
