@@ -159,4 +159,4 @@ def test_accelerate_launch_runs_two_ranks(flags, tmp_path):
         [*launcher, ROOT / "train_lisa.py", *arguments], env=environment, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("2 sharded rank(s)") == 1
+    assert result.stdout.count("2 sharded processes") == 1
