@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from common.base.devices import flush_allocator
-from common.base.memory import keep_heap
+from common.base.memory import configure_allocator, keep_heap
 
 from .meter import Meter, peer_parser, trainer_settings
 from .rows import read_jsonl, tokenize
@@ -121,6 +121,8 @@ def main() -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model_name_or_path)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     rows = [tokenize(row, tokenizer) for row in read_jsonl(args.dataset)]
+    if not torch.cuda.is_available():
+        configure_allocator(torch.device("cpu"))
     model = _load_model(args)
     flush_allocator(model.device)
     keep_heap()  # as our scripts do on a CPU

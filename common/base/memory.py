@@ -86,7 +86,11 @@ def has_expandable_segments() -> bool:
 
 
 def configure_allocator(device: torch.device) -> None:
-    """Keep CUDA's allocator from splitting its memory into pieces too small to use, unless the user has set it up."""
+    """Keep the allocator from splitting its memory into pieces too small to use, unless the user has set it up."""
+    if device.type == "cpu":
+        # In bf16, two caches keep a kernel for each row length. Each lands in a hole of the heap, which then grows.
+        os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
     if device.type != "cuda" or any(re.fullmatch(r"PYTORCH_(\w+_)?ALLOC_CONF", name) for name in os.environ):
         return
     configure = torch._C._accelerator_setAllocatorSettings  # noqa: SLF001

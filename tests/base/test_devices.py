@@ -139,3 +139,11 @@ def test_what_cannot_work_on_a_gpu_is_refused_in_the_plan(tmp_path, refusal):
     plan = {"model_name_or_path": tmp_path, "dry_run": True, "max_length": 8}
     assert "embed_tokens.weight has 2,147,483,648 elements" in refusal("train_lisa", **plan, optim="adamw_8bit")
     assert "is one GPU" in refusal("train_lisa", **plan, secondary_device="cuda:1", dry_run_processes=2)
+
+
+def test_a_cpu_run_keeps_few_kernels_unless_told_otherwise(flags, tmp_path, monkeypatch):
+    """With the default of 1,024, a run in bf16 grows by a tensor of logits for each new row length."""
+    monkeypatch.delenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", raising=False)
+    monkeypatch.setenv("LRU_CACHE_CAPACITY", "7")
+    run("train_lisa", **flags | {"max_steps": 1}, output_dir=tmp_path)
+    assert (os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"], os.environ["LRU_CACHE_CAPACITY"]) == ("32", "7")
