@@ -13,6 +13,7 @@ from benchmarks.flops import Workload, find_blocks
 from benchmarks.rows import read_jsonl, tokenize
 from common.base.devices import flush_allocator
 from common.base.errors import is_out_of_memory
+from common.base.memory import keep_heap
 from common.freezing.policy import FLOAT_DTYPES
 from common.run import Checkpoints
 
@@ -87,6 +88,8 @@ def _run_trainer(setup: Setup, method: str, rows: int, recomputes: bool) -> Path
     torch.backends.cuda.enable_cudnn_sdp(False)  # as in the scripts
     transformers.set_seed(0)
     model = _peer_model(setup, method)
+    if device.type == "cpu":
+        keep_heap()  # as in the scripts
     blocks = find_blocks(model) if method == "LISA" else {}
     meter = Meter(blocks)
     callbacks = [meter, LisaCallback(list(blocks.values()), n_layers=2, interval=STEPS)] if blocks else [meter]
