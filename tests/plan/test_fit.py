@@ -151,6 +151,15 @@ def test_weights_fill_the_gpu_and_then_ram_before_the_disk(planned, monkeypatch)
     assert planned(**flags, max_memory=device, frozen_device="disk")["chosen"] == {}  # which means all of them
 
 
+def test_sampling_takes_as_many_rows_as_fit_although_training_has_the_peak(planned):
+    flags = {"replay_weight": 1, "max_steps": 100, "frozen_device": "cpu", "offload_active": True}
+    flags |= {"max_batch_tokens": 64, "gradient_checkpointing": True}
+    limit = planned(**flags, sampling_batch_size=1)["peak_memory_bytes"] + 1000
+    rows = planned(**flags, max_memory=f"{limit / 1000}KB")["chosen"]["sampling_batch_size"]
+    fitting, larger = (planned(**flags, sampling_batch_size=count)["peak_memory_bytes"] for count in (rows, rows + 1))
+    assert rows > 3 and fitting <= limit < larger
+
+
 def _run_on_a_card_of(memory, flags):
     import emulated_device
 

@@ -105,11 +105,11 @@ def _memory_table(plan: dict[str, Any], work: Workload) -> list[str]:
 
 
 def _disk(plan: dict[str, Any], work: Workload) -> str:
-    line = f"Disk: the export takes {size_text(plan['export_bytes'])}"
+    line = f"Output: the export takes {size_text(plan['export_bytes'])}"
     line += f", and each checkpoint {size_text(plan['checkpoint_bytes'])}" if work.args.save_steps else ""
     if writes := plan["disk_write_bytes_per_step"]:
-        line += f". Each step writes about {size_text(writes)}"
-        line += f", and the run {size_text(writes * work.steps)}" if work.steps else ""
+        line += f". Working files take about {size_text(writes)} of writes a step"
+        line += f", and {size_text(writes * work.steps)} in the run" if work.steps else ""
     return line
 
 

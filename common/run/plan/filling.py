@@ -41,20 +41,15 @@ def _placed(trials: Trials, flags: Flags) -> Flags:
     if not _places_weights(flags):
         return flags
 
-    def with_most(name: str, most: int, fits: Callable[[Flags], bool]) -> Flags:
-        most = most if trials.is_valid(flags | {name: 1}) else 0
-        count = bisect.bisect(range(1, most + 1), False, key=lambda count: not fits(flags | {name: count}))
-        return flags | {name: count} if count else flags
-
     def leaves_ram(flags: Flags) -> bool:
         is_given = trials.args.max_host_memory or not trials.on_gpu
         return trials.fits(flags) and (bool(is_given) or trials.fullness(flags)[1] <= _MOST_OF_FREE_RAM)
 
     blocks = len(trials.work.blocks)
-    if trials.on_gpu:
-        flags = with_most("gpu_blocks", blocks, trials.fits)
-    if flags["frozen_device"] == "disk":
-        flags = with_most("ram_blocks", 1 + blocks - flags.get("gpu_blocks", 0), leaves_ram)
+    if trials.on_gpu and trials.is_valid(flags | {"gpu_blocks": 1}):
+        flags = _with_most(flags, "gpu_blocks", blocks, trials.fits)
+    if flags["frozen_device"] == "disk" and trials.is_valid(flags | {"ram_blocks": 1}):
+        flags = _with_most(flags, "ram_blocks", 1 + blocks - flags.get("gpu_blocks", 0), leaves_ram)
     return flags
 
 
@@ -83,14 +78,23 @@ def _with_less_work(trials: Trials, flags: Flags) -> Flags:
 
 def _with_more_evaluated(trials: Trials, flags: Flags) -> Flags:
     """Larger batches for evaluation and for sampling."""
-    args = trials.args
-    for name, generates in {"per_device_eval_batch_size": args.eval_generate, "sampling_batch_size": True}.items():
-        most = _GENERATED_ROWS if generates and _streams(trials, flags) else getattr(args, name)
-        if name in flags:
-            if not generates and "max_chunk_tokens" in flags:  # more long rows would gain nothing
-                most = min(most, math.ceil(FULL_TOKENS[trials.machine.kind][1] / trials.work.row_tokens))
-            flags = _largest(trials, [flags | {name: rows} for rows in range(1, most + 1)])
+    args, streams = trials.args, _streams(trials, flags)
+    if "per_device_eval_batch_size" in flags:
+        most = _GENERATED_ROWS if args.eval_generate and streams else args.per_device_eval_batch_size
+        if not args.eval_generate and "max_chunk_tokens" in flags:  # more long rows would gain nothing
+            most = min(most, math.ceil(FULL_TOKENS[trials.machine.kind][1] / trials.work.row_tokens))
+        flags = _largest(trials, [flags | {"per_device_eval_batch_size": rows} for rows in range(1, most + 1)])
+    if "sampling_batch_size" in flags:
+        flags = _with_most(
+            flags, "sampling_batch_size", _GENERATED_ROWS if streams else args.sampling_batch_size, trials.fits
+        )
     return flags
+
+
+def _with_most(flags: Flags, name: str, most: int, fits: Callable[[Flags], bool]) -> Flags:
+    """Exactly the largest count that fits, for a flag that takes no new trace."""
+    count = bisect.bisect(range(1, most + 1), False, key=lambda count: not fits(flags | {name: count}))
+    return flags | {name: count} if count else flags
 
 
 def _in_rows(trials: Trials, flags: Flags, name: str, most_tokens: float) -> Flags:
