@@ -26,6 +26,8 @@ needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 KILLED = getattr(signal, "SIGKILL", signal.SIGTERM)  # on Windows, no handler sees a signal that `os.kill` sends
 KILLED_CODE = KILLED if sys.platform == "win32" else -KILLED
+# Windows has no fixed name for that interface, so gloo takes the host's own address there.
+LOOPBACK = {} if sys.platform == "win32" else {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 def words(flags):
@@ -65,8 +67,6 @@ class Job:
     """A run in `ranks` real processes, joined over gloo. `prepare` is called in each before it starts."""
 
     def __init__(self, script, flags, ranks=1, prepare=None, environment=None):
-        if ranks > 1 and sys.platform == "win32":
-            pytest.skip("several ranks are not tested on Windows")
         port = free_port()
         self.logs = [Path(f"{flags['output_dir']}.{port}.{rank}.log") for rank in range(ranks)]
         self.processes = []
@@ -78,7 +78,7 @@ class Job:
                 "LOCAL_WORLD_SIZE": str(ranks),
                 "MASTER_ADDR": "127.0.0.1",
                 "MASTER_PORT": str(port),
-                "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+                **LOOPBACK,
             }
             variables = {"ACCELERATE_USE_CPU": "true"} | (group if ranks > 1 else {}) | (environment or {})
             self.processes.append(processes.Process(target=_run_as_rank, args=(script, flags, variables, log, prepare)))

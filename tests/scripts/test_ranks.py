@@ -83,7 +83,8 @@ def test_two_ranks_equal_one_process(case, run_once, tmp_path, fsdp):
     assert_close_runs(one, two)
     assert summary(two)["num_processes"] == 2
     assert summary(two)["state_bytes"] <= (0.55 if fsdp else 1) * summary(one)["state_bytes"]
-    assert [path.read_text() for path in tmp_path.glob("two.*.1.log")] == [""]
+    (log,) = tmp_path.glob("two.*.1.log")
+    assert all("[c10d]" in line for line in log.read_text().splitlines())  # torch names each address that fails
 
     # On one process, from what two wrote.
     assert_close_runs(
@@ -136,6 +137,7 @@ def fail_on_the_second_rank():
         train_lisa.reduce_gradients = out_of_memory
 
 
+@needs_linux  # elsewhere gloo runs on libuv, and waits for a rank that has ended
 def test_an_error_on_one_rank_ends_all(flags, tmp_path):
     job = Job("train_lisa", flags | {"output_dir": tmp_path / "out"}, ranks=2, prepare=fail_on_the_second_rank)
     assert job.wait(60) == [1, 1]
