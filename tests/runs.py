@@ -114,7 +114,8 @@ def summary(folder):
 
 
 def saved_weights(folder):
-    return load_file(folder / "model.safetensors")
+    """Copies, since Windows replaces no file while it is mapped."""
+    return {name: weight.clone() for name, weight in load_file(folder / "model.safetensors").items()}
 
 
 def assert_same_weights(first, second, tolerance=0.0):

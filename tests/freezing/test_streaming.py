@@ -103,7 +103,8 @@ def test_it_equals_the_resident_run_and_resumes_exactly(flags, in_bf16, tmp_path
     assert [line["grad_norm"] for line in metrics(streamed)] == pytest.approx(norms, rel=2e-7)
     resume = {"resume_from_checkpoint": streamed / "checkpoint-3", "output_dir": tmp_path / "resumed"}
     assert_same_run(streamed, run(script, **flags | resume))
-    assert sorted(os.listdir(streamed)) == sorted(os.listdir(resident))
+    working = streamed.glob(".working-*") if sys.platform == "win32" else ()  # named there until the process ends
+    assert set(os.listdir(streamed)) - {path.name for path in working} == set(os.listdir(resident))
     assert (base / "model.safetensors").read_bytes() == files
 
 
@@ -266,8 +267,9 @@ def test_lora_leaves_its_base_in_the_models_files(flags, in_bf16, tmp_path, monk
         write_back(weights, step)
         home = weights.stored("model.layers.0.mlp.up_proj.base_layer.weight").data_ptr()
         for mapping in psutil.Process().memory_maps(grouped=False):
-            start, end = (int(address, 16) for address in mapping.addr.split("-"))
-            found.extend([mapping.path] if start <= home < end else [])
+            start = int(mapping.addr.partition("-")[0], 16)
+            size = mapping.rss if sys.platform == "win32" else mapping.size  # psutil's name for it there
+            found.extend([mapping.path] if start <= home < start + size else [])
 
     monkeypatch.setattr(Weights, "write_back", noting)
     flags = flags | UNSCORED | {"model_name_or_path": base, "max_steps": 1, "save_steps": 0}

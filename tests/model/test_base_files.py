@@ -15,7 +15,7 @@ from common.run import Monitor
 
 
 def read(path):
-    return json.loads(path.read_text())
+    return json.loads(path.read_bytes())
 
 
 def edit(path, *removed, **changes):

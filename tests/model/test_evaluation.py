@@ -45,7 +45,7 @@ def test_answers_are_the_same_at_every_batch_size(name, flags, tmp_path):
         room = min(8, getattr(model.config, "max_position_embeddings", 1024) - prompt.shape[1])
         tokens = model.eval().generate(prompt, max_new_tokens=room, do_sample=False, pad_token_id=1)
         expected.append(tokenizer.decode(tokens[0, prompt.shape[1] :], skip_special_tokens=True).strip())
-    answers = (out / "generations/step-0.jsonl").read_text().split("\n")[:-1]
+    answers = (out / "generations/step-0.jsonl").read_text("utf-8").split("\n")[:-1]
     assert [json.loads(line)["answer"] for line in answers] == expected
 
 

@@ -1,6 +1,7 @@
 """No log, picture or late error costs a trained model."""
 
 import json
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -61,6 +62,7 @@ def test_logs_and_pictures_that_fail_are_warnings(job, undisturbed, tmp_path, mo
     for name in ("run_picture", "model_card", "journals.write_answers", "Trackers.turns"):
         monkeypatch.setattr(f"common.run.monitor.{name}", fail)
     monkeypatch.setattr("common.run.monitor.layer_norms", fail)
+    monkeypatch.setattr("common.base.files._WAITS", [])  # Windows refuses a folder as it does a file that is in use
     journal = tmp_path / "metrics.jsonl"
     monkeypatch.setattr(Ema, "update", at_step(1, lambda: (journal.unlink(), journal.mkdir())))
     run("train_lisa", **job, eval_generate=True, max_new_tokens=1, output_dir=tmp_path)
@@ -92,12 +94,12 @@ def test_by_default_no_hour_passes_without_a_checkpoint(flags, tmp_path, monkeyp
 
 
 def test_a_files_name_forges_no_line_and_no_row_is_in_an_event_file(flags, tmp_path, capsys):
-    rows = tmp_path / "a\nforged.jsonl"
+    rows = tmp_path / ("a\nforged.jsonl" if os.name == "posix" else "a\u2028forged.jsonl")  # Windows allows no \n
     rows.write_text(json.dumps({"question": "\f![x](http://host/secret)", "answer": "secret"}))
     flags = flags | {"dataset": rows, "eval_dataset": rows, "max_steps": 1, "report_to": "tensorboard"}
     out = run("train_lisa", **flags, eval_generate=True, max_new_tokens=1, output_dir=tmp_path / "out")
     printed = capsys.readouterr().out
-    assert "forged" in printed and "\nforged" not in printed
+    assert "forged" in printed and not any(line.startswith("forged") for line in printed.splitlines())
     events = [path.read_bytes() for path in out.rglob("events.out.*")]
     assert events and not any(b"secret" in content for content in events)
 

@@ -37,7 +37,7 @@ def out(request, finished, tmp_path):
 
 
 def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def model_in(folder):
@@ -168,7 +168,7 @@ def test_weights_that_no_run_wrote_are_set_aside(job, finished, tmp_path):
 @pytest.mark.parametrize(("method", "target"), [("rename", "out/.moving-model"), ("replace", "out/config.json")])
 def test_a_model_that_was_being_moved_in_is_not_lost(job, finished, tmp_path, monkeypatch, refusal, method, target):
     job = job | {"save_steps": 0, "output_dir": tmp_path / "out"}
-    interrupted(monkeypatch, pathlib.Path, method, lambda path: str(path).endswith(target), **job)
+    interrupted(monkeypatch, pathlib.Path, method, lambda path: path.as_posix().endswith(target), **job)
     assert "already holds" in refusal("train_lisa", **job, seed=1)
     assert_same_weights(finished, tmp_path / "out")
     assert (tmp_path / "out/config.json").exists()

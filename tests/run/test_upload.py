@@ -1,6 +1,7 @@
 """--push_to_hub, against a mock on loopback."""
 
 import json
+import os
 import re
 import shutil
 import socket
@@ -26,7 +27,7 @@ def job(flags, tmp_path):
 
 
 def test_the_model_goes_and_nothing_private(hub, flags, tmp_path):
-    private = tmp_path / "private<h1>`"
+    private = tmp_path / ("private<h1>`" if os.name == "posix" else "private`")  # Windows allows no < in a name
     base = shutil.copytree(flags["model_name_or_path"], private / "private_model")
     (base / "LICENSE").write_text("Terms")
     (base / "README.md").write_text("---\nlicense: other\nlicense_name: own\ndatasets: [private]\n---\nprivate")

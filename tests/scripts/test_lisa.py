@@ -157,7 +157,7 @@ def test_generated_answers_are_scored_after_the_marker(flags, tmp_path, capsys):
     }
     flags = flags | data | {"max_steps": 60, "learning_rate": 2e-2, "max_new_tokens": 20, "report_to": "tensorboard"}
     out = run("train_lisa", **flags, eval_generate=True, output_dir=tmp_path / "out")
-    answers = [json.loads(line) for line in (out / "generations/step-60.jsonl").read_text().splitlines()]
+    answers = [json.loads(line) for line in (out / "generations/step-60.jsonl").read_bytes().splitlines()]
     assert [row["answer"] for row in answers] == ["so #### 1,200", "Yes", "so #### 1,200"]
     assert summary(out)["eval_exact_match"] == 2 / 3 and summary(out)["eval_exact_match_before"] == 0
     assert summary(out)["eval_perplexity"] == pytest.approx(math.exp(summary(out)["eval_loss"]))
