@@ -37,10 +37,6 @@ def say(text: str, stream: TextIO | None = None, end: str = "\n") -> None:
             os.dup2(nowhere.fileno(), stream.fileno())
 
 
-def detail(text: str) -> None:
-    say(Detail(text))
-
-
 def quoted(*words: object) -> str:
     """Words to paste into this system's shell. On Windows, only double quotes suit both cmd and PowerShell."""
     if sys.platform != "win32":

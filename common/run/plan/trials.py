@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from common.args import UsageError
-from common.base.console import detail
+from common.base.console import Detail, say
 from common.base.distributed import on_main
 from common.base.gpu import gpu_module
 from common.data import Splits
@@ -95,7 +95,7 @@ class Trials:
             self._plans[key] = plan_memory(self.workload(flags), traced)
         if len(self.traces) > known:
             needed = needed_bytes(self._plans[key]["peak_memory_bytes"], self.machine.kind)
-            detail(f"  {size_text(needed)} with {as_flags(self.changes(flags)) or 'the flags as they are'}")
+            say(Detail(f"  {size_text(needed)} with {as_flags(self.changes(flags)) or 'the flags as they are'}"))
         return self._plans[key]
 
     def workload(self, flags: Flags) -> Workload:
