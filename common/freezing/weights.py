@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -335,7 +336,7 @@ class Weights:
             self.gradients[name] = GradientSum(weight.shape, self.device, self._scratch if on_disk else None)
         if self._has_lean_gradient(name):
             parameter.gradient_sum = self.gradients[name]  # type: ignore[attr-defined]  # for the head; see head.py
-        self._hooks[name] = parameter.register_post_accumulate_grad_hook(functools.partial(self._collect, name))
+        self._hooks[name] = parameter.register_post_accumulate_grad_hook(weak_hook(self._collect, name))
 
     def _collect(self, name: str, parameter: torch.Tensor) -> None:
         """Accumulate in fp32, whatever the weight's dtype."""
@@ -377,6 +378,12 @@ class Weights:
         checksum = zlib.crc32(" ".join(sorted(names)).encode())
         if self._backend.sum_over_ranks(checksum) != [checksum * self._ranks]:
             raise RunError("The ranks chose different parameters to train. Draw from the seed and the step alone.")
+
+
+def weak_hook(method: Callable[..., None], name: str) -> Callable[[Any], None]:
+    """Python's collector cannot see into autograd's hooks, so one that held its owner would keep the model for ever."""
+    reference = weakref.WeakMethod(method)
+    return lambda value: alive(name, value) if (alive := reference()) else None
 
 
 def _owns_its_memory(tensor: torch.Tensor) -> bool:

@@ -11,6 +11,7 @@ from common.freezing import Weights
 from common.freezing.gradient_sum import GradientSum
 from common.freezing.gradients import squared_norm
 from common.freezing.storage import is_finite, lazy_weight
+from common.freezing.weights import weak_hook
 
 _aten = torch.ops.aten
 _RESCALING = (_aten.mul_, _aten.div_, _aten.clamp_, _aten.zero_)
@@ -34,7 +35,7 @@ class GradientViews:
             parameter.grad_dtype = None  # the terms come in the weight's dtype, and the view is in fp32
             self._accumulators.append(torch.autograd.graph.get_gradient_edge(parameter).node)
             self._hooks += [
-                self._accumulators[-1].register_prehook(lambda _, name=name: self._take_off(name)),
+                self._accumulators[-1].register_prehook(weak_hook(self._take_off, name)),
                 parameter.register_post_accumulate_grad_hook(functools.partial(_put_on, total)),
             ]
 
@@ -63,7 +64,7 @@ class GradientViews:
             self._weights.parameters[name].grad = None
             total.take(dense=False)
 
-    def _take_off(self, name: str) -> None:
+    def _take_off(self, name: str, _: Any = None) -> None:
         parameter = self._weights.parameters[name]
         if isinstance(parameter.grad, GradientView):
             parameter.grad = None

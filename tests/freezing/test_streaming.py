@@ -1,6 +1,7 @@
 """--frozen_device: the same results as the resident run, from weights that are offloaded."""
 
 import functools
+import gc
 import json
 import os
 import re
@@ -103,8 +104,8 @@ def test_it_equals_the_resident_run_and_resumes_exactly(flags, in_bf16, tmp_path
     assert [line["grad_norm"] for line in metrics(streamed)] == pytest.approx(norms, rel=2e-7)
     resume = {"resume_from_checkpoint": streamed / "checkpoint-3", "output_dir": tmp_path / "resumed"}
     assert_same_run(streamed, run(script, **flags | resume))
-    working = streamed.glob(".working-*") if sys.platform == "win32" else ()  # named there until the process ends
-    assert set(os.listdir(streamed)) - {path.name for path in working} == set(os.listdir(resident))
+    gc.collect()  # on Windows, working files have names for as long as the model lives
+    assert set(os.listdir(streamed)) == set(os.listdir(resident))
     assert (base / "model.safetensors").read_bytes() == files
 
 
