@@ -26,10 +26,13 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"{args.model} cannot be loaded: {error}")
     write = functools.partial(loaded, do_sample=False, max_new_tokens=args.max_new_tokens)
     messages: list[dict[str, Any]] = []
-    say("Type a message and press Enter. Ctrl-C ends the chat.")
+    say("The model sees the whole conversation, and an empty line starts a new one. Ctrl-C ends the chat.")
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         while True:
             text = input("> ")
+            if not text:
+                messages = []
+                continue
             if loaded.tokenizer.chat_template:
                 messages = write([*messages, {"role": "user", "content": text}])[0]["generated_text"]
                 reply = messages[-1]["content"]

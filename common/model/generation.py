@@ -16,7 +16,7 @@ from common.base.progress import progress_bar
 from common.data.mix import batchable
 from common.data.splits import Rows
 from common.data.text.control_tokens import THOUGHT_END
-from common.optim.sampling import plain_decoding
+from common.optim.sampling import greedy_generate
 
 from .probes import fallback_reason, is_close
 
@@ -87,7 +87,7 @@ def _generate(model: Any, args: TrainingArguments, accelerator: Accelerator, inp
         model.unshard()  # `generate` may run the vision tower outside the model's forward pass
     with accelerator.autocast():
         inputs = send_to_device(dict(inputs), accelerator.device)
-        return model.generate(**inputs, synced_gpus=args.fsdp, **plain_decoding(model), **options)
+        return greedy_generate(model, **inputs, synced_gpus=args.fsdp, **options)
 
 
 def _check_padding(model: Any, generate: Callable, args: TrainingArguments) -> str:

@@ -29,14 +29,14 @@ def continue_prompts(model: Any, prompts: list[list[int]], new_tokens: int, seed
 
     config = model.config.get_text_config()
     start = torch.tensor([prompt[:shortest] for prompt in prompts], device=device)
-    rows = model.generate(
+    rows = greedy_generate(
+        model,
         input_ids=start,
         attention_mask=torch.ones_like(start),
         logits_processor=[choose],
         max_new_tokens=max(map(len, prompts)) - shortest + new_tokens,
         eos_token_id=config.vocab_size,  # never drawn, as a chat's prompt holds the real one
         pad_token_id=config.vocab_size,
-        **plain_decoding(model),
     ).sequences.tolist()
     return [row[len(prompt) :][:new_tokens] for row, prompt in zip(rows, prompts, strict=True)]
 
@@ -50,10 +50,9 @@ def free_samples(model: Any, count: int, length: int) -> list[list[int]]:
     return [prompt + rest for prompt, rest in zip(prompts, rests, strict=True)]
 
 
-def plain_decoding(model: Any) -> dict[str, Any]:
-    """Options with which `generate` takes the likeliest token, whatever the model's generation config says."""
-    routes = getattr(model.config.get_text_config(), "output_router_logits", False)
-    return {
+def greedy_generate(model: Any, **options: Any) -> Any:
+    """`model.generate`, taking the likeliest token whatever the model's generation config says."""
+    plain = {
         "max_length": None,
         "min_length": 0,  # it would count the padding
         "do_sample": False,
@@ -62,4 +61,10 @@ def plain_decoding(model: Any) -> dict[str, Any]:
         "use_cache": True,
         "disable_compile": True,
         "return_dict_in_generate": True,
-    } | ({"output_router_logits": False} if routes else {})
+    }
+    if getattr(model.config.get_text_config(), "output_router_logits", False):
+        plain["output_router_logits"] = False
+    # The head gets a slice of each prompt. To multiply that by a frozen weight, torch may copy the weight for each row.
+    head = model.get_output_embeddings() or torch.nn.Identity()
+    with head.register_forward_pre_hook(lambda _, inputs: tuple(one.contiguous() for one in inputs)):
+        return model.generate(**plain, **options)

@@ -1,5 +1,6 @@
 """--replay_weight and --compare_with_base, against stock models."""
 
+import io
 import re
 
 import pytest
@@ -8,6 +9,7 @@ import transformers as hf
 from runs import TRAIN_ROWS, assert_same_run, assert_same_weights, metrics, run, run_ranks, saved_weights, summary
 from tiny_models import padded_batch, tiny_model, write_rows
 from tiny_tokenizers import CHATML, tiny_tokenizer
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from common import chat
 from common.args import TrainingArguments
@@ -139,11 +141,11 @@ def test_a_chat_model_answers_questions_of_its_own_and_the_run_shows_answers_tha
     assert "> What is the capital of France?\n" in printed
     assert not [path for path in out.rglob("*") if path.is_file() and b"France" in path.read_bytes()]
 
-    typed = iter(["What is the capital of France?"])
-    monkeypatch.setattr("builtins.input", lambda prompt: next(typed, None) or (_ for _ in ()).throw(EOFError))
+    question = "What is the capital of France?"
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"{question}\n\n{question}\n"))
     chat.main([str(out), "--max_new_tokens", "40"])
-    answer = " ".join(capsys.readouterr().out.partition("chat.\n")[2].split())
-    assert answer[:10] in printed.rpartition("  after: ")[2]
+    first, afresh = capsys.readouterr().out.partition("chat.\n> ")[2].removesuffix("> ").split("\n> > ")
+    assert " ".join(first.split())[:10] in printed.rpartition("  after: ")[2] and afresh == f"{first}\n"
 
 
 @pytest.mark.parametrize("positions", [256, 40])
@@ -192,3 +194,19 @@ def test_without_a_weight_nothing_is_replayed_but_drift_can_be_measured(job, who
 def test_a_fork_without_the_lines_says_that_it_does_not_replay(job, tmp_path, capsys):
     run("examples.train_distill", **job | {"max_steps": 1}, teacher=job["model_name_or_path"], output_dir=tmp_path)
     assert "does not replay" in capsys.readouterr().out
+
+
+def test_sampling_never_multiplies_by_a_head_for_each_row():
+    """In bf16 on a CPU, such a product copies the head as many times."""
+    model, products = tiny_model("llama").requires_grad_(False), []
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            if op in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default):
+                products.append((op, result.shape[-1]))
+            return result
+
+    with Products():
+        continue_prompts(model, [[5, 6, 7]] * 4, 1, list("abcd"))
+    assert {op for op, width in products if width == model.config.vocab_size} == {torch.ops.aten.mm.default}
