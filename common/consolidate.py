@@ -21,6 +21,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--trust_remote_code", action="store_true", help="run the code that comes with the model")
     args = parser.parse_args(argv)
     with exit_codes():
+        if not args.checkpoint.is_dir():
+            raise UsageError(f"There is no folder {args.checkpoint}. Give a run's checkpoint-N.")
         manifest = verified_manifest(args.checkpoint)
         if manifest["shards"] > 1:
             model = _empty_model(args.checkpoint, manifest["model_class"], args.trust_remote_code)

@@ -169,8 +169,8 @@ class TrainingArguments:
     )
     max_memory: str | None = _memory(
         None,
-        "how much GPU memory to use, as in 8GB, or RAM in a CPU run. The run chooses the other memory flags to fit, "
-        "and may then train fewer layers at a time or quantise (default: the GPU's free memory, and neither of those)",
+        "how much GPU memory to use, as in 8GB, or RAM in a CPU run. The run chooses the other memory flags to fit. "
+        "Only if this is given may it also train fewer layers at a time, or quantise (default: all that is free)",
     )
     max_host_memory: str | None = _memory(None, "the same for the RAM beside a GPU (default: what is free)")
     gradient_checkpointing: bool = _memory(
@@ -228,7 +228,8 @@ class TrainingArguments:
     max_new_tokens: int = _output(256, "most tokens in a generated answer", at_least=1)
     save_steps: int = _output(
         500,
-        "steps between checkpoints, plus one at the end; at the default, hourly too; 0: only on a signal",
+        "steps between checkpoints, plus one at the end; at the default, hourly too; "
+        "0: only on a signal, and to keep the best model",
         at_least=0,
     )
     save_total_limit: int = _output(2, "checkpoints to keep; 0: all", aliases=["max_checkpoints"], at_least=0)

@@ -208,7 +208,10 @@ def _build_parser(cls: type) -> argparse.ArgumentParser:
     group_named = functools.cache(parser.add_argument_group)
     main_group = group_named("The flags that most runs need")
     main_group.add_argument(
-        "--config", action="append", metavar="FILE", help="YAML or JSON file of flags; the command line wins"
+        "--config",
+        action="append",
+        metavar="FILE",
+        help="YAML or JSON file of flags. It overrides the defaults below, and the command line overrides it",
     )
     group_named("Method")  # the script's own flags come next
     group_named("Config").add_argument("-h", "--help", action="help", help="show this text")

@@ -112,7 +112,7 @@ def test_a_file_that_was_edited_in_place_is_named_and_no_checksum_is(flags, refu
     os.utime(write_rows(rows, TRAIN_ROWS[::-1]), (time.time() + 60,) * 2)
     (model / "config.json").write_text((model / "config.json").read_text() + " ")
     message = refusal("train_lisa", **job, resume_from_checkpoint="auto")
-    assert f"{rows} is newer than" in message and f"the files in {model} have changed" in message
+    assert f"{rows} was modified after" in message and f"the files in {model} have changed" in message
     assert not re.search("[0-9a-f]{12}", message.replace(str(tmp_path), ""))
 
 

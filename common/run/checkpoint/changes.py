@@ -32,7 +32,7 @@ def changed_data(checkpoint: Path, args: TrainingArguments, data: Splits) -> str
     tokenizer = matching(Path(args.tokenizer_source().name), ["*token*", "*chat_template*"])
     for path in [*data.files, *tokenizer, *filter(os.path.isfile, as_values(args.chat_template))]:
         if os.path.getmtime(path) > os.path.getmtime(oldest) + _COPY_SECONDS:
-            return f"{path} is newer than {oldest}."
+            return f"{path} was modified after {oldest} was written."
     return None
 
 

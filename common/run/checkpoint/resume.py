@@ -88,7 +88,7 @@ def with_todays_rows(
     if saved["run_version"] == args.run_version or changes.keys() - remade or not (remade or competes):
         return saved
     if evidence := changed_data(checkpoint, args, data):
-        hint = " If it was only copied, give it that file's time with `touch -r`." * (" is newer than " in evidence)
+        hint = " If it was only copied, give it that file's time with `touch -r`." * ("was modified" in evidence)
         say(f"The data has changed: {evidence}{hint}", sys.stderr)
         return saved
     say(
@@ -119,7 +119,7 @@ def require_resumable(
         path = quoted(checkpoint)
         if (config := checkpoint.parent / RUN_CONFIG).exists():
             own = ["--config", config, "--output_dir", args.output_dir, "--resume_from_checkpoint", checkpoint]
-            lines.append(f"To resume with the run's own settings, use only these flags: {quoted(*own)}")
+            lines.append(f"To resume, restore any file that has changed, and use only these flags: {quoted(*own)}")
         lines.append(
             f"To start a new run from its weights, give --model_name_or_path {path} and another --output_dir"
             + (f", after `python -m common.consolidate {path}`." if saved["shards"] > 1 else ".")

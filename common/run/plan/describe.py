@@ -43,7 +43,7 @@ def describe_plan(plan: dict[str, Any], work: Workload, report: list[str]) -> li
     if args.dataset and not work.splits:
         lines.append("warning: this plan is not for your data, which cannot be read. The cause is below")
     lines += ["", *([work.splits.example] if work.splits else []), *report, *_step(plan, work)]
-    return [*lines, "", *_memory_table(plan, work), "", _disk(plan, work)]
+    return [*lines, "", "In memory at the moment of the peak:", *_memory_table(plan, work), "", _disk(plan, work)]
 
 
 def _weights(plan: dict[str, Any], work: Workload) -> str:
@@ -107,6 +107,7 @@ def _memory_table(plan: dict[str, Any], work: Workload) -> list[str]:
 def _disk(plan: dict[str, Any], work: Workload) -> str:
     line = f"Output: the export takes {size_text(plan['export_bytes'])}"
     line += f", and each checkpoint {size_text(plan['checkpoint_bytes'])}" if work.args.save_steps else ""
+    line += ". The best step's model is kept too" if work.args.load_best_model_at_end else ""
     if writes := plan["disk_write_bytes_per_step"]:
         line += f". Working files take about {size_text(writes)} of writes a step"
         line += f", and {size_text(writes * work.steps)} in the run" if work.steps else ""
