@@ -84,8 +84,7 @@ def fit_memory(outline_run: Callable[[_Args], Outline], args: _Args, accelerator
 
 
 def _fitted(outline_run: Callable[[_Args], Outline], args: _Args, accelerator: Accelerator) -> Outline:
-    outline = outline_run(args)
-    _settle_interval(outline, args, accelerator.num_processes)
+    outline = _with_suitable_interval(outline_run, args, accelerator.num_processes)
     policy = StoragePolicy(args)
     if args.frozen_device and not (policy.offloads_active or args.eval_only):
         active = outline.rotation.parameters_of(outline.rotation.drawn_at(1))
@@ -101,15 +100,15 @@ def _fitted(outline_run: Callable[[_Args], Outline], args: _Args, accelerator: A
     return outline
 
 
-def _settle_interval(outline: Outline, args: TrainingArguments, ranks: int) -> None:
+def _with_suitable_interval(outline_run: Callable[[_Args], Outline], args: _Args, ranks: int) -> Outline:
     """Shorten a default interval between draws until every module gets a turn. A resumed run keeps its own."""
+    outline = outline_run(args)
     rotation = outline.rotation
-    flags = [flag for flag in dataclasses.fields(args) if flag.metadata.get("interval")]
-    is_given = any(flag.name in args.given for flag in flags)
-    if is_given or args.eval_only or len(rotation.drawn_at(1)) == len(rotation.modules):
-        return
-    for flag in flags:
-        if not getattr(args, flag.name) == flag.default == rotation.interval:
+    if args.eval_only or len(rotation.drawn_at(1)) == len(rotation.modules):
+        return outline
+    for flag in dataclasses.fields(args):
+        is_default = flag.name not in args.given and getattr(args, flag.name) == flag.default
+        if not (flag.metadata.get("interval") and is_default and flag.default == rotation.interval):
             continue
         steps = args.max_steps
         with contextlib.suppress(UsageError):  # a fork may read data of its own, and otherwise the script reports it
@@ -117,8 +116,11 @@ def _settle_interval(outline: Outline, args: TrainingArguments, ranks: int) -> N
                 steps = count_steps(args, len(data.train), args.dry_run_processes or ranks)
         periods = math.ceil(max(first_turns(rotation).values()) / rotation.interval)
         suitable = min(rotation.interval, max(1, steps // periods)) if steps else rotation.interval
-        rotation.interval = args.resumed.get("settings", {}).get(f"--{flag.name}", suitable)
-        setattr(args, flag.name, rotation.interval)
+        setattr(args, flag.name, args.resumed.get("settings", {}).get(f"--{flag.name}", suitable))
+        if getattr(args, flag.name) != flag.default and (new := outline_run(args)).rotation.interval != flag.default:
+            return new
+        setattr(args, flag.name, flag.default)  # it suits, or a fork's rotation does not follow this flag
+    return outline
 
 
 def forecast(rotation: Rotation, steps: int | None) -> list[list[str]]:

@@ -122,3 +122,9 @@ def test_a_run_that_is_made_longer_keeps_its_interval(flags, tmp_path):
     run("train_lisa", **job | {"max_steps": 4}, output_dir=tmp_path / "longer")
     longer = run("train_lisa", **job, resume_from_checkpoint="auto", output_dir=tmp_path / "longer")
     assert_same_run(longer, run("train_lisa", **job, lisa_step_interval=1, eval_steps=4, output_dir=tmp_path / "whole"))
+
+
+def test_a_forks_own_interval_is_not_taken_for_the_flag_with_that_default(flags, tmp_path, monkeypatch):
+    monkeypatch.setattr("train_lisa.Rotation", lambda blocks, always, _, draw: Rotation(blocks, always, 20, draw))
+    out = run("train_lisa", **flags, lisa_n_layers=1, sampler="shuffle", output_dir=tmp_path)
+    assert len({tuple(line["active"]) for line in metrics(out)}) == 1
