@@ -15,8 +15,7 @@ _NAME_COLUMNS = ["prompt_column", "response_column", "text_column", "prompt_temp
 _COPY_SECONDS = 1  # files that were copied together differ this much in age
 
 
-def changed_data(checkpoint: Path, args: TrainingArguments, data: Splits) -> str | None:
-    """What shows that the user has changed the data, if anything does: the run's flags, or the age of its files."""
+def changed_data_flag(checkpoint: Path, args: TrainingArguments) -> str | None:
     stored = saved_flags(checkpoint.absolute().parent)
     for name, then in stored.items():
         now = getattr(args, name, then)
@@ -27,6 +26,10 @@ def changed_data(checkpoint: Path, args: TrainingArguments, data: Splits) -> str
             is_same = then == now or not (name in _CHOOSE_ROWS or (name in _NAME_COLUMNS and then))
         if not is_same:
             return f"--{name} was {then}, and is now {now}."
+    return None
+
+
+def modified_data_file(checkpoint: Path, args: TrainingArguments, data: Splits) -> str | None:
     records = [checkpoint / MANIFEST, *matching(checkpoint.absolute().parent, [RUN_FLAGS, RUN_CONFIG])]
     oldest = min(records, key=os.path.getmtime)
     tokenizer = matching(Path(args.tokenizer_source().name), ["*token*", "*chat_template*"])

@@ -17,7 +17,7 @@ from common.model.loading import model_fingerprint
 from common.run import output_dir
 
 from . import manifest, migration
-from .changes import changed_data, changed_model
+from .changes import changed_data_flag, changed_model, modified_data_file
 
 _ROWS = "the training rows (--dataset, its flags, --tokenizer, --chat_template)"
 
@@ -87,9 +87,11 @@ def with_todays_rows(
     competes = args.load_best_model_at_end and saved["history"].get("held_out", held_out) != held_out
     if saved["run_version"] == args.run_version or changes.keys() - remade or not (remade or competes):
         return saved
-    if evidence := changed_data(checkpoint, args, data):
-        hint = " If it was only copied, give it that file's time with `touch -r`." * ("was modified" in evidence)
-        say(f"The data has changed: {evidence}{hint}", sys.stderr)
+    evidence = changed_data_flag(checkpoint, args)
+    if not evidence and (modified := modified_data_file(checkpoint, args, data)):
+        evidence = f"{modified} If it was only copied, give it that file's time with `touch -r`."
+    if evidence:
+        say(f"The data has changed: {evidence}", sys.stderr)
         return saved
     say(
         f"warning: an earlier release wrote {checkpoint}, and this one makes other tokens of the same data. "
@@ -111,7 +113,8 @@ def require_resumable(
     """`saved` is the checkpoint's manifest; the rest describes the run that would resume from it."""
     if changes := manifest.changed_settings(saved["settings"], settings, args):
         if _ROWS in changes:
-            changes[_ROWS] = changed_data(checkpoint, args, data) or changes[_ROWS]
+            evidence = changed_data_flag(checkpoint, args) or modified_data_file(checkpoint, args, data)
+            changes[_ROWS] = evidence or changes[_ROWS]
         if MODEL_SETTING in changes:
             changes[MODEL_SETTING] = changed_model(checkpoint, args) or changes[MODEL_SETTING]
         lines = [f"The checkpoint {checkpoint} comes from a run with other settings:"]
