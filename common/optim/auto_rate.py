@@ -25,9 +25,10 @@ from .schedule import MEASURED_STEPS
 SAMPLES, SAMPLE_TOKENS = 8, 32
 UNSTEADY_TOKENS = 4  # at the start of a row, where predictions move tens of times as far as elsewhere
 USUAL_DIVERGENCE = 0.01  # of a step, in nats a token of the model's own samples
-FLOOR, CEILING = 0.6, 4.0  # multiples of the rate that gives it
+LOWEST_FLOOR, FLOOR, CEILING = 0.12, 0.6, 4.0  # multiples of the rate that gives it
 USUAL_STEPS = 40  # of the runs on which these were measured
 USUAL_STEP_LOSS = 700  # in nats, over all its targets. Only a step with more to learn from may go further than usual.
+RARE_ROW_LOSS = 20  # in nats, over all its targets
 DIVERGENCE_SCALE = 4.0
 SMALL_STEP = 128  # targets
 MOST_GROWTH = 6.0  # of the rate in one step
@@ -80,6 +81,7 @@ class Probe:
         # Quantised layers would change the predictions at each switch, whatever the rate.
         with self._weights.evaluating(), self._weights.unquantised():
             loss = self._mean_loss(token_loss)
+        self.targets = sum(map(len, divergences))
         return _of_rank_zero((loss, float(torch.cat(divergences).mean())))
 
     def _rounding_noise(self) -> float:
@@ -130,6 +132,17 @@ def target_divergence(losses: list[float], total_steps: int, step_targets: float
     return DIVERGENCE_SCALE * pace * lowest * min(1, step_targets / SMALL_STEP) / math.sqrt(max(total_steps, steps))
 
 
+def floor_share(losses: list[float], probe_targets: int) -> float:
+    """The least multiple of the usual rate, whatever the task's probe asks for.
+
+    A probe that the model already has right says nothing of rare rows that it has wrong, and those then hold most of
+    the loss. The floor is for them. It gives way to a probe whose loss falls, and to one with more loss left than a
+    rare row has: if that loss hardly falls, the model knows such data, and a large step only adds noise.
+    """
+    gain, left = losses[0] - min(losses), probe_targets * min(losses)
+    return max(LOWEST_FLOOR, FLOOR / max(min(2, 1 + gain), left / RARE_ROW_LOSS))
+
+
 class AutoRate:
     """Sets the peak of `schedule`. With a number as the learning rate, it does nothing.
 
@@ -159,8 +172,7 @@ class AutoRate:
         if record["samples"]["squared_rates"]:
             # The task's own rows can mislead by orders of magnitude: a few may be very hard, or known already.
             wanted = self._task.rate_for(target_divergence(record["losses"], schedule.total_steps, self._step_targets))
-            gain = record["losses"][0] - min(record["losses"])  # a loss that falls shows that the rate is not too low
-            floor = FLOOR * usual_rate(self._samples, schedule.total_steps) / min(2, 1 + gain)
+            floor = usual_rate(self._samples, schedule.total_steps) * floor_share(record["losses"], self._task.targets)
             step_loss = self._step_targets * min(record["losses"])
             ceiling = usual_rate(self._samples) * min(CEILING, max(1, step_loss / USUAL_STEP_LOSS))
             record["learning_rate"] = min(max(wanted, floor), ceiling, MOST_GROWTH * record["learning_rate"])

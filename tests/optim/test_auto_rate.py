@@ -43,8 +43,10 @@ def log_probs(model, batch):
         return model(**batch).logits[:, :-1][batch["labels"][:, 1:] != -100].double().log_softmax(-1)
 
 
-@pytest.mark.parametrize(("scale", "rule"), [(1e-6, "floor"), (None, "task"), (1e6, "ceiling")])
-def test_it_measures_the_stock_models_divergence_and_sets_the_rate_from_it(auto, tmp_path, monkeypatch, scale, rule):
+@pytest.mark.parametrize("rule", ["floor", "lower floor", "lowest floor", "task", "ceiling"])
+def test_it_measures_the_stock_models_divergence_and_sets_the_rate_from_it(auto, tmp_path, monkeypatch, rule):
+    scale = {"task": None, "ceiling": 1e6}.get(rule, 1e-6)
+    monkeypatch.setattr(auto_rate, "RARE_ROW_LOSS", {"floor": 1e6, "lower floor": 100}.get(rule, 20))
     monkeypatch.setattr(auto_rate, "DIVERGENCE_SCALE", scale or auto_rate.DIVERGENCE_SCALE)
     monkeypatch.setattr(auto_rate, "CEILING", auto_rate.CEILING if scale else 1e3)
     monkeypatch.setattr(auto_rate, "USUAL_STEP_LOSS", 100 if scale else 1)
@@ -61,17 +63,33 @@ def test_it_measures_the_stock_models_divergence_and_sets_the_rate_from_it(auto,
 
     batch, samples = padded_batch(rows), torch.tensor(record(out / "checkpoint-4")["samples"]["rows"])
     losses = [model(**batch).loss.item() for model in models]
-    targets = 4 / 5 * int((batch["labels"] != -100).sum())  # in a step of four rows
+    probed = int((batch["labels"] != -100).sum())
+    targets = 4 / 5 * probed  # in a step of four rows
     target = 4 * (losses[0] - min(losses)) * min(losses) / (4 * 6) ** 0.5 * targets / auto_rate.SMALL_STEP
     usual = rate_for(0.01, {"input_ids": samples, "labels": samples.index_fill(1, torch.arange(5), -100)})
     expected = {
         "floor": 0.6 * usual / min(2, 1 + losses[0] - min(losses)),
+        "lower floor": 0.6 * usual * 100 / (probed * min(losses)),
+        "lowest floor": 0.12 * usual,
         "task": rate_for(target, batch),
         "ceiling": usual * targets * min(losses) / 100,
     }[rule]
 
     assert summary(out)["learning_rate"] == pytest.approx(expected, rel=1e-3)
     assert rates(out)[4:] == pytest.approx([expected * 2 / 6, expected / 6], rel=1e-3)  # the linear schedule
+
+
+@pytest.mark.parametrize(
+    ("losses", "targets", "least", "most"),
+    [
+        pytest.param([0.415, 0.417, 0.405, 0.426, 0.435], 256, 0.05, 0.15, id="SmolLM2-1.7B knows GSM8K"),
+        pytest.param([0.004, 0.016, 0.007, 0.003, 0.010], 32, 0.5, 1, id="a rare new label among known ones"),
+        pytest.param([0.419, 0.313, 0.403, 0.312, 0.439], 32, 0.5, 1, id="a rare new label among noisy ones"),
+    ],
+)
+def test_the_floor_is_low_for_known_data_and_high_where_a_rare_row_would_matter(losses, targets, least, most):
+    """The probes of real runs, with the multiples of the usual rate at which those runs learn."""
+    assert least <= auto_rate.floor_share(losses, targets) <= most
 
 
 def test_a_step_without_a_gradient_leaves_the_rate_as_it_is(auto, tmp_path, monkeypatch):
