@@ -9,18 +9,19 @@ import pytest
 import torch
 from emulator import on_emulator
 from runs import TRAIN_ROWS, run
-from tiny_models import CONFIGS, SIZES, tiny_model, write_rows
+from tiny_models import CONFIGS, IDS, SIZES, tiny_model, write_rows
 from tiny_tokenizers import CHATML, tiny_tokenizer
 from tiny_vlms import TINY_VLMS
-from transformers import GenerationConfig, LlamaConfig, Qwen3_5TextConfig
+from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig, Mamba2Config, Qwen3_5TextConfig
 from transformers.models.llama import modeling_llama
 
 from benchmarks.paper_memory import ARCHITECTURES, plan
-from benchmarks.plan_check import CASES, GPU_CASES, planned_and_measured
+from benchmarks.plan_check import CASES, GPU_CASES, peak_tensor_bytes, planned_and_measured
 from common.run.plan import hardware, loops, planner, timing, trace
 
 SMALL = {"max_length": 32, "per_device_train_batch_size": 2, "eval_dataset_size": 0, "mixed_precision": "no"}
 FULL = SMALL | {"method": "full"}
+MAMBA = IDS | {"hidden_size": 32, "num_heads": 1, "head_dim": 64, "state_size": 512, "n_groups": 1, "chunk_size": 64}
 # The tiny Llama: embeddings, head, and a block's linear weights. Each block has two norms, and the model one more.
 EMBEDDINGS, LINEAR = 288 * 32, 2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 64
 BLOCK = LINEAR + 2 * 32
@@ -150,6 +151,25 @@ def test_replay_is_planned():
     cache = 16 * 41 * 8 * 2 * 2048 * 4  # rows, tokens, blocks, keys and values, their width, and fp32
     assert 1 < (many["phases"]["sampling"] - few["phases"]["sampling"]) / cache < 2.5
     assert not plain["sampling_seconds"] and few["sampling_seconds"] == pytest.approx(2 * many["sampling_seconds"], 0.3)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="cuBLAS's workspace is larger than these models")
+def test_a_recurrent_models_sampling_is_planned_within_a_tenth(flags, tmp_path):
+    for part in (AutoModelForCausalLM.from_config(Mamba2Config(**MAMBA, num_hidden_layers=6)), tiny_tokenizer()):
+        part.save_pretrained(tmp_path / "model")
+    flags = flags | {"model_name_or_path": tmp_path / "model", "output_dir": tmp_path / "out", "max_steps": 1}
+    flags |= {"replay_weight": 1, "per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}
+    planned = json.loads((run("train_lisa", **flags, dry_run=True, dry_run_device="cpu") / "plan.json").read_text())
+    assert planned["peak_phase"] == "sampling"
+    assert planned["peak_memory_bytes"] == pytest.approx(peak_tensor_bytes("train_lisa", flags), rel=0.1)
+
+
+def test_recurrent_states_are_planned_for_a_measured_rate_and_for_answers():
+    flags = SMALL | {"learning_rate": "auto", "eval_generate": True, "eval_dataset_size": 8, "max_new_tokens": 1}
+    flags |= {"per_device_eval_batch_size": 8, "max_length": 64, "gradient_checkpointing": True}
+    phases = plan(Mamba2Config(**MAMBA | {"state_size": 8192}, num_hidden_layers=16), flags)["phases"]
+    states = 8 * 16 * 64 * 8192 * 4  # rows, blocks, a state's sides, and fp32
+    assert min(phases["measuring the rate"], phases["evaluation"]) > states
 
 
 def test_generation_and_a_measured_rate_are_planned():

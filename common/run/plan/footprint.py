@@ -13,7 +13,6 @@ from common.data.batches import PROBE_TARGETS
 from common.freezing.policy import FLOAT_DTYPES
 from common.freezing.storage import INT8_ROW, PIECE
 from common.model.added_tokens import token_tables
-from common.model.replay import HELD_OUT
 from common.model.samples import WRITTEN_TOKENS
 from common.optim.auto_rate import SAMPLE_TOKENS, SAMPLES
 from common.optim.spectral import DIRECTIONS, MATRICES_AT_ONCE
@@ -22,7 +21,6 @@ from .workload import Workload
 
 PACKED_BYTES = {"bf16": 2, "fp16": 2, "int8": 1 + 4 / INT8_ROW, "nf4": 1 / 2 + 4 / 64}  # codes and their scales
 Usage = dict[str, Counter[str]]  # bytes by place and part
-_STATES_IN_USE = 10  # the fp32 temporaries of one block's linear attention on a short prompt, in sizes of its state
 
 
 class Footprint:
@@ -76,35 +74,29 @@ class Footprint:
         usage["device"].update(self._unsharded(active))
         return usage
 
-    def evaluating(self, active: set[str], peak: Counter[str]) -> Usage:
+    def evaluating(self, active: set[str], peak: Counter[str], state_bytes: int) -> Usage:
         usage, args = self._between_steps(active), self._args
         usage["device"].update(peak, gathered_weights=self._unsharded(set())["gathered_weights"])
         if args.eval_generate:
-            each_row = self._generation_bytes(self._work.length + args.max_new_tokens)
+            each_row = state_bytes + self._generation_bytes(self._work.length + args.max_new_tokens)
             usage["device"]["generation"] = args.per_device_eval_batch_size * each_row
         return usage
 
-    def sampling(self, peak: Counter[str]) -> Usage:
-        """The base model writes the rows to replay, before anything trains. It reads their prompts at once."""
-        work, replayed, usage = self._work, self._work.replayed, self.placing()
-        widest = max(max(shape[-2:]) for name, shape in work.shapes.items() if work.block_of[name] and shape)
-        prompt = (replayed.longest - WRITTEN_TOKENS) * 4 * widest * self._policy.autocast_dtype.itemsize
-        each_row, rows = self._generation_bytes(replayed.longest) + prompt, max(HELD_OUT, replayed.sampled - HELD_OUT)
+    def sampling(self, peak: Counter[str], rows: int, prompt_bytes: int) -> Usage:
+        """The base model writes `rows` at once, before anything trains. Reading one prompt takes `prompt_bytes`."""
+        usage = self.placing()
         usage["device"].update({part: size for part, size in peak.items() if part != "activations"})
-        usage["device"]["generation"] = min(rows, self._args.sampling_batch_size) * each_row
+        usage["device"]["generation"] = rows * (prompt_bytes + self._generation_bytes(WRITTEN_TOKENS))
         usage["device"]["gathered_weights"] = self._unsharded(set())["gathered_weights"]
         return usage
 
     def _generation_bytes(self, tokens: int) -> int:
-        """For one row: keys and values, linear attention's states, and some fp32 copies of one token's logits."""
+        """For one row: the keys and values of that many tokens, and some fp32 copies of one token's logits."""
         text = self._work.model.config.get_text_config()
         head_size = getattr(text, "head_dim", None) or text.hidden_size // getattr(text, "num_attention_heads", 1)
         heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 1)
         heads = text.num_hidden_layers * heads + getattr(text, "num_attention_heads", 1)  # one block's are repeated
-        each_token = 2 * heads * head_size * self._policy.compute_dtype.itemsize
-        sides = [getattr(text, f"linear_{side}", 0) for side in ("num_value_heads", "key_head_dim", "value_head_dim")]
-        states = (getattr(text, "layer_types", None) or []).count("linear_attention") + _STATES_IN_USE
-        return tokens * each_token + 4 * states * math.prod(sides) + 3 * 4 * text.vocab_size
+        return tokens * 2 * heads * head_size * self._policy.compute_dtype.itemsize + 3 * 4 * text.vocab_size
 
     def probing(self, active: set[str], peak: Counter[str]) -> Usage:
         """--learning_rate auto runs a few rows after an update, and keeps the log-probabilities of their targets."""

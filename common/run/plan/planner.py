@@ -8,7 +8,10 @@ from common.base import UsageError
 from common.base.console import say
 from common.base.distributed import on_main
 from common.base.files import set_aside, write_atomically
+from common.model.replay import HELD_OUT
+from common.model.samples import WRITTEN_TOKENS
 from common.optim import lr_schedule
+from common.optim.auto_rate import SAMPLES
 from common.run.optimizer_checks import require_countable, require_shardable
 from common.run.outline import require_fitted
 
@@ -19,6 +22,7 @@ from .trace import TRACED, Trace, find_trace, least_trace
 from .workload import Workload
 
 _PROBED_TOKENS = 512  # at once by --learning_rate auto, or else one row
+_PROMPTS = 256  # traced at once: so many that nearly all of the activations grow with their number
 
 
 def report_plan(work: Workload, report: list[str]) -> None:
@@ -61,16 +65,22 @@ def plan_memory(work: Workload, traced: bool = True) -> dict[str, Any]:
     def trace(active: set[str], rows: float) -> Trace:
         return (find_trace if traced else least_trace)(work, active, rows)
 
+    def prompt_bytes(length: int) -> int:
+        return find_trace(work, set(), _PROMPTS, length).peak["activations"] // _PROMPTS if traced else 0
+
     training = [trace(active, work.micro_batch_rows) for active in periods]
     evaluation = trace(set(), args.per_device_eval_batch_size) if work.evaluates else Trace()
     traces = [*training, evaluation]
     footprint = Footprint(work, max(one.offloaded_bytes for one in traces))
     phases = [("loading", footprint.reading()), ("loading", footprint.placing())]
     if work.evaluates:
-        phases.append(("evaluation", footprint.evaluating(most_active, evaluation.peak)))
+        states = prompt_bytes(1) if args.eval_generate else 0
+        phases.append(("evaluation", footprint.evaluating(most_active, evaluation.peak, states)))
     if work.replayed.sampled:
         predicted = trace(set(), max(1, work.replayed.predicted_tokens / work.row_tokens)).peak
-        phases += [("sampling", footprint.sampling(predicted)), ("sampling", footprint.computing(set(), predicted))]
+        rows = min(max(HELD_OUT, work.replayed.sampled - HELD_OUT), args.sampling_batch_size)
+        writing = footprint.sampling(predicted, rows, prompt_bytes(work.replayed.longest - WRITTEN_TOKENS))
+        phases += [("sampling", writing), ("sampling", footprint.computing(set(), predicted))]
     for active, micro_batch in zip(periods, training, strict=True):
         phases += [
             ("forward and backward", footprint.computing(active, micro_batch.peak)),
@@ -81,6 +91,7 @@ def plan_memory(work: Workload, traced: bool = True) -> dict[str, Any]:
         if args.learning_rate == "auto":
             probe = trace(set(), max(1, _PROBED_TOKENS // work.row_tokens))
             phases.append(("measuring the rate", footprint.probing(active, probe.peak)))
+            phases.append(("measuring the rate", footprint.sampling(probe.peak, SAMPLES, prompt_bytes(1))))
     further = {place for _, usage in phases for place in usage if usage[place].total()} - {"device", "host", "disk"}
     disk = _peak(phases, "disk")
     return {

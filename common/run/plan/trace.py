@@ -50,6 +50,7 @@ _NOT_FOR_TRAINING |= set(PLACEMENT_FLAGS)  # all blocks are traced as streamed, 
 _NOT_FOR_EVALUATION = _NOT_FOR_TRAINING | {"per_device_train_batch_size", "gradient_accumulation_steps"}
 _NOT_FOR_EVALUATION |= {"gradient_checkpointing", "checkpointed_blocks", "offload_activations"}
 _NOT_FOR_EVALUATION |= {"offload_active", "gradient_device", "secondary_device"}
+_NOT_FOR_PROMPTS = _NOT_FOR_EVALUATION | {"max_chunk_tokens"}
 
 
 @dataclass
@@ -61,15 +62,15 @@ class Trace:
     source: str = TRACED
 
 
-def find_trace(work: Workload, active: set[str], rows: float) -> Trace:
-    """Of a micro-batch that trains the parameters `active`, or without any, of an evaluation."""
-    ignored = _NOT_FOR_TRAINING if active else _NOT_FOR_EVALUATION
+def find_trace(work: Workload, active: set[str], rows: float, prompt: int = 0) -> Trace:
+    """Of a micro-batch that trains `active`. Without any, of an evaluation, or of reading prompts of that length."""
+    ignored = _NOT_FOR_TRAINING if active else _NOT_FOR_PROMPTS if prompt else _NOT_FOR_EVALUATION
     flags = {flag.name: getattr(work.args, flag.name) for flag in fields(work.args) if flag.name not in ignored}
     if work.on_gpu:  # to which RAM and the disk are the same
         flags |= {"frozen_device": bool(work.args.frozen_device), "gradient_device": None}
-    key = repr(flags), frozenset(active), rows, bool(active) and work.sums_gradients
+    key = repr(flags), frozenset(active), rows, prompt, bool(active) and work.sums_gradients
     if key not in work.outline.traces:
-        work.outline.traces[key] = _new_trace(work.changed(dict.fromkeys(PLACEMENT_FLAGS)), active, rows)
+        work.outline.traces[key] = _new_trace(work.changed(dict.fromkeys(PLACEMENT_FLAGS)), active, rows, prompt)
     return work.outline.traces[key]
 
 
@@ -87,7 +88,7 @@ def least_trace(work: Workload, active: set[str], rows: float) -> Trace:
     return Trace(Counter(activations=int(checkpoints)))
 
 
-def _new_trace(work: Workload, active: set[str], rows: float) -> Trace:
+def _new_trace(work: Workload, active: set[str], rows: float, prompt: int) -> Trace:
     ways = [(False, True), (False, False)] if work.image_side else [(True, True), (True, False), (False, False)]
     for join, shortened in ways:
         logging.disable(logging.ERROR)  # fake tensors log each failure at length
@@ -95,6 +96,8 @@ def _new_trace(work: Workload, active: set[str], rows: float) -> Trace:
             with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
                 warnings.simplefilter("ignore")
                 with MemoryTrace(work, join, shortened).running() as run:
+                    if prompt:
+                        return run.read_prompts(math.ceil(rows), prompt)
                     return run.train(active, rows) if active else run.evaluate(rows)
         except UsageError:
             raise
@@ -102,7 +105,7 @@ def _new_trace(work: Workload, active: set[str], rows: float) -> Trace:
             reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:80]}"
         finally:
             logging.disable(logging.NOTSET)
-    rows, elements = math.ceil(rows), work.trained_elements(active)
+    rows, elements = math.ceil(rows * prompt / work.row_tokens or rows), work.trained_elements(active)
     peak = Counter(activations=_estimate_activations(work, rows, training=bool(active)), gradients=4 * elements)
     flops = (4 * sum(work.sizes.values()) + 2 * elements) * rows * work.row_tokens
     source = f"layer shapes, as the model does not run on fake tensors ({reason})"
@@ -286,6 +289,15 @@ class MemoryTrace:
             else:
                 self.loss(batch)
         return Trace(self.memory.peak, rows, self.memory.most_offloaded)
+
+    def read_prompts(self, rows: int, length: int) -> Trace:
+        """Generation's first pass, which fills the model's cache: keys and values, or recurrent states."""
+        ids = torch.full((rows, length), self._model.config.get_text_config().vocab_size // 2)
+        self.memory.restart()
+        self.memory.reads = 0.0
+        with self.weights.evaluating(), self._autocast():
+            self._model(input_ids=ids, use_cache=True, logits_to_keep=1)
+        return Trace(self.memory.peak, rows)
 
     def loss(self, batch: Batch) -> torch.Tensor:
         outline = self._work.outline
