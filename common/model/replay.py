@@ -28,7 +28,7 @@ HELD_OUT = 16  # samples that never train, on which drift is measured
 TOP_TOKENS = 64
 _FEWEST_TOKENS = 16  # of a text or an answer
 _FEWEST_CHATS = 6  # a step: an answer goes wrong in its first words, so many short ones keep more than a long one
-_MOST_GIVEN = 4096  # rows of --replay_dataset; each is in every checkpoint
+MOST_GIVEN = 4096  # rows of --replay_dataset; each is in every checkpoint
 PREDICTED_AT_ONCE = 8  # rows
 
 ReplayLoss = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]  # as `kl_divergence`
@@ -79,7 +79,7 @@ class Replay:
         if not self.writer or self._rows:
             return
         own = 0 if self._given else pool_size(self._replayed)
-        given = min(len(self._given), self._replayed, _MOST_GIVEN) if self._given else 0
+        given = min(len(self._given), self._replayed, MOST_GIVEN) if self._given else 0
         if self._per_step and self._accelerator.is_main_process:
             source = f"{given:,} rows of --replay_dataset" if given else f"{own:,} samples that the model now writes"
             say(f"Replay: against forgetting, each step adds {self._per_step} of {source}…")
