@@ -17,6 +17,7 @@ from transformers.models.llama import modeling_llama
 
 from benchmarks.paper_memory import ARCHITECTURES, plan
 from benchmarks.plan_check import CASES, GPU_CASES, peak_tensor_bytes, planned_and_measured
+from common.model import samples
 from common.run.plan import hardware, loops, planner, timing, trace
 
 SMALL = {"max_length": 32, "per_device_train_batch_size": 2, "eval_dataset_size": 0, "mixed_precision": "no"}
@@ -133,6 +134,23 @@ def test_a_template_makes_a_chat_model_only_if_the_model_stops_at_its_end(was_ta
         run("train_lisa", **flags, dry_run=True, output_dir=tmp_path / "plan")
     assert planned[0].rows == real["rows_per_step"]
     assert (planned[0].longest > 41) == (real["tokens"] > 41 * real["rows"]) == was_taught
+
+
+def test_the_rows_of_a_replay_dataset_are_planned_as_the_run_answers_them(flags, tmp_path, monkeypatch):
+    prompts = write_rows(tmp_path / "keep.jsonl", [{"prompt": f"Why {number}?"} for number in range(40)])
+    flags, batches, planned = flags | {"replay_weight": 1, "replay_dataset": prompts, "max_steps": 48}, [], []
+    write = samples.continue_prompts
+    monkeypatch.setattr(samples, "continue_prompts", lambda *args: batches.append(len(args[1])) or write(*args))
+    run("train_lisa", **flags, output_dir=tmp_path / "run")
+    monkeypatch.setattr(planner, "report_plan", lambda work, _: planned.append(work.replayed))
+    run("train_lisa", **flags, dry_run=True, output_dir=tmp_path / "plan")
+    assert planned[0].sampled == sum(batches) and planned[0].together == max(batches)
+
+
+def test_each_rank_is_planned_to_sample_its_share_of_the_pool_at_once():
+    flags = SMALL | {"replay_weight": 1, "max_steps": 6400, "dry_run_processes": 8}  # a row a step, and a pool of 320
+    sizes = [plan(CONFIGS["llama"](), flags | {"sampling_batch_size": n})["phases"]["sampling"] for n in (39, 40, 41)]
+    assert sizes[0] < sizes[1] == sizes[2]
 
 
 def test_replay_is_planned():

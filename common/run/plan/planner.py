@@ -8,7 +8,6 @@ from common.base import UsageError
 from common.base.console import say
 from common.base.distributed import on_main
 from common.base.files import set_aside, write_atomically
-from common.model.replay import HELD_OUT
 from common.model.samples import WRITTEN_TOKENS
 from common.optim import lr_schedule
 from common.optim.auto_rate import SAMPLES
@@ -78,7 +77,7 @@ def plan_memory(work: Workload, traced: bool = True) -> dict[str, Any]:
         phases.append(("evaluation", footprint.evaluating(most_active, evaluation.peak, states)))
     if work.replayed.sampled:
         predicted = trace(set(), max(1, work.replayed.predicted_tokens / work.row_tokens)).peak
-        rows = min(max(HELD_OUT, work.replayed.sampled - HELD_OUT), args.sampling_batch_size)
+        rows = min(work.replayed.together, args.sampling_batch_size)
         writing = footprint.sampling(predicted, rows, prompt_bytes(work.replayed.longest - WRITTEN_TOKENS))
         phases += [("sampling", writing), ("sampling", footprint.computing(set(), predicted))]
     for active, micro_batch in zip(periods, training, strict=True):

@@ -9,8 +9,8 @@ from transformers import GenerationConfig
 
 from common.data import Splits
 from common.data.batches import step_targets
-from common.model.replay import HELD_OUT, PREDICTED_AT_ONCE, pool_size, rows_per_step, written_tokens
-from common.model.samples import LONGEST_ROW, QUESTION_TOKENS, WRITTEN_TOKENS, Writer
+from common.model.replay import HELD_OUT, MOST_GIVEN, PREDICTED_AT_ONCE, pool_size, rows_per_step, written_tokens
+from common.model.samples import LONGEST_ROW, QUESTION_TOKENS, WRITTEN_TOKENS, Writer, load_replay_rows
 
 _USUAL_STEPS = 1000  # of a run whose length is not known
 
@@ -24,6 +24,7 @@ class Replayed:
     longest: int = 0  # of all samples
     written: int = 0  # tokens of a row, each of which takes a pass over the weights
     sampled: int = 0  # rows, before the first step
+    together: int = 0  # the most of those that can be in one batch
 
     @property
     def predicted_tokens(self) -> int:
@@ -45,11 +46,15 @@ class Replayed:
             length = min(LONGEST_ROW, len(writer.prompt("")) + QUESTION_TOKENS + WRITTEN_TOKENS)
         targets = step_targets(splits.train, args, ranks) if splits else ranks * tokens
         rows = rows_per_step(targets, are_chats) if args.replay_weight else 0
-        sampled = 0 if args.resumed else HELD_OUT + pool_size(rows * (steps or _USUAL_STEPS))
-        length = LONGEST_ROW if args.replay_dataset else length
+        replayed = rows * (steps or _USUAL_STEPS)
+        pool = pool_size(replayed)
+        if args.replay_dataset:
+            given = len(load_replay_rows(args, model)) if splits and not args.resumed else MOST_GIVEN
+            length, pool = LONGEST_ROW, min(given, replayed, MOST_GIVEN)
         shorter = WRITTEN_TOKENS - written_tokens(targets, rows) if rows and not args.replay_dataset else 0
         writers = 1 if args.fsdp else ranks
-        return cls(math.ceil(rows / ranks), length - shorter, length, written, math.ceil(sampled / writers))
+        shares = [0 if args.resumed else math.ceil(count / writers) for count in (HELD_OUT, pool)]
+        return cls(math.ceil(rows / ranks), length - shorter, length, written, sum(shares), max(shares))
 
 
 def _with_stop_tokens(model: Any, args: Any) -> Any:
