@@ -183,6 +183,12 @@ def test_without_a_flag_a_run_fits_its_card_and_keeps_its_result(flags, tmp_path
     assert_same_weights(tmp_path / "large", tmp_path / "small", tolerance=1e-4)
 
 
+def test_a_limit_above_what_the_card_has_is_lowered_to_that(flags, tmp_path):
+    flags = flags | {"max_steps": 1, "save_steps": 1, "log_layer_norms": False, "max_memory": "1GB"}
+    whole = on_emulator(_run_on_a_card_of, 10**9, flags | {"output_dir": tmp_path / "large"})
+    assert on_emulator(_run_on_a_card_of, int(0.8 * whole), flags | {"output_dir": tmp_path / "small"}) <= 0.8 * whole
+
+
 def test_a_size_needs_a_unit(flags, tmp_path, refusal):
     assert "takes a size such as 8GB" in refusal(SCRIPT, **flags, max_memory="8", output_dir=tmp_path)
 

@@ -68,7 +68,7 @@ def allocator_bytes(limit: float) -> float:
 
 
 def hold_gpu_to(limit: float) -> None:
-    limit_allocator(allocator_bytes(min(limit, free_gpu_bytes())))
+    limit_allocator(allocator_bytes(limit))
 
 
 def free_host_bytes() -> int:

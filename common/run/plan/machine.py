@@ -33,7 +33,8 @@ class Machine:
             device, host = min(device, host), math.inf
         elif gpu_module():
             machines = ranks // int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-            device = device if args.max_memory else free_gpu_bytes()
+            if not (args.dry_run and args.max_memory):  # which may be for another card
+                device = min(device, free_gpu_bytes())
             host = host if args.max_host_memory else machines * free_host_bytes()
         if not args.dry_run:  # the checkpoints that are there are among those that the plan counts
             saved = (path for folder in checkpoint_folders(Path(args.output_dir)) for path in folder.rglob("*"))
