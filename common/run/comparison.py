@@ -1,6 +1,8 @@
 """--compare_with_base: what a run got, for the console. The answers hold the user's rows, and are stored nowhere."""
 
 import copy
+import itertools
+import math
 import textwrap
 from typing import Any
 
@@ -17,6 +19,7 @@ from common.model.samples import Writer
 
 _QUESTION, _SENTENCE = "What is the capital of France?", "The capital of France is"  # with and without a template
 _ROWS, _OPENING_TOKENS, _ANSWER_TOKENS, _SECONDS = 2, 24, 40, 30
+_TRIED_ROWS, _SHORT_PROMPT = 100, 512  # the second in tokens
 _DRIFT_WORDS = {0.05: "has hardly changed", 0.25: "has changed a little", 1.0: "has clearly changed"}
 
 
@@ -41,8 +44,10 @@ class Comparison:
         self._args.max_new_tokens, self._args.per_device_eval_batch_size = _ANSWER_TOKENS, _ROWS + 1
         self._prompts: Any = _Prompts()
         rows = data.eval or data.train
-        for index in range(min(_ROWS, len(rows))):
-            prompt = rows.prompts([index])[0]["input_ids"][0].tolist()
+        # A run that recomputes its activations may have no room for a long prompt's keys and values.
+        longest = _SHORT_PROMPT if args.gradient_checkpointing else math.inf
+        prompts = (rows.prompts([index])[0]["input_ids"][0].tolist() for index in range(min(_TRIED_ROWS, len(rows))))
+        for index, prompt in itertools.islice((pair for pair in enumerate(prompts) if len(pair[1]) <= longest), _ROWS):
             opening = rows.batch([index])["input_ids"][0].tolist()[:_OPENING_TOKENS]  # plain text has no prompt
             self._prompts.append(prompt or opening)
         self._prompts.append(writer.prompt(_QUESTION) if writer.template else writer.tokenizer(_SENTENCE).input_ids)

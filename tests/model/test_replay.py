@@ -6,7 +6,17 @@ import re
 import pytest
 import torch
 import transformers as hf
-from runs import TRAIN_ROWS, assert_same_run, assert_same_weights, metrics, run, run_ranks, saved_weights, summary
+from runs import (
+    EVAL_ROWS,
+    TRAIN_ROWS,
+    assert_same_run,
+    assert_same_weights,
+    metrics,
+    run,
+    run_ranks,
+    saved_weights,
+    summary,
+)
 from tiny_models import padded_batch, tiny_model, write_rows
 from tiny_tokenizers import CHATML, tiny_tokenizer
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -146,6 +156,19 @@ def test_a_chat_model_answers_questions_of_its_own_and_the_run_shows_answers_tha
     chat.main([str(out), "--max_new_tokens", "40"])
     first, afresh = capsys.readouterr().out.partition("chat.\n> ")[2].removesuffix("> ").split("\n> > ")
     assert " ".join(first.split())[:10] in printed.rpartition("  after: ")[2] and afresh == f"{first}\n"
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_a_run_that_saves_memory_is_asked_no_long_prompt(flags, tmp_path, capsys, recomputes):
+    model = tiny_model("llama")
+    model.config.max_position_embeddings = 1024
+    for part in (model, tiny_tokenizer()):
+        part.save_pretrained(tmp_path / "base")
+    rows = write_rows(tmp_path / "eval.jsonl", [{"question": "1+" * 300 + "7", "answer": "307"}, *EVAL_ROWS])
+    flags = flags | {"model_name_or_path": tmp_path / "base", "eval_dataset": rows, "max_length": 700, "max_steps": 1}
+    run(SCRIPT, **flags, compare_with_base=True, gradient_checkpointing=recomputes, output_dir=tmp_path / "out")
+    asked = re.findall(r"^> (.*)\n  before: ", capsys.readouterr().out, re.MULTILINE)
+    assert asked[0].endswith(EVAL_ROWS[0]["question"] if recomputes else "1+1+7") and len(asked) == 3
 
 
 @pytest.mark.parametrize("positions", [256, 40])
