@@ -274,3 +274,26 @@ def test_a_model_that_reads_values_gets_a_labelled_estimate(monkeypatch):
 )
 def test_refusals(given, words, flags, refusal, tmp_path):
     assert words in refusal("train_lisa", **flags | given, output_dir=tmp_path)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="cuBLAS's workspace is larger than these models")
+def test_answers_are_planned_to_read_their_prompts_whole_though_training_takes_chunks(flags, tmp_path):
+    config = LlamaConfig(**SIZES | {"intermediate_size": 1024, "max_position_embeddings": 1024})
+    for part in (AutoModelForCausalLM.from_config(config), tiny_tokenizer()):
+        part.save_pretrained(tmp_path / "model")
+    rows = [{"question": str(number) + "1+" * 400, "answer": "2"} for number in range(4)]
+    flags = flags | {"model_name_or_path": tmp_path / "model", "output_dir": tmp_path / "out", "max_steps": 1}
+    flags |= {
+        "dataset": write_rows(tmp_path / "a.jsonl", rows[:2]),
+        "eval_dataset": write_rows(tmp_path / "b.jsonl", rows[2:]),
+    }
+    flags |= {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 2, "gradient_checkpointing": True}
+    flags |= {
+        "frozen_device": "disk",
+        "offload_activations": True,
+        "max_chunk_tokens": 64,
+        "eval_generate": True,
+        "max_new_tokens": 2,
+    }
+    planned = json.loads((run("train_lisa", **flags, dry_run=True, dry_run_device="cpu") / "plan.json").read_text())
+    assert planned["peak_memory_bytes"] == pytest.approx(peak_tensor_bytes("train_lisa", flags), rel=0.1)

@@ -73,8 +73,11 @@ def plan_memory(work: Workload, traced: bool = True) -> dict[str, Any]:
     footprint = Footprint(work, max(one.offloaded_bytes for one in traces))
     phases = [("loading", footprint.reading()), ("loading", footprint.placing())]
     if work.evaluates:
-        states = prompt_bytes(1) if args.eval_generate else 0
-        phases.append(("evaluation", footprint.evaluating(most_active, evaluation.peak, states)))
+        peak, states = evaluation.peak, 0
+        if args.eval_generate and traced:  # which reads its prompts whole
+            peak = find_trace(work.changed({"max_chunk_tokens": None}), set(), args.per_device_eval_batch_size).peak
+            states = prompt_bytes(1)
+        phases.append(("evaluation", footprint.evaluating(most_active, peak, states)))
     if work.replayed.sampled:
         predicted = trace(set(), max(1, work.replayed.predicted_tokens / work.row_tokens)).peak
         rows = min(work.replayed.together, args.sampling_batch_size)
