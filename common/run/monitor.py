@@ -348,7 +348,7 @@ class Monitor:
             require_usable(self._folder)
             if output not in self._failed:
                 self._failed.add(output)
-                self.say(f"warning: writing to {output} failed, and the run goes on: {error!r}")
+                self.say(f"warning: writing {output} failed, and the run goes on: {error!r}")
 
 
 def _summary(outline: Outline, steps: int | None, args: RotationArguments, notes: Iterable[str]) -> list[str]:
