@@ -59,6 +59,7 @@ def test_a_frozen_router_keeps_its_fp32_bits(job, more):
     flags = job("ernie") | more | {"max_steps": 1}
     base = hf.AutoModelForCausalLM.from_pretrained(flags["model_name_or_path"])
     base.model.layers[1].mlp.gate.moe_statics.e_score_correction_bias.data.uniform_(7, 7.1)
+    base.model.layers[1].mlp.gate.weight.data.normal_(std=0.1)  # transformers 5.17 starts it at 0, which bf16 holds
     base.save_pretrained(flags["model_name_or_path"])
     before, after = saved_weights(flags["model_name_or_path"]), saved_weights(run("train_lisa", **flags))
     exact = [key for key in before if after[key].dtype == torch.float32 and after[key].equal(before[key])]
